@@ -1,0 +1,65 @@
+#include "launch.h"
+
+#include <atomic>
+#include <cstdlib>
+#include <string_view>
+
+#include "driver.h"
+
+namespace graphpdl {
+namespace {
+
+bool flag_from_environment() {
+  const char* value = std::getenv("GRAPHPDL_PDL");
+  return value && std::string_view(value) == "1";
+}
+
+std::atomic<bool> pdl_flag{flag_from_environment()};
+
+std::vector<CUlaunchAttribute> attributes_of(const Launch& request) {
+  std::vector<CUlaunchAttribute> attributes;
+  const auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
+    attributes.emplace_back().id = id;
+    return attributes.back().value;
+  };
+  if (const auto& size = request.cluster)
+    add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {(*size)[0], (*size)[1], (*size)[2]};
+  if (request.cooperative) add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1;
+  if (request.may_start_early && get_pdl())
+    add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+        .programmaticStreamSerializationAllowed = 1;
+  return attributes;
+}
+
+// Right after a captured launch, the stream depends on that launch's node alone.
+CUgraphNode newest_node(CUstream stream) {
+  CUstreamCaptureStatus status;
+  const CUgraphNode* nodes = nullptr;
+  const CUgraphEdgeData* edges = nullptr;
+  size_t count = 0;
+  GRAPHPDL_CALL(cuStreamGetCaptureInfo, stream, &status, nullptr, nullptr, &nodes, &edges, &count);
+  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE && count == 1 ? nodes[0] : nullptr;
+}
+
+}  // namespace
+
+bool exchange_pdl(bool enabled) { return pdl_flag.exchange(enabled); }
+
+bool get_pdl() { return pdl_flag.load(); }
+
+CUgraphNode launch(const Launch& request) {
+  std::vector<CUlaunchAttribute> attributes = attributes_of(request);
+  std::vector<void*> parameters;
+  for (const std::string& bytes : request.arguments)
+    parameters.push_back(const_cast<char*>(bytes.data()));
+  const CUlaunchConfig config{request.grid[0],      request.grid[1],
+                              request.grid[2],      request.block[0],
+                              request.block[1],     request.block[2],
+                              request.shared_bytes, request.stream,
+                              attributes.data(),    static_cast<unsigned>(attributes.size())};
+  const ContextScope scope(request.context);
+  GRAPHPDL_CALL(cuLaunchKernelEx, &config, request.function, parameters.data(), nullptr);
+  return newest_node(request.stream);
+}
+
+}  // namespace graphpdl

@@ -1,0 +1,57 @@
+// Python bindings. Driver handles cross the boundary as integers.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "driver.h"
+#include "graph.h"
+#include "launch.h"
+
+namespace py = pybind11;
+using namespace graphpdl;
+using namespace pybind11::literals;
+
+namespace {
+
+template <class Handle>
+Handle as(uintptr_t value) {
+  return reinterpret_cast<Handle>(value);
+}
+
+uintptr_t launch_kernel(uintptr_t context, uintptr_t function, uintptr_t stream, Extent grid,
+                        Extent block, unsigned shared_bytes, std::optional<Extent> cluster,
+                        bool cooperative, bool may_start_early,
+                        std::vector<std::string> arguments) {
+  return reinterpret_cast<uintptr_t>(
+      launch({as<CUcontext>(context), as<CUfunction>(function), as<CUstream>(stream), grid, block,
+              shared_bytes, cluster, cooperative, may_start_early, std::move(arguments)}));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  py::register_exception<DriverError>(module, "DriverError",
+                                      py::module_::import("graphpdl.errors").attr("DeviceError"));
+
+  module.def("exchange_pdl", &exchange_pdl);
+  module.def("get_pdl", &get_pdl);
+  module.def("launch", &launch_kernel, py::call_guard<py::gil_scoped_release>());
+
+  py::class_<Node>(module, "Node")
+      .def_readonly("handle", &Node::handle)
+      .def_readonly("kind", &Node::kind)
+      .def_readonly("symbol", &Node::symbol)
+      .def_readonly("grid", &Node::grid)
+      .def_readonly("block", &Node::block)
+      .def_readonly("shared_bytes", &Node::shared_bytes);
+  py::class_<Edge>(module, "Edge")
+      .def(py::init<uintptr_t, uintptr_t, bool>(), "source"_a, "target"_a, "programmatic"_a)
+      .def_readonly("source", &Edge::source)
+      .def_readonly("target", &Edge::target)
+      .def_readonly("programmatic", &Edge::programmatic);
+
+  module.def("read_nodes", [](uintptr_t graph) { return read_nodes(as<CUgraph>(graph)); });
+  module.def("read_edges", [](uintptr_t graph) { return read_edges(as<CUgraph>(graph)); });
+  module.def("retype_edges", [](uintptr_t graph, const std::vector<Edge>& wanted) {
+    retype_edges(as<CUgraph>(graph), wanted);
+  });
+}

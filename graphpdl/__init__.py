@@ -1,0 +1,41 @@
+"""LLM decode steps as CUDA graphs whose kernels overlap through programmatic dependent launch.
+
+Names are imported at first use, so that the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from graphpdl.errors import GraphPDLError
+
+if TYPE_CHECKING:
+    from graphpdl import ops as ops
+    from graphpdl.runtime.flag import get_pdl as get_pdl
+    from graphpdl.runtime.flag import pdl as pdl
+    from graphpdl.runtime.flag import set_pdl as set_pdl
+    from graphpdl.runtime.weight import Weight as Weight
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Weight": "runtime.weight",
+    "get_pdl": "runtime.flag",
+    "pdl": "runtime.flag",
+    "set_pdl": "runtime.flag",
+}
+
+__all__ = ["GraphPDLError", "ops"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("graphpdl.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphpdl' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"graphpdl.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

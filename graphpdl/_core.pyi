@@ -1,0 +1,38 @@
+from collections.abc import Sequence
+
+from graphpdl.errors import DeviceError
+
+class DriverError(DeviceError): ...
+
+class Node:
+    handle: int
+    kind: str
+    symbol: str
+    grid: list[int]
+    block: list[int]
+    shared_bytes: int
+
+class Edge:
+    source: int
+    target: int
+    programmatic: bool
+    def __init__(self, source: int, target: int, programmatic: bool) -> None: ...
+
+def exchange_pdl(enabled: bool, /) -> bool: ...
+def get_pdl() -> bool: ...
+def launch(
+    context: int,
+    function: int,
+    stream: int,
+    grid: Sequence[int],
+    block: Sequence[int],
+    shared_bytes: int,
+    cluster: Sequence[int] | None,
+    cooperative: bool,
+    may_start_early: bool,
+    arguments: Sequence[bytes],
+    /,
+) -> int: ...
+def read_nodes(graph: int, /) -> list[Node]: ...
+def read_edges(graph: int, /) -> list[Edge]: ...
+def retype_edges(graph: int, wanted: Sequence[Edge], /) -> None: ...

@@ -1,0 +1,25 @@
+"""Every error names the value, what was expected and the cure."""
+
+
+class GraphPDLError(Exception):
+    """The base of every error that graphpdl raises."""
+
+
+class ArgumentError(GraphPDLError, ValueError):
+    """An argument has the wrong type, shape, dtype, device or value."""
+
+
+class PipelineError(GraphPDLError, ValueError):
+    """A pipeline file, or the weights given for it, cannot be used."""
+
+
+class CompileError(GraphPDLError):
+    """A kernel does not compile, or the compiler is missing."""
+
+
+class CaptureError(GraphPDLError):
+    """A step did something that a CUDA graph cannot hold."""
+
+
+class DeviceError(GraphPDLError):
+    """The GPU, its driver or its memory cannot do what was asked."""

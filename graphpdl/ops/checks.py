@@ -1,0 +1,100 @@
+"""Argument checks that the ops share. They run before anything is allocated or launched."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+
+from graphpdl.errors import ArgumentError
+from graphpdl.runtime.weight import Weight, data_of
+
+BF16 = (torch.bfloat16,)
+NEVER = -1
+"""The value of a ratio that turns its overlap or prefetch off."""
+
+
+class Checks:
+    """Checks for one call of the op `op`. Its first tensor decides the device."""
+
+    def __init__(self, op: str) -> None:
+        self._op = op
+        self._first: tuple[str, torch.device] | None = None
+
+    def error(self, problem: str) -> ArgumentError:
+        return ArgumentError(f"{self._op}: {problem}")
+
+    def tensor(
+        self,
+        name: str,
+        value: object,
+        dtypes: Sequence[torch.dtype] = BF16,
+        shape: Sequence[int] | None = None,
+    ) -> torch.Tensor:
+        if not isinstance(value, torch.Tensor):
+            raise self.error(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
+        if value.dtype not in dtypes:
+            expected = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+            raise self.error(
+                f"{name} is {str(value.dtype).removeprefix('torch.')}; convert it to {expected}"
+            )
+        if value.layout != torch.strided:
+            raise self.error(f"{name} has layout {value.layout}; expected a dense tensor")
+        if shape is not None and value.shape != tuple(shape):
+            raise self.error(f"{name} has shape {list(value.shape)}; expected {list(shape)}")
+        self._first = first, device = self._first or (name, value.device)
+        if value.device != device:
+            raise self.error(
+                f"{name} is on {value.device} but {first} is on {device}; move them to one device"
+            )
+        return value
+
+    def weight(
+        self,
+        name: str,
+        value: object,
+        dtypes: Sequence[torch.dtype] = BF16,
+        shape: Sequence[int] | None = None,
+    ) -> torch.Tensor:
+        """The tensor of a `Weight`, or a raw tensor in its place."""
+        return self.tensor(
+            name, data_of(value) if isinstance(value, Weight) else value, dtypes, shape
+        )
+
+    def rows(self, name: str, value: object) -> torch.Tensor:
+        """Activations: bf16, with their columns last."""
+        tensor = self.tensor(name, value)
+        if tensor.dim() == 0:
+            raise self.error(f"{name} is a scalar; expected shape [..., columns]")
+        return tensor
+
+    def output(
+        self, value: object, shape: Sequence[int], dtypes: Sequence[torch.dtype] = BF16
+    ) -> None:
+        """An `out` argument, if one is given."""
+        if value is None:
+            return
+        out = self.tensor("out", value, dtypes, shape)
+        if any(
+            stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)
+        ):
+            raise self.error("out is an expanded view whose elements share memory; pass a real one")
+
+    def number(self, name: str, value: object, least: float = 0, most: float = math.inf) -> float:
+        if not _is_number(value) or not least <= value <= most:  # type: ignore[operator]
+            bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+            raise self.error(f"{name} is {value!r}; expected a number {bounds}")
+        return float(value)  # type: ignore[arg-type]
+
+    def scheduling(self, pdl: object, **ratios: object) -> None:
+        """`pdl`, and any of `overlap_ratio` and `prefetch_ratio`."""
+        if not isinstance(pdl, bool):
+            raise self.error(f"pdl is {pdl!r}; expected True or False")
+        for name, value in ratios.items():
+            if value is None or (_is_number(value) and (value == NEVER or 0 <= value <= 1)):  # type: ignore[operator]
+                continue
+            raise self.error(f"{name} is {value!r}; expected 0 to 1, or -1 for never")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -1,0 +1,83 @@
+"""Brings strided or overlapping tensors into the forms that kernels read and write."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from graphpdl.runtime.weight import Weight, data_of
+
+_VECTOR_BYTES = 16
+
+
+def as_rows(tensor: torch.Tensor, vectors: bool) -> torch.Tensor:
+    """`tensor` as [rows, columns] with adjacent columns: a view where that is possible.
+
+    With `vectors`, each row also starts on a 16-byte boundary.
+    """
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    if _is_row_major(rows, vectors):
+        return rows
+    return rows.clone(memory_format=torch.contiguous_format)
+
+
+def as_dense(value: Weight | torch.Tensor) -> Weight | torch.Tensor:
+    """A `Weight`, which always is, or a tensor that is contiguous and aligned to 16 bytes."""
+    if isinstance(value, Weight) or (value.is_contiguous() and _is_aligned(value)):
+        return value
+    return value.clone(memory_format=torch.contiguous_format)
+
+
+@contextmanager
+def rows_to_write(
+    out: torch.Tensor,
+    vectors: bool,
+    inputs: Iterable[Weight | torch.Tensor | None],
+    in_place: torch.Tensor | None = None,
+) -> Iterator[torch.Tensor]:
+    """[rows, columns] for a kernel to fill; when the block ends, `out` holds them.
+
+    That is `out` itself unless it is oddly strided or overlaps an input. `in_place` is an input
+    whose every element is read by the thread that writes it, so that `out` may be the same memory.
+    """
+    rows = _view_as_rows(out)
+    if rows is not None and _is_row_major(rows, vectors):
+        same = in_place is not None and _place(in_place) == _place(rows)
+        others = [*inputs, None if same else in_place]
+        if not any(other is not None and _overlap(rows, data_of(other)) for other in others):
+            yield rows
+            return
+    scratch = out.new_empty(out.shape)
+    yield scratch.view(-1, out.shape[-1])
+    out.detach().copy_(scratch)
+
+
+def _view_as_rows(tensor: torch.Tensor) -> torch.Tensor | None:
+    try:
+        return tensor.view(-1, tensor.shape[-1])
+    except RuntimeError:
+        return None
+
+
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() % _VECTOR_BYTES == 0
+
+
+def _is_row_major(rows: torch.Tensor, vectors: bool) -> bool:
+    if rows.stride(1) != 1 and rows.shape[1] > 1:
+        return False
+    evenly_spaced = rows.shape[0] == 1 or rows.stride(0) * rows.itemsize % _VECTOR_BYTES == 0
+    return not vectors or (evenly_spaced and _is_aligned(rows))
+
+
+def _place(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+    return tensor.data_ptr(), tensor.stride()
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return not a.is_meta and a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
+
+
+def _end(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize

@@ -1,0 +1,139 @@
+"""A linear layer with its norm, bias, activation and residual fused in."""
+
+import torch
+import torch.nn.functional as F
+
+from graphpdl.ops import linear_launch
+from graphpdl.ops.checks import Checks
+from graphpdl.ops.dispatch import deliver, specialised, target_of
+from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
+from graphpdl.ops.rmsnorm import inverse_rms
+from graphpdl.runtime import fp8
+from graphpdl.runtime.program import ScalesOf
+from graphpdl.runtime.tensor_map import TensorMap
+from graphpdl.runtime.weight import Weight, data_of, scale_grid
+
+COLUMN_MULTIPLE = 16
+"""The copy engine reads rows that start on 16-byte boundaries."""
+
+
+def linear(
+    x: torch.Tensor,
+    weight: Weight | torch.Tensor,
+    bias: Weight | torch.Tensor | None = None,
+    norm: Weight | torch.Tensor | None = None,
+    eps: float = 1e-6,
+    activation: str | None = None,
+    residual: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    *,
+    pdl: bool = True,
+    overlap_ratio: float | None = None,
+    prefetch_ratio: float | None = None,
+) -> torch.Tensor:
+    """`activation(rmsnorm(x, norm, eps) @ weight.T + bias) + residual`, as one kernel.
+
+    `x` is bf16 [..., K] and `weight` FP8 or bf16 [N, K]. "swiglu" takes the first N/2 rows as the
+    gate and gives N/2 columns. `reference` shows where values are rounded.
+    """
+    check = Checks("linear")
+    columns = check.rows("x", x).shape[-1]
+    matrix = check.weight("weight", weight, (fp8.FP8, torch.bfloat16))
+    shape = (*x.shape[:-1], _output_columns(check, columns, matrix, activation))
+    if bias is not None:
+        check.weight("bias", bias, shape=matrix.shape[:1])
+    if norm is not None:
+        check.weight("norm", norm, shape=[columns])
+    if residual is not None:
+        check.tensor("residual", residual, shape=shape)
+    eps = check.number("eps", eps)
+    check.output(out, shape)
+    check.scheduling(pdl, overlap_ratio=overlap_ratio, prefetch_ratio=prefetch_ratio)
+
+    gpu = target_of(x.device)
+    if gpu is None:
+        return deliver(reference(x, weight, bias, norm, eps, activation, residual), out)
+    result = x.new_empty(shape) if out is None else out
+    if result.numel() == 0:
+        return result
+
+    rows, weight = as_rows(x, vectors=True), as_dense(weight)
+    bias, norm = (None if vector is None else as_dense(vector) for vector in (bias, norm))
+    residual = None if residual is None else as_rows(residual, vectors=False)
+    scales, scale_rows = scale_grid(weight)
+    problem = linear_launch.Problem(
+        tokens=len(rows),
+        rows=len(matrix),
+        columns=columns,
+        fp8=matrix.dtype == fp8.FP8,
+        scale_rows=scale_rows,
+        scale_columns=0 if scales is None else scales.shape[-1],
+        norm=norm is not None,
+        bias=bias is not None,
+        swiglu=activation is not None,
+        residual=residual is not None,
+    )
+    plan = linear_launch.plan(problem, gpu.sm_count)
+    pacing = linear_launch.pace(
+        plan, overlap_ratio, prefetch_ratio if isinstance(weight, Weight) else -1
+    )
+    with rows_to_write(result, False, [rows, weight, bias, norm], in_place=residual) as y:
+        arguments = [
+            *(TensorMap(weight, plan.box_rows), ScalesOf(weight), norm, bias),
+            *(rows, rows.stride(0), residual, 0 if residual is None else residual.stride(0)),
+            *(y, y.stride(0), len(rows), eps, pacing),
+        ]
+        specialised("linear", plan.config).launch(x.device, plan.geometry, arguments, pdl)
+    return result
+
+
+def reference(
+    x: torch.Tensor,
+    weight: Weight | torch.Tensor,
+    bias: Weight | torch.Tensor | None = None,
+    norm: Weight | torch.Tensor | None = None,
+    eps: float = 1e-6,
+    activation: str | None = None,
+    residual: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Values are rounded twice: on their way into the product, and at the very end.
+
+    The norm's gain is applied before the product and its 1/rms after, so that a kernel can start
+    to multiply before it has seen the whole row.
+    """
+    rows = x.reshape(-1, x.shape[-1]).float()
+    gained = rows if norm is None else rows * data_of(norm).float()
+    if weight.dtype == fp8.FP8:
+        operand = fp8.dequantize(*fp8.quantize(gained, block_rows=1), block_rows=1)
+    else:
+        operand = gained.bfloat16().float()
+    y = operand @ (weight.dequantize() if isinstance(weight, Weight) else weight.float()).T
+    if norm is not None:
+        y = y * inverse_rms(rows, eps)
+    if bias is not None:
+        y = y + data_of(bias)
+    if activation is not None:
+        gate, up = y.tensor_split(2, dim=-1)
+        y = F.silu(gate) * up
+    y = y.reshape(*x.shape[:-1], y.shape[-1])
+    return (y if residual is None else y + residual).bfloat16()
+
+
+def _output_columns(check: Checks, columns: int, matrix: torch.Tensor, activation: object) -> int:
+    if matrix.dim() != 2:
+        raise check.error(f"weight has shape {list(matrix.shape)}; expected [rows, columns]")
+    rows = matrix.shape[0]
+    if columns != matrix.shape[1]:
+        raise check.error(f"x has {columns} columns but weight expects {matrix.shape[1]}")
+    if columns == 0 or columns % COLUMN_MULTIPLE:
+        raise check.error(
+            f"x and weight have {columns} columns, but K must be a positive multiple of "
+            f"{COLUMN_MULTIPLE}; pad both with zeros"
+        )
+    if activation is None:
+        return rows
+    if activation != "swiglu":
+        raise check.error(f"activation is {activation!r}; expected 'swiglu' or None")
+    if rows % 2:
+        raise check.error(f"swiglu takes gate rows and as many up rows, but weight has {rows} rows")
+    return rows // 2

@@ -1,0 +1,1 @@
+"""Device facts, the PDL flag, weights, compiling and launching."""

@@ -1,0 +1,66 @@
+"""The record of launches: what a capture needs to know of the kernels in its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from graphpdl.runtime.weight import Weight
+
+if TYPE_CHECKING:
+    from graphpdl.runtime.program import Program
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch. It holds no activations, so that a capture can reuse their memory."""
+
+    program: Program
+    label: str | None
+    """The name of the pipeline step that made it."""
+    pdl: bool
+    """False if the call opted out of starting early."""
+    weights: tuple[Weight, ...]
+    weight_bytes: int
+    """What it reads of those weights."""
+    node: int
+    """Its graph node; 0 if it was only planned, or ran outside a capture."""
+
+
+_record: ContextVar[list[Launch] | None] = ContextVar("record", default=None)
+_label: ContextVar[str | None] = ContextVar("label", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collect this thread's launches, and on meta tensors the launches that Hopper would get.
+
+    Recorded launches are plain whatever the flag says: the capture chooses their edges later.
+    """
+    record: list[Launch] = []
+    token = _record.set(record)
+    try:
+        yield record
+    finally:
+        _record.reset(token)
+
+
+@contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Name the launches made inside the block."""
+    token = _label.set(label)
+    try:
+        yield
+    finally:
+        _label.reset(token)
+
+
+def current_record() -> list[Launch] | None:
+    return _record.get()
+
+
+def current_label() -> str | None:
+    return _label.get()

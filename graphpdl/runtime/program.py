@@ -1,0 +1,171 @@
+"""One kernel, from its source to its launch."""
+
+from __future__ import annotations
+
+import struct
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from cuda.bindings import driver
+
+from graphpdl import _core
+from graphpdl.errors import CaptureError
+from graphpdl.runtime import launches
+from graphpdl.runtime.compiler import Binary, compile_kernel
+from graphpdl.runtime.device import is_capturing
+from graphpdl.runtime.driver import call, on_gpu, primary_context
+from graphpdl.runtime.tensor_map import TensorMap
+from graphpdl.runtime.weight import Weight, scale_grid
+
+Extent = tuple[int, int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class ScalesOf:
+    """A kernel argument: the address of a weight's scales, or null if it has none."""
+
+    source: Weight | torch.Tensor
+
+
+Argument = torch.Tensor | Weight | TensorMap | ScalesOf | int | float | bytes | None
+"""Tensors and weights become addresses, None a null one, and bytes are passed as they are."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: Extent
+    block: Extent
+    shared_bytes: int = 0
+    cluster: Extent | None = None
+    cooperative: bool = False
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    function: int
+    parameter_sizes: tuple[int, ...]
+
+
+class Program:
+    """A kernel's source, compiled and loaded at its first launch on each GPU.
+
+    `entry` is the C++ expression for the kernel, and `name` what graphs and messages call it.
+    `waits` declares that every thread waits before it touches anything but a `Weight`.
+    """
+
+    def __init__(self, source: str, entry: str, name: str, waits: bool) -> None:
+        self.source, self.entry, self.name, self.waits = source, entry, name, waits
+        self._binary: Binary | None = None
+        self._loaded: dict[int, _Loaded] = {}
+        self._lock = threading.RLock()
+
+    def binary(self) -> Binary:
+        """The machine code, which needs no GPU."""
+        with self._lock:
+            if self._binary is None:
+                self._binary = compile_kernel(self.source, self.entry)
+            return self._binary
+
+    def launch(
+        self,
+        device: torch.device,
+        geometry: Geometry,
+        arguments: Sequence[Argument],
+        pdl: bool = True,
+        weight_bytes: int | None = None,
+    ) -> None:
+        """Launch on the device's current stream. On the meta device, only record the launch.
+
+        `weight_bytes` is for a kernel that does not read all of its weights.
+        """
+        record = launches.current_record()
+        node = 0
+        if device.type != "meta":
+            early = pdl and self.waits and record is None
+            node = self._enqueue(device, geometry, arguments, early)
+        if record is not None:
+            weights = tuple(dict.fromkeys(w for w in memory_of(arguments) if isinstance(w, Weight)))
+            read = sum(w.nbytes for w in weights) if weight_bytes is None else weight_bytes
+            record.append(launches.Launch(self, launches.current_label(), pdl, weights, read, node))
+
+    def _enqueue(
+        self, device: torch.device, geometry: Geometry, arguments: Sequence[Argument], early: bool
+    ) -> int:
+        loaded = self._loaded.get(device.index) or self._load(device.index)
+        return _core.launch(
+            primary_context(device.index),
+            loaded.function,
+            torch.cuda.current_stream(device).cuda_stream,
+            geometry.grid,
+            geometry.block,
+            geometry.shared_bytes,
+            geometry.cluster,
+            geometry.cooperative,
+            early,
+            [_pack(*pair) for pair in zip(arguments, loaded.parameter_sizes, strict=True)],
+        )
+
+    def _load(self, gpu: int) -> _Loaded:
+        if is_capturing():
+            raise CaptureError(
+                f"kernel {self.name!r} would have to be compiled or loaded during a capture; "
+                "run the step once with the same shapes before capturing it"
+            )
+        with self._lock, on_gpu(gpu):
+            if gpu not in self._loaded:
+                binary = self.binary()
+                module = call(driver.cuModuleLoadData, binary.cubin)
+                function = call(driver.cuModuleGetFunction, module, binary.symbol.encode())
+                _allow_all_shared_memory(function, gpu)
+                self._loaded[gpu] = _Loaded(int(function), _parameter_sizes(function))
+            return self._loaded[gpu]
+
+
+def memory_of(arguments: Sequence[Argument]) -> list[torch.Tensor | Weight]:
+    """The tensors and weights that the arguments give a kernel access to."""
+    sources = (a.source if isinstance(a, TensorMap | ScalesOf) else a for a in arguments)
+    return [source for source in sources if isinstance(source, torch.Tensor | Weight)]
+
+
+def _allow_all_shared_memory(function: driver.CUfunction, gpu: int) -> None:
+    """Kernels can share an SM only if they agree on its split between L1 and shared memory."""
+    attribute = driver.CUfunction_attribute
+    static = call(
+        driver.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
+    )
+    most = torch.cuda.get_device_properties(gpu).shared_memory_per_block_optin
+    for name, value in [
+        (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most - static),
+        (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+    ]:
+        call(driver.cuFuncSetAttribute, function, name, value)
+
+
+def _parameter_sizes(function: driver.CUfunction) -> tuple[int, ...]:
+    sizes: list[int] = []
+    while True:
+        status, _, size = driver.cuFuncGetParamInfo(function, len(sizes))
+        if status != driver.CUresult.CUDA_SUCCESS:
+            return tuple(sizes)
+        sizes.append(size)
+
+
+def _pack(argument: Argument, size: int) -> bytes:
+    match argument:
+        case torch.Tensor():
+            return struct.pack("Q", argument.data_ptr())
+        case int():
+            return argument.to_bytes(size, "little", signed=argument < 0)
+        case None:
+            return bytes(size)
+        case float():
+            return struct.pack("f" if size == 4 else "d", argument)
+        case Weight():
+            return _pack(argument.data, size)
+        case ScalesOf():
+            return _pack(scale_grid(argument.source)[0], size)
+        case TensorMap():
+            return argument.encode()
+    return argument

@@ -1,0 +1,9 @@
+"""Where the kernels' source and the shipped pipelines lie, in a wheel or in a checkout."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_IN_WHEEL = _PACKAGE / "_shipped"
+
+KERNELS = _IN_WHEEL / "kernels" if _IN_WHEEL.is_dir() else _PACKAGE.parent / "csrc" / "kernels"
+CONFIGS = _IN_WHEEL / "configs" if _IN_WHEEL.is_dir() else _PACKAGE.parent / "configs"
