@@ -1,0 +1,40 @@
+"""The command line. A command imports torch only when it runs, so that `--help` is instant."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from graphpdl import __version__
+from graphpdl.cli.common import stderr, stdout
+from graphpdl.errors import GraphPDLError
+
+_BAD_INPUT = 2
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        stdout.print(f"graphpdl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """LLM decode steps as CUDA graphs whose kernels overlap through PDL."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command and exit with its status."""
+    try:
+        app(args=arguments, prog_name="graphpdl")
+    except GraphPDLError as error:
+        stderr.print(f"error: {error}")
+        sys.exit(_BAD_INPUT)

@@ -1,0 +1,197 @@
+"""What the commands share: their options, their output, and opening what they work on."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from graphpdl.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from graphpdl.graph.wrap import Step
+    from graphpdl.pipeline import Pipeline
+
+PipelineArgument = Annotated[
+    str, typer.Argument(metavar="PIPELINE", help="A YAML file, or a shipped pipeline's name.")
+]
+StepArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="PIPELINE",
+        help="A YAML file, a shipped pipeline's name, or module:function, "
+        "which returns a wrapped step and its arguments.",
+    ),
+]
+DimOption = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="Set a dim, as in tokens=4. Repeat for more."),
+]
+WeightsOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--weights", metavar="PATH", help="A safetensors file or folder. Default: seeded weights."
+    ),
+]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option("--device", help="cpu, cuda or cuda:N. Default: a GPU if there is one."),
+]
+SeedOption = Annotated[int, typer.Option("--seed", help="Seeds the weights and inputs not given.")]
+PdlOption = Annotated[bool, typer.Option("--pdl/--no-pdl", help="Use programmatic edges.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+# Strings are never read as markup, since they hold users' names; style them with rich.text.Text.
+stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def print_json(document: object) -> None:
+    """Print strict JSON, in which NaN and infinity are null."""
+    print(json.dumps(_finite(document), indent=2))
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Show work on stderr, if that is a terminal. Yields `report(done, total)`."""
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TimeElapsedColumn(),
+        console=stderr,
+        transient=True,
+        redirect_stdout=False,
+        disable=not stderr.is_terminal,
+    ) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def assignments(option: str, items: Sequence[str] | None, example: str) -> dict[str, str]:
+    """The NAME=VALUE pairs of a repeated option."""
+    found: dict[str, str] = {}
+    for item in items or ():
+        name, _, value = (part.strip() for part in item.partition("="))
+        if not name or not value:
+            raise ArgumentError(f"{option} is {item!r}; expected the form {option} {example}")
+        if name in found:
+            raise ArgumentError(f"{option} gives {name!r} twice; keep one")
+        found[name] = value
+    return found
+
+
+def open_pipeline(
+    pipeline: str,
+    dim: Sequence[str] | None = None,
+    weights: Path | None = None,
+    device: str | None = None,
+    seed: int = 0,
+) -> Pipeline:
+    """Load a pipeline from the values of the shared options."""
+    dims = parse_dims(dim)
+    from graphpdl.pipeline import load
+
+    with progress("Loading weights") as report:
+        return load(pipeline, dims, weights, device=device, seed=seed, progress=report)
+
+
+def parse_dims(dim: Sequence[str] | None) -> dict[str, int | list[int]]:
+    dims: dict[str, int | list[int]] = {}
+    for name, text in assignments("--dim", dim, "tokens=4").items():
+        try:
+            sizes = [int(size) for size in text.strip("[]").split(",")]
+        except ValueError:
+            raise ArgumentError(
+                f"--dim {name} is {text!r}; expected a whole number, or buckets such as 1,2,4"
+            ) from None
+        dims[name] = sizes if len(sizes) > 1 else sizes[0]
+    return dims
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A wrapped step with the arguments to call it with, and its pipeline if it has one."""
+
+    name: str
+    step: Step
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    pipeline: Pipeline | None = None
+
+
+def open_step(
+    target: str,
+    dim: Sequence[str] | None = None,
+    weights: Path | None = None,
+    device: str | None = None,
+    seed: int = 0,
+) -> Subject:
+    """Open a pipeline at its smallest bucket with seeded inputs, or call `module:function`."""
+    module, _, function = target.partition(":")
+    if Path(target).is_file() or not all(
+        name.isidentifier() for name in (*module.split("."), function)
+    ):
+        return _subject_of(open_pipeline(target, dim, weights, device, seed), {})
+    for option, value in {"--dim": dim, "--weights": weights, "--device": device}.items():
+        if value:
+            raise ArgumentError(f"{option} applies to a pipeline file; set it inside {target}")
+    return _subject_from(target, _import(module, function)())
+
+
+def _subject_of(pipe: Pipeline, inputs: dict[str, Any]) -> Subject:
+    from graphpdl.pipeline import as_step
+
+    return Subject(pipe.name, *as_step(pipe, **inputs), pipe)
+
+
+def _subject_from(target: str, returned: object) -> Subject:
+    """Accepts `step, (x, y)`, `step, x, y` and `step, {"x": x}`; a pipeline may be the step."""
+    from graphpdl.graph.wrap import Step
+    from graphpdl.pipeline import Pipeline
+
+    step, *args = returned if isinstance(returned, tuple | list) and returned else (returned,)
+    kwargs: dict[str, Any] = {}
+    if len(args) == 1 and isinstance(args[0], tuple | list):
+        args = list(args[0])
+    elif len(args) == 1 and isinstance(args[0], dict):
+        args, kwargs = [], args[0]
+    if isinstance(step, Step):
+        return Subject(target, step, tuple(args), kwargs)
+    if isinstance(step, Pipeline) and not args:
+        return _subject_of(step, kwargs)
+    raise ArgumentError(
+        f"{target} returned a {type(step).__name__} and {len(args)} positional arguments; expected "
+        "`gp.wrap(function), (arguments, ...)`, or a pipeline alone or with a dict of its inputs"
+    )
+
+
+def _import(module: str, function: str) -> Callable[[], object]:
+    sys.path.insert(0, str(Path.cwd()))  # As `python -m` does; an installed script does not.
+    try:
+        found = getattr(import_module(module), function, None)
+    except ImportError as error:
+        raise ArgumentError(f"cannot import {module!r}: {error}") from error
+    if not callable(found):
+        raise ArgumentError(f"module {module!r} has no function {function!r}")
+    return found
+
+
+def _finite(value: object) -> object:
+    match value:
+        case float() if not math.isfinite(value):
+            return None
+        case dict():
+            return {key: _finite(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_finite(item) for item in value]
+    return value
