@@ -27,6 +27,11 @@ _HOMES = {
 __all__ = ["GraphPDLError", "ops"]
 __all__ += _HOMES
 
+# A subpackage's first import binds its name here. Have that happen now and undo it, so that
+# `measure` is left to the function.
+import_module("graphpdl.measure")
+del globals()["measure"]
+
 
 def __getattr__(name: str) -> Any:
     if name == "ops":

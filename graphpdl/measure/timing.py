@@ -1,0 +1,38 @@
+"""Times work on the GPU without counting the time that the CPU takes to launch it."""
+
+from collections.abc import Callable
+
+import torch
+
+_FIRST_HOLD_CYCLES = 100_000  # About 50 µs.
+_LONGEST_HOLD_CYCLES = 64 * _FIRST_HOLD_CYCLES
+
+
+class Stopwatch:
+    """Times launches on the current stream, between two events.
+
+    A one-thread kernel spins ahead of the first event while the CPU queues the rest. It touches no
+    memory and does not run the work, so it changes neither L2 nor a step's state.
+    """
+
+    def __init__(self) -> None:
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._stop = torch.cuda.Event(enable_timing=True)
+        self._hold_cycles = _FIRST_HOLD_CYCLES
+
+    def time_us(
+        self, work: Callable[[], object], before: Callable[[], object] | None = None
+    ) -> float:
+        """One run of `work`, after an untimed `before`. Both run again if the CPU lagged."""
+        while True:
+            if before is not None:
+                before()
+            torch.cuda._sleep(self._hold_cycles)
+            self._start.record()
+            work()
+            self._stop.record()
+            fell_behind = self._start.query()
+            self._stop.synchronize()
+            if not fell_behind or self._hold_cycles >= _LONGEST_HOLD_CYCLES:
+                return self._start.elapsed_time(self._stop) * 1e3
+            self._hold_cycles *= 2
