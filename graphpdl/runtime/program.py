@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +15,8 @@ from cuda.bindings import driver
 from graphpdl import _core
 from graphpdl.errors import CaptureError
 from graphpdl.runtime import launches
-from graphpdl.runtime.compiler import Binary, compile_kernel
-from graphpdl.runtime.device import is_capturing
+from graphpdl.runtime.compiler import HOPPER, Binary, architecture_of, compile_kernel
+from graphpdl.runtime.device import gpu_of, is_capturing, require_cuda_13
 from graphpdl.runtime.driver import call, on_gpu, primary_context
 from graphpdl.runtime.tensor_map import TensorMap
 from graphpdl.runtime.weight import Weight, scale_grid
@@ -42,10 +44,38 @@ class Geometry:
     cooperative: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A launch that is about to be made."""
+
+    program: Program
+    device: torch.device
+    geometry: Geometry
+    arguments: Sequence[Argument]
+    pdl: bool
+
+    def launch(self) -> None:
+        self.program.launch(self.device, self.geometry, self.arguments, self.pdl)
+
+
+_interceptor: ContextVar[Callable[[Call], None] | None] = ContextVar("interceptor", default=None)
+
+
+@contextmanager
+def intercepting(interceptor: Callable[[Call], None] | None) -> Iterator[None]:
+    """Hand this thread's launches to `interceptor`, whose own launches go through."""
+    token = _interceptor.set(interceptor)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
+
+
 @dataclass(frozen=True)
 class _Loaded:
     function: int
-    parameter_sizes: tuple[int, ...]
+    binary: Binary
+    has_pdl: bool
 
 
 class Program:
@@ -57,16 +87,19 @@ class Program:
 
     def __init__(self, source: str, entry: str, name: str, waits: bool) -> None:
         self.source, self.entry, self.name, self.waits = source, entry, name, waits
-        self._binary: Binary | None = None
+        self._binaries: dict[str, Binary] = {}
         self._loaded: dict[int, _Loaded] = {}
         self._lock = threading.RLock()
 
-    def binary(self) -> Binary:
-        """The machine code, which needs no GPU."""
+    def binary(self, device: torch.device | None = None) -> Binary:
+        """The machine code for a GPU, or else for Hopper, which needs no GPU."""
+        architecture = HOPPER
+        if device is not None and device.type == "cuda":
+            architecture = architecture_of(gpu_of(device).capability)
         with self._lock:
-            if self._binary is None:
-                self._binary = compile_kernel(self.source, self.entry)
-            return self._binary
+            if architecture not in self._binaries:
+                self._binaries[architecture] = compile_kernel(self.source, self.entry, architecture)
+            return self._binaries[architecture]
 
     def launch(
         self,
@@ -80,6 +113,9 @@ class Program:
 
         `weight_bytes` is for a kernel that does not read all of its weights.
         """
+        if (interceptor := _interceptor.get()) is not None:
+            with intercepting(None):
+                return interceptor(Call(self, device, geometry, arguments, pdl))
         record = launches.current_record()
         node = 0
         if device.type != "meta":
@@ -90,10 +126,31 @@ class Program:
             read = sum(w.nbytes for w in weights) if weight_bytes is None else weight_bytes
             record.append(launches.Launch(self, launches.current_label(), pdl, weights, read, node))
 
+    def load(self, device: torch.device) -> _Loaded:
+        """Compile and load ahead of the first launch, which may then be inside a capture."""
+        if device.index in self._loaded:
+            return self._loaded[device.index]
+        if is_capturing():
+            raise CaptureError(
+                f"kernel {self.name!r} would have to be compiled or loaded during a capture; "
+                "run the step once with the same shapes before capturing it"
+            )
+        require_cuda_13()
+        with self._lock, on_gpu(device.index):
+            if device.index not in self._loaded:
+                binary = self.binary(device)
+                module = call(driver.cuModuleLoadData, binary.cubin)
+                function = call(driver.cuModuleGetFunction, module, binary.symbol.encode())
+                _allow_all_shared_memory(function, device.index)
+                has_pdl = gpu_of(device).capability >= (9, 0)
+                self._loaded[device.index] = _Loaded(int(function), binary, has_pdl)
+            return self._loaded[device.index]
+
     def _enqueue(
         self, device: torch.device, geometry: Geometry, arguments: Sequence[Argument], early: bool
     ) -> int:
-        loaded = self._loaded.get(device.index) or self._load(device.index)
+        loaded = self.load(device)
+        pairs = zip(arguments, loaded.binary.parameters, strict=True)
         return _core.launch(
             primary_context(device.index),
             loaded.function,
@@ -103,24 +160,9 @@ class Program:
             geometry.shared_bytes,
             geometry.cluster,
             geometry.cooperative,
-            early,
-            [_pack(*pair) for pair in zip(arguments, loaded.parameter_sizes, strict=True)],
+            early and loaded.has_pdl,
+            [_pack(argument, parameter.size) for argument, parameter in pairs],
         )
-
-    def _load(self, gpu: int) -> _Loaded:
-        if is_capturing():
-            raise CaptureError(
-                f"kernel {self.name!r} would have to be compiled or loaded during a capture; "
-                "run the step once with the same shapes before capturing it"
-            )
-        with self._lock, on_gpu(gpu):
-            if gpu not in self._loaded:
-                binary = self.binary()
-                module = call(driver.cuModuleLoadData, binary.cubin)
-                function = call(driver.cuModuleGetFunction, module, binary.symbol.encode())
-                _allow_all_shared_memory(function, gpu)
-                self._loaded[gpu] = _Loaded(int(function), _parameter_sizes(function))
-            return self._loaded[gpu]
 
 
 def memory_of(arguments: Sequence[Argument]) -> list[torch.Tensor | Weight]:
@@ -141,15 +183,6 @@ def _allow_all_shared_memory(function: driver.CUfunction, gpu: int) -> None:
         (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
     ]:
         call(driver.cuFuncSetAttribute, function, name, value)
-
-
-def _parameter_sizes(function: driver.CUfunction) -> tuple[int, ...]:
-    sizes: list[int] = []
-    while True:
-        status, _, size = driver.cuFuncGetParamInfo(function, len(sizes))
-        if status != driver.CUresult.CUDA_SUCCESS:
-            return tuple(sizes)
-        sizes.append(size)
 
 
 def _pack(argument: Argument, size: int) -> bytes:

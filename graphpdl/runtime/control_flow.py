@@ -1,0 +1,123 @@
+"""Which instructions of a kernel a thread can reach without having waited.
+
+Every branch is taken to go both ways, unless its predicate is known from a branch before it.
+So no real path is missed, and some that are found may be impossible.
+"""
+
+import re
+from collections.abc import Iterator
+
+from graphpdl.runtime.disassembly import Instruction, Listing
+
+WAIT = "ACQBULK"
+"""What `griddepcontrol.wait` compiles to."""
+
+_JUMPS = {"BRA", "JMP", "BRX", "BRXU", "JMX", "JMXU"}
+_TARGET = re.compile(r"`\(([^)]+)\)")
+_TABLE = re.compile(r'BRANCH_TARGETS ([^"]+)"')
+_PREDICATE = re.compile(r"\bU?P(?:\d|R)\b")
+
+_Facts = frozenset[str]
+"""Guards that are known to hold, such as `P0` and `!UP1`."""
+
+
+def before_wait(listing: Listing) -> list[Instruction]:
+    """The instructions that may run in a thread that has not waited, in the order of the code."""
+    reached, _ = _Walker(listing).walk(0)
+    return [listing.instructions[index] for index in sorted(reached)]
+
+
+def callees(listing: Listing, call: Instruction) -> tuple[int, ...]:
+    """Where a call may go. There is nowhere if it leaves the kernel's code, as `printf` does."""
+    if ".ABS" in call.opcode:
+        return ()
+    target = _TARGET.match(call.operands)
+    if target is None:  # Through a register.
+        return listing.functions
+    return (listing.labels[target[1]],) if target[1] in listing.labels else ()
+
+
+class _Walker:
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
+        self._walked: dict[int, tuple[set[int], bool]] = {}
+
+    def walk(self, entry: int) -> tuple[set[int], bool]:
+        """What runs unwaited in the function at `entry`, and whether it can return unwaited."""
+        if entry in self._walked:
+            return self._walked[entry]
+        self._walked[entry] = set(), True  # What a recursive call is assumed to do.
+        reached: set[int] = set()
+        returns = False
+        known: dict[int, _Facts] = {}
+        pending: list[tuple[int, _Facts]] = [(entry, frozenset())]
+        while pending:
+            index, facts = pending.pop()
+            if index >= len(self._listing.instructions):
+                continue
+            if index in known and known[index] <= facts:
+                continue
+            known[index] = facts = facts & known.get(index, facts)
+            instruction = self._listing.instructions[index]
+            if (skipped := _given(facts, _negated(instruction.guard or "PT"))) is not None:
+                pending.append((index + 1, skipped))
+            if (run := _given(facts, instruction.guard or "PT")) is not None:
+                reached.add(index)
+                returns |= instruction.mnemonic == "RET"
+                pending.extend(self._successors(index, run, reached))
+        self._walked[entry] = reached, returns
+        return reached, returns
+
+    def _successors(
+        self, index: int, facts: _Facts, reached: set[int]
+    ) -> Iterator[tuple[int, _Facts]]:
+        instruction = self._listing.instructions[index]
+        mnemonic = instruction.mnemonic
+        if mnemonic in _JUMPS:
+            yield from ((target, facts) for target in self._jump_targets(instruction))
+            if _may_fall_through(instruction):
+                yield index + 1, facts
+        elif mnemonic == "CALL":
+            walks = [self.walk(callee) for callee in callees(self._listing, instruction)]
+            reached.update(*(inside for inside, _ in walks))
+            if not walks or any(returns for _, returns in walks):
+                yield index + 1, frozenset()
+        elif mnemonic in ("EXIT", "RET"):
+            if _PREDICATE.search(instruction.operands):
+                yield index + 1, facts
+        elif mnemonic != WAIT and instruction.opcode != "BPT.TRAP":
+            yield index + 1, _forgetting(facts, instruction.operands)
+
+    def _jump_targets(self, jump: Instruction) -> list[int]:
+        labels = self._listing.labels
+        if table := _TABLE.search(jump.operands):
+            return [labels[name.strip()] for name in table[1].split(",")]
+        if jump.mnemonic in ("BRA", "JMP") and (target := _TARGET.search(jump.operands)):
+            return [labels[target[1]]]
+        return list(labels.values())
+
+
+def _may_fall_through(jump: Instruction) -> bool:
+    """`BRA.DIV UR4, target` and `BRA !P1, target` have a condition beside their guard."""
+    return jump.mnemonic in ("BRA", "JMP") and (
+        not jump.operands.startswith("`") or jump.opcode not in ("BRA", "BRA.U", "JMP")
+    )
+
+
+def _negated(guard: str) -> str:
+    return guard[1:] if guard.startswith("!") else f"!{guard}"
+
+
+def _given(facts: _Facts, guard: str) -> _Facts | None:
+    """The facts where `guard` holds too, or None if it cannot."""
+    if guard.endswith("PT"):
+        return None if guard.startswith("!") else facts
+    return None if _negated(guard) in facts else facts | {guard}
+
+
+def _forgetting(facts: _Facts, operands: str) -> _Facts:
+    """Any predicate among the operands may have been written; `PR` is all of them."""
+    named = _PREDICATE.findall(operands)
+    if "PR" in named or "UPR" in named:
+        return frozenset()
+    return frozenset(fact for fact in facts if fact.lstrip("!") not in named)

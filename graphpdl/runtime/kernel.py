@@ -1,0 +1,139 @@
+"""A user's own CUDA C++ kernel."""
+
+from collections.abc import Sequence
+
+import torch
+
+from graphpdl import _core
+from graphpdl.errors import ArgumentError, CaptureError, CompileError, DeviceError
+from graphpdl.runtime import sass
+from graphpdl.runtime.arguments import bind, geometry_of
+from graphpdl.runtime.compiler import Binary
+from graphpdl.runtime.device import gpu_of, is_capturing, resolve
+from graphpdl.runtime.program import Argument, Geometry, Program, memory_of
+
+_HOPPER_SHARED_BYTES = 227 << 10
+
+Size = int | Sequence[int]
+
+
+class Kernel:
+    """The `__global__` function `name` of `source`, compiled now and with no need of a GPU.
+
+    `waits=True` promises that each thread calls `graphpdl::wait()` before it writes global memory
+    or reads anything but a `Weight`, and gets the kernel programmatic edges. Compiled code without
+    a wait is refused here. Whether an access before the wait is a fault can depend on the
+    arguments, so that is left to `graphpdl.check`.
+    """
+
+    def __init__(self, source: str, name: str, waits: bool = False) -> None:
+        if not isinstance(source, str) or "\0" in source:
+            raise ArgumentError(
+                f"Kernel: source is a {type(source).__name__}; expected CUDA C++ as a string "
+                "with no NUL in it"
+            )
+        if not isinstance(name, str) or not name.strip() or not name.isprintable():
+            raise ArgumentError(f"Kernel: name is {name!r}; expected a __global__ function's name")
+        _require_bool("Kernel", waits=waits)
+        if is_capturing():
+            raise CaptureError(
+                f"kernel {name!r} would have to be compiled during a capture; "
+                "make the Kernel once, outside the step"
+            )
+        self._program = Program(source, name, name, waits)
+        binary = _first_binary(self._program)
+        self._parameters = binary.parameters
+        if waits and not sass.inspect(binary).waits:
+            raise CompileError(
+                f"kernel {name!r} has waits=True but its compiled code never waits; include "
+                "<graphpdl/pdl.cuh> and call graphpdl::wait() first, or pass waits=False"
+            )
+
+    @property
+    def name(self) -> str:
+        return self._program.name
+
+    @property
+    def waits(self) -> bool:
+        return self._program.waits
+
+    def launch(
+        self,
+        grid: Size,
+        block: Size,
+        *args: object,
+        smem: int = 0,
+        cluster: Size | None = None,
+        cooperative: bool = False,
+        pdl: bool = True,
+    ) -> None:
+        """Launch on the current stream of the tensors' GPU. An empty grid launches nothing.
+
+        A pointer takes a tensor (its first element's address), a `Weight` or None; a scalar takes
+        a number; a struct takes bytes or a `ctypes.Structure`. `smem` is in bytes. `pdl=False`
+        keeps this launch from starting early. On meta tensors the launch is only checked.
+        """
+        _require_bool(self.name, cooperative=cooperative, pdl=pdl)
+        geometry = geometry_of(self.name, grid, block, smem, cluster, cooperative)
+        arguments = bind(self.name, self._parameters, args)
+        device = self._device_of(arguments)
+        self._require_fit(geometry, device)
+        if 0 in geometry.grid:
+            return
+        try:
+            self._program.launch(device, geometry, arguments, pdl)
+        except _core.DriverError as error:
+            raise DeviceError(
+                f"{self.name}: the GPU refused grid={grid}, block={block}, smem={smem}, "
+                f"cluster={cluster}, cooperative={cooperative}: {error}. A block must fit an SM's "
+                "registers and shared memory, and a cooperative grid must fit the GPU at once"
+            ) from error
+
+    def __repr__(self) -> str:
+        types = ", ".join(parameter.type for parameter in self._parameters)
+        return f"Kernel({self.name}({types}), waits={self.waits})"
+
+    def _device_of(self, arguments: Sequence[Argument]) -> torch.device:
+        devices = list(dict.fromkeys(memory.device for memory in memory_of(arguments)))
+        if len(devices) > 1:
+            raise ArgumentError(
+                f"{self.name}: the tensors are on {' and '.join(map(str, devices))}; "
+                "move them to one GPU"
+            )
+        device = devices[0] if devices else resolve(None)
+        if device.type not in ("cuda", "meta"):
+            raise DeviceError(
+                f"{self.name}: a Kernel runs only on a CUDA GPU, not on {device}; move its tensors "
+                "there, or pass meta tensors to check the launch without running it"
+            )
+        return device
+
+    def _require_fit(self, geometry: Geometry, device: torch.device) -> None:
+        most = _HOPPER_SHARED_BYTES
+        if device.type == "cuda":
+            most = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+            if geometry.cluster and gpu_of(device).capability < (9, 0):
+                raise DeviceError(
+                    f"{self.name}: {gpu_of(device).name} has no clusters; leave cluster out"
+                )
+        if geometry.shared_bytes > most:
+            raise ArgumentError(
+                f"{self.name}: smem is {geometry.shared_bytes}; expected at most {most} bytes"
+            )
+
+
+def _first_binary(program: Program) -> Binary:
+    """Hopper's code, unless the source is only for the later GPU that this machine has."""
+    try:
+        return program.binary()
+    except CompileError:
+        device = resolve(None)
+        if device.type == "cuda" and gpu_of(device).capability > (9, 0):
+            return program.binary(device)
+        raise
+
+
+def _require_bool(subject: str, **options: object) -> None:
+    for name, value in options.items():
+        if not isinstance(value, bool):
+            raise ArgumentError(f"{subject}: {name} is {value!r}; expected True or False")

@@ -1,0 +1,130 @@
+"""What compiled code does to global memory before its wait.
+
+The rule: it only prefetches into L2, or reads through one of our helpers named `early_*`. Opcodes
+do not tell a weight from an activation, so the helpers are recognised by their source lines.
+"""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from graphpdl.runtime.compiler import SOURCE_FILE, Binary, headers
+from graphpdl.runtime.control_flow import WAIT, before_wait, callees
+from graphpdl.runtime.disassembly import Instruction, Listing, Place, disassemble
+
+Kind = Literal["read", "write", "unknown"]
+
+_READS = {"LD", "LDG", "LDGSTS", "LDGMC", "UTMALDG", "SULD", "TEX", "TLD", "TLD4", "TXD"}
+_WRITES = {
+    "ST",
+    "STG",
+    "ATOM",
+    "ATOMG",
+    "RED",
+    "REDG",
+    "UTMASTG",
+    "UTMAREDG",
+    "SUST",
+    "SUATOM",
+    "SURED",
+}
+_BULK = {"UBLKCP", "UBLKRED"}
+
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_HELPER = re.compile(r"__device__[^;{}()]*\bearly_\w+\s*\([^;]*?\)[\w\s]*\{")
+
+
+@dataclass(frozen=True)
+class Access:
+    opcode: str
+    kind: Kind
+    """Atomics are writes. A call that leaves the kernel's code, such as `printf`, is unknown."""
+    file: str
+    line: int
+
+    @property
+    def is_read_only_load(self) -> bool:
+        """Whether it is the kind of load that the compiler may move above the wait."""
+        return "CONSTANT" in self.opcode.split(".")
+
+    @property
+    def is_generic(self) -> bool:
+        """Whether its address might turn out to be in shared memory."""
+        return self.opcode.partition(".")[0] in ("LD", "ST", "ATOM")
+
+    def __str__(self) -> str:
+        return f"{self.opcode} at {self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Report:
+    waits: bool
+    """Whether a thread can reach a wait."""
+    early_accesses: tuple[Access, ...]
+    """Those that break the rule: reachable without a wait, and no prefetch or helper's read."""
+
+
+@functools.lru_cache(maxsize=256)
+def inspect(binary: Binary) -> Report:
+    """Inspect code for compute capability 9.0 or more; before that there is no wait."""
+    return analyse(disassemble(binary))
+
+
+def analyse(listing: Listing) -> Report:
+    unwaited = before_wait(listing)
+    accesses = []
+    for instruction in unwaited:
+        kind = _kind_of(instruction, listing)
+        if kind is None or (kind == "read" and any(map(_is_in_helper, instruction.places))):
+            continue
+        place = _place_to_blame(instruction.places)
+        accesses.append(Access(instruction.opcode, kind, place.file, place.line))
+    waits = any(instruction.mnemonic == WAIT for instruction in unwaited)
+    return Report(waits, tuple(dict.fromkeys(accesses)))
+
+
+def _kind_of(instruction: Instruction, listing: Listing) -> Kind | None:
+    """None for prefetches, and for what stays in shared, local or constant memory.
+
+    A generic access counts as global: where the compiler can prove otherwise, it says so.
+    """
+    mnemonic, *modifiers = instruction.opcode.split(".")
+    if mnemonic in _BULK:
+        destination, source = modifiers[:2]
+        return "write" if destination == "G" else "read" if source == "G" else None
+    if mnemonic == "CALL":
+        return None if callees(listing, instruction) else "unknown"
+    if mnemonic == "CCTL":  # A line prefetched into L1 can go stale; RML2 discards one.
+        return "read" if "PF1" in modifiers else "write" if "RML2" in modifiers else None
+    if mnemonic in ("LD", "ST") and "desc[" not in instruction.operands:
+        return None  # How `shared::cluster` is spelt: without global memory's descriptor.
+    return "write" if mnemonic in _WRITES else "read" if mnemonic in _READS else None
+
+
+def _place_to_blame(places: tuple[Place, ...]) -> Place:
+    """The innermost line of the source that was given, or else of our headers."""
+    given = [place for place in places if place.file == SOURCE_FILE]
+    ours = [place for place in places if place.file in headers()]
+    return next(iter([*given, *ours, *places]), Place(SOURCE_FILE, 0))
+
+
+def _is_in_helper(place: Place) -> bool:
+    return any(place.line in lines for lines in _helpers().get(place.file, ()))
+
+
+@functools.cache
+def _helpers() -> dict[str, list[range]]:
+    return {name: list(helper_lines(text)) for name, text in headers().items()}
+
+
+def helper_lines(header: str) -> Iterator[range]:
+    """The lines of each function in `header` whose name starts with `early_`."""
+    code = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), header)
+    for definition in _HELPER.finditer(code):
+        end, depth = definition.end(), 1
+        while depth:
+            depth += {"{": 1, "}": -1}.get(code[end], 0)
+            end += 1
+        yield range(code.count("\n", 0, definition.start()) + 1, code.count("\n", 0, end) + 2)

@@ -1,0 +1,39 @@
+"""A kernel's parameters, as the compiler sees them.
+
+A symbol does not give them: `extern "C"` has no types in it, and no symbol has sizes. So the
+compiler is asked for the name of a variable whose template arguments spell them out.
+"""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+PROBE_FILE = "graphpdl_signature.h"
+PROBE = """
+template <int size, class Type> struct graphpdl_parameter {};
+template <class Function> struct graphpdl_parameters;
+template <class... Types> struct graphpdl_parameters<void(Types...)> {
+  using List = void(graphpdl_parameter<sizeof(Types), Types>...);
+};
+template <class List> __device__ char graphpdl_signature;
+"""
+
+_PARAMETER = re.compile(r"graphpdl_parameter<(\d+), (.*?) ?>(?=, graphpdl_parameter<|\)>$)")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    type: str
+    """In the demangler's spelling, such as `float const*`."""
+    size: int
+
+
+def probe_of(entry: str) -> str:
+    """The name expression whose symbol describes the kernel `entry`."""
+    return f"&graphpdl_signature<graphpdl_parameters<decltype({entry})>::List>"
+
+
+def parameters_in(probe_symbol: str) -> tuple[Parameter, ...]:
+    spelt = torch._C._demangle(probe_symbol)
+    return tuple(Parameter(name, int(size)) for size, name in _PARAMETER.findall(spelt))
