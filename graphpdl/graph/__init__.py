@@ -1,0 +1,1 @@
+"""Capture, edges, buckets and `wrap`."""

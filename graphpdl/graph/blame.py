@@ -1,0 +1,59 @@
+"""Turns a failed capture into an error that names the user's line and the cure."""
+
+import contextlib
+import inspect
+import sysconfig
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from graphpdl.errors import CaptureError
+
+_MACHINERY = (Path(torch.__file__).parent, Path(__file__).parent.parent, Path(contextlib.__file__))
+_LIBRARIES = tuple(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))
+
+_CURES = {
+    "generator not in capture mode": "Pass the torch.Generator as an argument, or in watch=[...]",
+    "unjoined": "Join each side stream before the step ends: current.wait_stream(side)",
+    "uncaptured work": "Wait only for streams and events that the step itself has forked",
+}
+_GENERAL_CURE = (
+    "A graph cannot hold a synchronisation, a compilation, or a copy to or from unpinned CPU "
+    "memory: do that before or after the step"
+)
+
+
+def explain(error: Exception, function: Callable[..., object]) -> CaptureError:
+    """`function` is blamed as a whole if the traceback has no line of the user's."""
+    if isinstance(error, CaptureError):
+        cause = str(error)
+    else:
+        cure = next((cure for sign, cure in _CURES.items() if sign in str(error)), _GENERAL_CURE)
+        first_line = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = f"this cannot be captured ({first_line}). {cure}"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not _within(f, _MACHINERY)]
+    if not frames:
+        return CaptureError(f"{definition(function)}: {cause}")
+    last = frames[-1]
+    own = next((f for f in reversed(frames) if not _within(f, _LIBRARIES)), last)
+    inside = "" if own is last else f"\n  reached at {last.filename}:{last.lineno}"
+    return CaptureError(f"{own.filename}:{own.lineno}: {cause}\n    {own.line}{inside}")
+
+
+def definition(function: Callable[..., object]) -> str:
+    """Where a function, or a module's `forward`, is defined; or else its type."""
+    target = inspect.unwrap(function.forward if isinstance(function, torch.nn.Module) else function)
+    code = getattr(target, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else type(function).__name__
+
+
+def depth_of_caller() -> int:
+    """The `stacklevel` that puts a warning on the user's line."""
+    frames = reversed(traceback.extract_stack()[:-1])
+    return next((i for i, frame in enumerate(frames, 1) if not _within(frame, _MACHINERY)), 1)
+
+
+def _within(frame: traceback.FrameSummary, folders: tuple[Path, ...]) -> bool:
+    return any(Path(frame.filename).is_relative_to(folder) for folder in folders)

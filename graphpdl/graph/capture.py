@@ -1,0 +1,260 @@
+"""The one capture: a function's launches as a CUDA graph whose edges follow the flag."""
+
+import gc
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
+
+import torch
+from cuda.bindings import driver
+
+from graphpdl import _core
+from graphpdl.errors import CaptureError, DeviceError
+from graphpdl.graph.blame import explain
+from graphpdl.graph.edges import Link, decide
+from graphpdl.graph.guard import ESCAPED, guarded
+from graphpdl.graph.pool import TURN, Arena, Pool, exclusive, join, retire
+from graphpdl.graph.view import Edge, GraphView, Node, short_name
+from graphpdl.runtime.declared import declares_wait
+from graphpdl.runtime.device import gpu_of, is_capturing, resolve
+from graphpdl.runtime.driver import call
+from graphpdl.runtime.launches import Launch, recording
+
+T = TypeVar("T")
+
+_Status = driver.CUstreamCaptureStatus
+
+
+class Captured:
+    """One captured graph. It keeps alive the weights and other outside memory that it uses."""
+
+    def __init__(
+        self,
+        graph: torch.cuda.CUDAGraph,
+        arena: Arena,
+        launches: list[Launch],
+        memory: list[torch.UntypedStorage],
+    ) -> None:
+        self.launches = launches
+        self.device = arena.stream.device
+        self._graph, self._memory = graph, memory
+        self._handle = graph.raw_cuda_graph()
+        self._links = _read_links(self._handle, launches)
+        self._flag: bool | None = None
+        self._instantiated: list[bool] | None = None
+        self._follow(_core.get_pdl())
+        self._retire = weakref.finalize(self, retire, graph, arena)
+        self._retire.atexit = False
+
+    def replay(self) -> None:
+        """Launch on the current stream, with the edges that the flag asks for."""
+        flag = _core.get_pdl()
+        if flag is not self._flag:
+            self._follow(flag)
+        self._graph.replay()
+
+    def view(self) -> GraphView:
+        """The nodes and the kinds of the edges, as the driver reports them."""
+        with TURN:
+            flag = _core.get_pdl()
+            self._follow(flag)
+            found, edges = _core.read_nodes(self._handle), _core.read_edges(self._handle)
+        ours = {launch.node: launch for launch in self.launches}
+        nodes = {n.handle: _describe(i, n, ours.get(n.handle)) for i, n in enumerate(found)}
+        edges.sort(key=lambda edge: (nodes[edge.target].index, nodes[edge.source].index))
+        capability = gpu_of(self.device).capability
+        shown = (
+            Edge(
+                nodes[edge.source],
+                nodes[edge.target],
+                "programmatic" if edge.programmatic else "plain",
+                decide(self._links[edge.source, edge.target], flag, capability)[1],
+            )
+            for edge in edges
+        )
+        return GraphView(tuple(nodes.values()), tuple(shown), planned=False)
+
+    def close(self) -> None:
+        """Destroy the graph, as dropping the last reference also does."""
+        with TURN:
+            self._flag, self._handle, self._memory = None, 0, []
+            self._retire()
+
+    def _follow(self, flag: bool) -> None:
+        """The driver cannot update an executable's edges, so other edges need a new one."""
+        capability = gpu_of(self.device).capability
+        with TURN:
+            if not self._handle:
+                raise CaptureError("this graph has been closed; capture the step again")
+            wanted = [
+                _core.Edge(*ends, decide(link, flag, capability)[0] == "programmatic")
+                for ends, link in self._links.items()
+            ]
+            kinds = [edge.programmatic for edge in wanted]
+            if kinds != self._instantiated:
+                self._flag = self._instantiated = None
+                with torch.cuda.device(self.device):
+                    _core.retype_edges(self._handle, wanted)
+                    self._graph.instantiate()
+            self._flag, self._instantiated = flag, kinds
+
+
+def capture(
+    fn: Callable[[], T],
+    device: torch.device,
+    pool: Pool | None = None,
+    *,
+    generators: Sequence[torch.Generator] = (),
+    origin: Callable[..., object] | None = None,
+) -> tuple[Captured, T]:
+    """Capture `fn`, which this thread has run before. Nothing executes on the GPU.
+
+    `generators` are those it draws from besides the default one. An error that has no line of its
+    own names `origin`. After any failure, torch's state and memory are as they were.
+    """
+    device = resolve(device)
+    if device.type != "cuda":
+        raise DeviceError(f"a capture needs a CUDA device, not {device}")
+    if is_capturing():
+        raise CaptureError("a capture is already under way on this stream; finish it first")
+    with exclusive(), torch.cuda.device(device):
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()  # The allocator cannot give memory back during a capture.
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
+        arena = join(pool or Pool(), device)
+        with ExitStack() as on_failure:
+            on_failure.callback(retire, graph, arena)
+            try:
+                with _capturing(graph, arena, generators), recording() as launches:  # noqa: SIM117
+                    with guarded(device) as guard:
+                        result = fn()
+                _require_all_captured(graph, launches)
+            except Exception as error:
+                if isinstance(error, CaptureError) or _is_about_capture(error):
+                    raise explain(error, origin or fn) from error
+                raise
+            captured = Captured(graph, arena, launches, guard.survivors())
+            on_failure.pop_all()
+    return captured, result
+
+
+@contextmanager
+def _capturing(
+    graph: torch.cuda.CUDAGraph, arena: Arena, generators: Sequence[torch.Generator]
+) -> Iterator[None]:
+    # Registering makes tensors that every graph shares and writes to. They must not be inference
+    # tensors; but they may be already, from a graph of the user's.
+    with torch.inference_mode(False):
+        for generator in (torch.cuda.default_generators[arena.stream.device.index], *generators):
+            graph.register_generator_state(generator)
+    with _undisturbed(), torch.cuda.stream(arena.stream):
+        with torch.inference_mode():
+            graph.capture_begin(arena.handle, capture_error_mode="thread_local")
+        try:
+            yield
+        except BaseException:
+            with suppress(RuntimeError, CaptureError):
+                _end(graph, arena.stream)
+            raise
+        _end(graph, arena.stream)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A collection could destroy somebody's graph, and autocast's cached casts do not last."""
+    collecting, caching = gc.isenabled(), torch.is_autocast_cache_enabled()
+    gc.disable()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(caching)
+        if collecting:
+            gc.enable()
+
+
+def _end(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
+    """End the capture, and leave nothing behind even if that fails.
+
+    torch restores its allocators and generators only once the driver has ended a capture without
+    an error. So a ruined capture is swapped for an empty one, and torch ends that.
+    """
+    handle = driver.CUstream(stream.cuda_stream)
+    with warnings.catch_warnings(), torch.cuda.stream(stream):
+        warnings.filterwarnings("ignore", message="The CUDA Graph is empty")
+        try:
+            if _status(handle) != _Status.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+                raise CaptureError(
+                    "the capture was invalidated by a synchronisation, in the step or in another "
+                    "thread. Move it outside the step, or call step.capture() before threads start"
+                )
+            graph.capture_end()
+        except (RuntimeError, CaptureError):
+            if _status(handle) != _Status.CU_STREAM_CAPTURE_STATUS_NONE:
+                driver.cuStreamEndCapture(handle)  # Which reports the same failure again.
+            mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+            call(driver.cuStreamBeginCapture, handle, mode)
+            with suppress(RuntimeError):  # A torch that had tidied up by itself objects.
+                graph.capture_end()
+            raise
+        finally:
+            # Beginning a capture resets the generators' tensors on this stream, for real.
+            driver.cuStreamSynchronize(handle)
+
+
+def _status(stream: driver.CUstream) -> driver.CUstreamCaptureStatus:
+    return driver.cuStreamIsCapturing(stream)[1]
+
+
+def _is_about_capture(error: Exception) -> bool:
+    """A step's own errors, and running out of memory, pass through as they are."""
+    signs = ("captur", "cuda error", "cublas_status", "cudnn_status")
+    return (
+        isinstance(error, RuntimeError | DeviceError)
+        and not isinstance(error, torch.OutOfMemoryError)
+        and any(sign in str(error).lower() for sign in signs)
+    )
+
+
+def _require_all_captured(graph: torch.cuda.CUDAGraph, launches: list[Launch]) -> None:
+    for launch in launches:
+        if not launch.node:
+            raise CaptureError(f"kernel {launch.program.name!r} {ESCAPED}")
+    if not _core.read_nodes(graph.raw_cuda_graph()):
+        raise CaptureError(
+            "the step launched nothing on the captured stream, so a replay would return stale "
+            "values. Do its work on the current stream, or call it without wrap"
+        )
+
+
+def _read_links(graph: int, launches: list[Launch]) -> dict[tuple[int, int], Link]:
+    nodes = {node.handle: node for node in _core.read_nodes(graph)}
+    ours = {launch.node: launch for launch in launches}
+    links = {}
+    for edge in _core.read_edges(graph):
+        source, target, launch = nodes[edge.source], nodes[edge.target], ours.get(edge.target)
+        links[edge.source, edge.target] = Link(
+            source.kind,
+            target.kind,
+            waits=launch.program.waits if launch else declares_wait(target.symbol),
+            opted_out=launch is not None and not launch.pdl,
+            foreign=edge.programmatic,
+        )
+    return links
+
+
+def _describe(index: int, node: _core.Node, launch: Launch | None) -> Node:
+    if node.kind != "kernel":
+        return Node(index, node.kind, node.kind)
+    return Node(
+        index,
+        node.kind,
+        launch.program.name if launch else short_name(node.symbol),
+        launch.label if launch else None,
+        node.symbol,
+        tuple(node.grid),
+        tuple(node.block),
+        node.shared_bytes,
+    )

@@ -1,0 +1,116 @@
+"""Watches the operations of a capture, to stop those that a graph cannot hold before they run."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from graphpdl.errors import CaptureError
+from graphpdl.runtime.device import is_capturing
+
+ESCAPED = (
+    "runs on a stream outside the capture, so replays would leave it out. Use the current "
+    "stream, or fork with side.wait_stream(current) and join with current.wait_stream(side)"
+)
+_READS_A_VALUE = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose"}
+_SHAPED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive"}
+
+
+class Guard(TorchDispatchMode):
+    """Like every dispatch mode, it sees only the thread that entered it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._touched: weakref.WeakValueDictionary[int, torch.UntypedStorage]
+        self._touched = weakref.WeakValueDictionary()
+
+    def survivors(self) -> list[torch.UntypedStorage]:
+        """The memory that operations used and that is still alive, such as a workspace."""
+        return list(self._touched.values())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = tree_leaves((args, kwargs))
+        tensors = [t for t in leaves if isinstance(t, torch.Tensor) and t.device.type == "cuda"]
+        devices = {t.device for t in tensors}
+        devices |= {d for d in leaves if isinstance(d, torch.device) and d.type == "cuda"}
+        if devices and not getattr(func, "is_view", False):
+            self._check(func.__name__.partition(".")[0], devices)
+        for tensor in filter(torch._C._has_storage, tensors):
+            storage = tensor.untyped_storage()
+            self._touched[id(storage)] = storage
+        return func(*args, **kwargs)
+
+    def _check(self, name: str, devices: set[torch.device]) -> None:
+        if name in _READS_A_VALUE:
+            raise CaptureError(
+                "the CPU reads a tensor's value (.item(), int(), bool() or an `if`), which a graph "
+                "cannot hold. Keep the value in a tensor, with torch.where for a choice, or return "
+                "it and read it after the step"
+            )
+        if name in _SHAPED_BY_VALUES:
+            raise CaptureError(
+                f"the shape of {name}'s result depends on values, and a graph's shapes are fixed. "
+                "Keep the full size and use a mask"
+            )
+        for device in devices:
+            if device.index not in (None, self._device.index):
+                raise CaptureError(
+                    f"{name} uses {device} but the graph is on {self._device}. Wrap each GPU's "
+                    "part as a step of its own"
+                )
+        if not is_capturing():
+            raise CaptureError(f"{name} {ESCAPED}")
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Compiled functions stay compiled."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Hiding from torch.compile imports it, which takes seconds; see `_HiddenGuard`."""
+        return False
+
+
+class _HiddenGuard(Guard):
+    """For a process that has imported torch.compile, which would otherwise trace the guard."""
+
+    __torch_dispatch__ = torch._disable_dynamo(Guard.__torch_dispatch__)
+
+
+@contextmanager
+def guarded(device: torch.device) -> Iterator[Guard]:
+    """Watch this thread's torch operations and Triton launches."""
+    guard = _HiddenGuard(device) if "torch._dynamo" in sys.modules else Guard(device)
+    with guard, _triton_on_the_captured_stream():
+        yield guard
+
+
+@contextmanager
+def _triton_on_the_captured_stream() -> Iterator[None]:
+    knobs = sys.modules.get("triton.knobs")
+    hooks = knobs.runtime.launch_enter_hook if knobs else None
+    if hooks is None or not hasattr(hooks, "add"):  # A profiler may have put a function there.
+        yield
+        return
+    thread = threading.get_ident()
+
+    def check(_metadata: object) -> None:
+        if threading.get_ident() == thread and not is_capturing():
+            raise CaptureError(f"a Triton kernel {ESCAPED}")
+
+    hooks.add(check)
+    try:
+        yield
+    finally:
+        hooks.remove(check)

@@ -1,0 +1,157 @@
+"""Finds the tensors that a step uses in place, and notices when one has moved."""
+
+import inspect
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from operator import getitem, is_
+from types import MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+_address = torch.Tensor.data_ptr
+
+
+class Unwatched:
+    """The base of objects whose tensors are their own affair, and are never searched for."""
+
+
+_NEVER_SEARCHED = (str, bytes, int, float, type, ModuleType, logging.Logger, Unwatched)
+
+
+class Place(NamedTuple):
+    """What a graph relies on: where an object is found, and for a tensor where its memory is."""
+
+    path: str
+    kind: type
+    memory: tuple[object, ...] | None
+
+
+class Watch:
+    """A snapshot of the tensors and generators that can be reached from some named roots.
+
+    It flattens the way to each into lists, so that `holds` runs in C loops and walks nothing.
+    """
+
+    def __init__(self, names: Sequence[str], roots: Sequence[Any]) -> None:
+        self.objects: list[Any] = []
+        """The roots, the tensors, and all that lies between them."""
+        self.places: list[Place] = []
+        self.tensors: list[torch.Tensor] = []
+        self.generators: list[torch.Generator] = []
+        self._roots = list(roots)
+        self._containers: list[Any] = []
+        self._keys: list[Any] = []
+        self._members: list[Any] = []
+        self._sized: list[Any] = []
+        seen: dict[int, bool] = {}
+        for name, root in zip(names, roots, strict=True):
+            if not self._search(name, root, seen):
+                self._note(name, root, None)
+        self._sizes = list(map(len, self._sized))
+        self._addresses = list(map(_address, self.tensors))
+        self._shapes = [(root, root.shape) for root in roots if isinstance(root, torch.Tensor)]
+
+    def holds(self, roots: Sequence[Any]) -> bool:
+        """Whether nothing has changed. If something has, a new snapshot tells if it matters."""
+        try:
+            return (
+                all(map(is_, roots, self._roots))
+                and list(map(len, self._sized)) == self._sizes
+                and all(map(is_, map(getitem, self._containers, self._keys), self._members))
+                and list(map(_address, self.tensors)) == self._addresses
+                and all(root.shape == shape for root, shape in self._shapes)
+            )
+        except LookupError:
+            return False
+
+    def moved_since(self, earlier: "Watch") -> str | None:
+        """The path of the first thing that is no longer where it was."""
+        for now, then in zip_longest(self.places, earlier.places):
+            if now != then:
+                return (now or then).path
+        return None
+
+    def _search(self, path: str, value: Any, seen: dict[int, bool]) -> bool:
+        """Record `value` if it leads to a tensor or a generator, and say whether it does."""
+        if value is None or isinstance(value, _NEVER_SEARCHED) or inspect.isroutine(value):
+            return False
+        if id(value) in seen:
+            if seen[id(value)]:
+                self._note(path, value, _memory(value))
+            return seen[id(value)]
+        seen[id(value)] = False
+        memory = _memory(value)
+        found = memory is not None
+        if isinstance(value, torch.Generator):
+            self.generators.append(value)
+        elif found:
+            self.tensors.append(value)
+        else:
+            for container, keys, spelling in self._containers_in(value):
+                for key in keys:
+                    member = container[key]
+                    leads = self._search(path + spelling.format(key), member, seen)
+                    found |= leads
+                    if leads or member is None:  # Which a tensor may replace later.
+                        self._containers.append(container)
+                        self._keys.append(key)
+                        self._members.append(member)
+        if found:
+            self._note(path, value, memory)
+        seen[id(value)] = found
+        return found
+
+    def _note(self, path: str, value: Any, memory: tuple[object, ...] | None) -> None:
+        self.objects.append(value)
+        self.places.append(Place(path, type(value), memory))
+
+    def _containers_in(self, value: Any) -> Iterator[tuple[Any, Sequence[Any], str]]:
+        """Each table of members, with its keys and how a path spells one."""
+        if isinstance(value, torch.nn.Module):
+            tables = list(filter(None, (value._parameters, value._buffers, value._modules)))
+            self._sized += tables
+            yield from ((table, list(table), ".{}") for table in tables)
+            yield vars(value), [key for key in vars(value) if key not in _MODULE_BOOKKEEPING], ".{}"
+            return
+        if isinstance(value, dict | list | tuple | deque):
+            self._sized.append(value)
+            yield value, list(value) if isinstance(value, dict) else range(len(value)), "[{!r}]"
+        if hasattr(value, "__dict__"):
+            self._sized.append(vars(value))
+            yield vars(value), list(vars(value)), ".{}"
+        if hasattr(type(value), "__slots__"):
+            slots = _Slots(value)
+            yield slots, slots.names(), ".{}"
+
+
+class _Slots:
+    """The attributes of an object with `__slots__`, as a table."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def names(self) -> list[str]:
+        members = (item for kind in type(self._owner).__mro__ for item in vars(kind).items())
+        return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name, None)
+
+
+def holds_tensors(value: Any) -> bool:
+    return bool(Watch([""], [value]).tensors)
+
+
+def _memory(value: Any) -> tuple[object, ...] | None:
+    """None for anything but a generator or a tensor with memory of its own."""
+    if isinstance(value, torch.Generator):
+        return (id(value),)
+    if not isinstance(value, torch.Tensor) or hasattr(value, "__tensor_flatten__"):
+        return None
+    if value.layout != torch.strided:
+        return None
+    return _address(value), value.shape, value.stride(), value.dtype, value.device

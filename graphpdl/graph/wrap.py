@@ -1,0 +1,443 @@
+"""`wrap`: a step that runs eagerly once, and from then on as a CUDA graph."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from graphpdl.errors import ArgumentError, CaptureError, DeviceError
+from graphpdl.graph.blame import definition, depth_of_caller
+from graphpdl.graph.buckets import Layout
+from graphpdl.graph.buffers import allocate, borrowed, corner, require_fit
+from graphpdl.graph.call import Call, Form, Role, form_of
+from graphpdl.graph.capture import Captured, capture
+from graphpdl.graph.eager import run_eagerly
+from graphpdl.graph.options import Options, parameters_of, parse
+from graphpdl.graph.pool import TURN, Pool, queue_up
+from graphpdl.graph.replay import Graph, Route, Signature
+from graphpdl.graph.results import Template, take_apart
+from graphpdl.graph.view import GraphView
+from graphpdl.graph.watch import Unwatched, Watch
+from graphpdl.runtime.device import gpu_of, is_capturing, resolve, runs_kernels
+
+_CHANGES_BEFORE_WARNING = 8
+_MOST_RESTLESS_RUNS = 3  # A cache allocated at its first use takes one.
+_MOST_ROUTES = 4096  # Each is a few views; forgetting one costs no capture.
+
+
+@overload
+def wrap(fn: Callable[..., Any], **options: Any) -> Step: ...
+@overload
+def wrap(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], Step]: ...
+def wrap(  # type: ignore[misc]
+    fn: Callable[..., Any] | None = None,
+    *,
+    buckets: Iterable[int] | None = None,
+    batched: Iterable[str] | None = None,
+    pad: Mapping[str, float] | None = None,
+    pad_to: Mapping[str, Mapping[int, int]] | None = None,
+    static: Iterable[str] = (),
+    watch: Sequence[Any] = (),
+    pool: Pool | None = None,
+    copy_outputs: bool = True,
+    fallback: Literal["eager"] | None = None,
+    max_signatures: int = 32,
+) -> Step | Callable[[Callable[..., Any]], Step]:
+    """Make a function or a module replay as a CUDA graph. Also a decorator.
+
+    Each call has one step's effects on tensors and random state. Python side effects are not
+    replayed, and tensors that change from call to call must be arguments.
+
+    buckets: sizes that the first dimension is padded to; results are trimmed again.
+    batched: the arguments that `buckets` applies to; by default all that are not static.
+    pad: the value that an argument is padded with; by default zero.
+    pad_to: fixed sizes for other dimensions, such as `{"tables": {1: 128}}`.
+    static: arguments whose tensors are used in place and never copied, such as a cache.
+    watch: other objects whose tensors the step uses. If one moves, the step is captured again.
+    pool: memory shared with other steps.
+    copy_outputs: if False, results are the graph's own buffers, good until the pool's next call.
+    fallback: "eager" turns a failed capture into one warning.
+    max_signatures: how many signatures keep their graphs; the least recently used goes first.
+    """
+    options = parse(
+        buckets=buckets,
+        batched=batched,
+        pad=pad,
+        pad_to=pad_to,
+        static=static,
+        watch=watch,
+        pool=pool,
+        copy_outputs=copy_outputs,
+        fallback=fallback,
+        max_signatures=max_signatures,
+    )
+    return functools.partial(Step, options=options) if fn is None else Step(fn, options)
+
+
+class Step(Unwatched):
+    """A wrapped function. Call it as you would the function."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self._parameters = parameters_of(function, options)
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._pool = options.pool or Pool()
+        owner = getattr(function, "__self__", function)
+        self._module = owner if isinstance(owner, torch.nn.Module) else None
+        watched = {f"watch[{index}]": each for index, each in enumerate(options.watch)}
+        if self._module is not None:
+            watched[type(owner).__name__] = owner
+        self._watched_names, self._watched = list(watched), list(watched.values())
+        self._attribute: str | None = None
+        self._forms: dict[Hashable, Form] = {}
+        self._signatures: dict[Any, Signature] = {}
+        self._routes: dict[Hashable, Route] = {}
+        self._calls = 0
+        self._changes: Counter[str] = Counter()
+        self._warned: set[str] = set()
+
+    @property
+    def pool(self) -> Pool:
+        """The memory of this step's graphs, to share with `wrap(other, pool=step.pool)`."""
+        return self._pool
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._read(args, kwargs)
+        key = call.key, self._mode()
+        with TURN:
+            self._calls += 1
+            route = self._routes.get(key)
+            if route is None or is_capturing() or not self._in_place(route.signature, call):
+                layout = self._layout(call)
+                if layout.oversized or is_capturing():
+                    return self._run_apart(call, layout)
+                signature = self._signature(call, layout)
+                if not self._try_capture(signature, call, layout):
+                    return self._run(signature, call, layout)
+                if len(self._routes) >= _MOST_ROUTES:
+                    self._routes.clear()
+                route = self._routes[key] = self._route(signature, call, layout)
+            route.signature.last_used = self._calls
+            return route.replay(call.tensors)
+
+    def capture(
+        self, /, *args: Any, reset: Callable[[], object] | None = None, **kwargs: Any
+    ) -> None:
+        """Prepare every bucket now, largest first, so that the others fit in its memory.
+
+        This runs the step for real, on these arguments cut or padded to each bucket, and calls
+        `reset` after each run.
+        """
+        call = self._read(args, kwargs)
+        with TURN:
+            layout = self._layout(call)
+            buckets = self._options.padding.buckets if layout.rows is not None else ()
+            calls = [self._cut(call, layout, bucket) for bucket in reversed(buckets)]
+            for each, its_layout in calls or [(call, layout)]:
+                self._make_ready(each, its_layout, reset)
+
+    def graph(self, /, *args: Any, **kwargs: Any) -> GraphView:
+        """The graph that these arguments replay. If there is none yet, this runs the step."""
+        return prepare(self, *args, **kwargs).captured.view()
+
+    def close(self) -> None:
+        """Give back the graphs and their memory. A later call starts afresh."""
+        with TURN:
+            while self._signatures:
+                self._drop_graphs(self._signatures.popitem()[1])
+
+    def __enter__(self) -> Step:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Step:
+        """A decorated method gives each instance a step of its own."""
+        if instance is None or self._attribute is None or not hasattr(self._function, "__get__"):
+            return self
+        name = f"_wrapped_{self._attribute}_{id(self):x}"
+        with TURN:
+            if name not in vars(instance):
+                vars(instance)[name] = Step(self._function.__get__(instance, owner), self._options)
+            return vars(instance)[name]
+
+    def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        spelling = (len(args), *kwargs) if kwargs else len(args)
+        form = self._forms.get(spelling)
+        if form is None:
+            form = form_of(self._parameters, self._options.static, len(args), list(kwargs))
+            self._forms[spelling] = form
+        return Call(form, args, kwargs)
+
+    def _mode(self) -> Hashable:
+        """What selects kernels besides the arguments."""
+        return (
+            torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda"),
+            self._module is not None and self._module.training,
+        )
+
+    def _layout(self, call: Call) -> Layout:
+        names = call.names(Role.COPIED)
+        layout = self._options.padding.layout(names, [tuple(t.shape) for t in call.tensors])
+        for name, tensor, fill in zip(names, call.tensors, layout.fills, strict=True):
+            require_fit(name, tensor.dtype, fill)
+        return layout
+
+    def _cut(self, call: Call, layout: Layout, bucket: int) -> tuple[Call, Layout]:
+        """The call with at most `bucket` rows, and its padding to that bucket."""
+        tensors = [
+            t[:bucket] if b else t for t, b in zip(call.tensors, layout.batched, strict=True)
+        ]
+        cut = call.invoke(lambda *args, **kwargs: self._read(args, kwargs), tensors)
+        return cut, layout.in_bucket(bucket)
+
+    def _look(self, call: Call, earlier: Watch | None = None) -> Watch:
+        roots = call.static + self._watched
+        if earlier is not None and earlier.holds(roots):
+            return earlier
+        return Watch(call.names(Role.STATIC) + self._watched_names, roots)
+
+    def _in_place(self, signature: Signature, call: Call) -> bool:
+        roots = call.static + self._watched
+        return not roots or signature.watch.holds(roots)
+
+    def _signature(self, call: Call, layout: Layout) -> Signature:
+        """The call's signature, without its graphs if a static tensor has moved."""
+        key = (*call.describe(layout.with_rows(0)), ("autocast or training mode", self._mode()))
+        signature = self._signatures.get(key)
+        if signature is None:
+            self._make_room(key)
+            signature = self._signatures[key] = Signature(self._look(call))
+        elif moved := self._follow(signature, self._look(call, signature.watch)):
+            self._count_change(
+                f"static tensors, such as {moved}, keep moving between calls, and each move needs "
+                "a new capture. Update them in place, or wrap one step for each set",
+                topic="moves",
+            )
+        signature.last_used = self._calls
+        return signature
+
+    def _follow(self, signature: Signature, watch: Watch) -> str | None:
+        """Take a newer snapshot. If anything has moved, drop the graphs and name it."""
+        moved = None if watch is signature.watch else watch.moved_since(signature.watch)
+        if moved:
+            self._drop_graphs(signature)
+        signature.watch = watch
+        return moved
+
+    def _make_room(self, key: tuple[tuple[str, Hashable], ...]) -> None:
+        newest = dict(next(reversed(self._signatures), key))
+        for name in (name for name, description in key if newest.get(name) != description):
+            self._count_change(
+                f"{name!r} keeps changing, and each new Python value or shape needs its own "
+                "capture. Pass a changing value as a tensor; for shapes use buckets or pad_to",
+                topic="signatures",
+                cause=name,
+            )
+        if len(self._signatures) >= self._options.max_signatures:
+            oldest = min(self._signatures, key=lambda each: self._signatures[each].last_used)
+            self._drop_graphs(self._signatures.pop(oldest))
+
+    def _drop_graphs(self, signature: Signature) -> None:
+        signature.rehearsed.clear()
+        if signature.graphs:
+            self._routes = {k: r for k, r in self._routes.items() if r.signature is not signature}
+        while signature.graphs:
+            signature.graphs.popitem()[1].captured.close()
+
+    def _run_apart(self, call: Call, layout: Layout) -> Any:
+        """Run past the largest bucket, or as part of somebody else's capture."""
+        look = functools.partial(self._look, call)
+        if not is_capturing():
+            self._queue_up(t.device for t in call.tensors)
+        return run_eagerly(self._function, call, layout, look, rehearsal=False).result
+
+    def _run(self, signature: Signature, call: Call, layout: Layout) -> Any:
+        """Run eagerly, and learn what a capture needs to know."""
+        devices = [t.device for t in (*call.tensors, *signature.watch.tensors)]
+        self._queue_up([*devices, *filter(None, [signature.device])])
+        on_gpu = any(device.type == "cuda" for device in devices)
+        run = run_eagerly(
+            self._function,
+            call,
+            layout,
+            lambda: self._look(call, signature.watch),
+            rehearsal=on_gpu and not signature.uncapturable,
+            written=signature.written,
+        )
+        signature.written |= run.written
+        signature.last_moved = self._follow(signature, run.watch)
+        signature.restless_runs = signature.restless_runs + 1 if signature.last_moved else 0
+        if not signature.last_moved:
+            signature.rehearsed.add((layout.bucket, threading.get_ident()))
+        if signature.device is None:
+            signature.device = _device_among(devices + run.devices)
+        return run.result
+
+    def _queue_up(self, devices: Iterable[torch.device]) -> None:
+        for device in set(devices):
+            if device.type == "cuda":
+                queue_up(self._pool, device.index)
+
+    def _try_capture(self, signature: Signature, call: Call, layout: Layout) -> bool:
+        """Whether the call has a graph, after capturing one if it is time to."""
+        if layout.bucket in signature.graphs:
+            return True
+        if signature.uncapturable or signature.device is None or signature.device.type != "cuda":
+            return False
+        try:
+            if signature.restless_runs >= _MOST_RESTLESS_RUNS:
+                signature.restless_runs = 0
+                raise CaptureError(
+                    f"{definition(self._function)}: {_replaces(signature.last_moved)}"
+                )
+            if (layout.bucket, threading.get_ident()) not in signature.rehearsed:
+                return False
+            signature.graphs[layout.bucket] = self._capture(signature, call, layout)
+        except CaptureError as error:
+            if not self._options.fallback:
+                error.args = (f"{error}\nTo run such a step uncaptured, pass fallback='eager'.",)
+                raise
+            signature.uncapturable = True
+            self._warn_once("fallback", f"running eagerly, since the capture failed: {error}")
+            return False
+        return True
+
+    def _capture(self, signature: Signature, call: Call, layout: Layout) -> Graph:
+        device, options = resolve(signature.device), self._options
+        for name, tensor in zip(call.names(Role.COPIED), call.tensors, strict=True):
+            if tensor.device != device:
+                raise CaptureError(
+                    f"{definition(self._function)}: {name!r} is on {tensor.device} but the step "
+                    f"runs on {device}. Move it there before the call"
+                )
+        if signature.buffers is None:
+            largest = layout.with_rows(max(options.padding.buckets, default=0))
+            signature.buffers = list(map(allocate, call.tensors, largest))
+        with torch.inference_mode(False):
+            inputs = list(map(corner, signature.buffers, layout.shapes))
+        versions = [each._version for each in inputs]
+
+        def run() -> tuple[Template, list[Tensor]]:
+            result = call.invoke(self._function, inputs)
+            watch = self._look(call, signature.watch)
+            if moved := watch.moved_since(signature.watch):
+                raise CaptureError(_replaces(moved))
+            template, outputs = take_apart(result, inputs, watch)
+            return template, list(map(borrowed, outputs)) if options.copy_outputs else outputs
+
+        generators = [each for each in signature.watch.generators if each.device.type == "cuda"]
+        captured, (template, outputs) = capture(
+            run, device, self._pool, generators=generators, origin=self._function
+        )
+        signature.written |= {i for i, each in enumerate(inputs) if each._version != versions[i]}
+        signature.written |= template.returned_inputs  # Most likely as some kernel's `out`.
+        return Graph(captured, inputs, outputs, template)
+
+    def _route(self, signature: Signature, call: Call, layout: Layout) -> Route:
+        return Route(signature, layout, call.tensors, self._pool, self._options.copy_outputs)
+
+    def _make_ready(
+        self, call: Call, layout: Layout, reset: Callable[[], object] | None = None
+    ) -> Signature:
+        """Run the step until the call has a graph, or is known never to get one."""
+        for _ in range(_MOST_RESTLESS_RUNS + 1):
+            signature = self._signature(call, layout)
+            if self._try_capture(signature, call, layout) or signature.uncapturable:
+                return signature
+            self._run(signature, call, layout)
+            if reset is not None:
+                reset()
+            if signature.device is not None and signature.device.type != "cuda":
+                return signature
+        raise CaptureError(
+            f"{definition(self._function)}: static tensors move before every run, so the step "
+            "cannot be captured. Let `reset` restore them in place, with copy_ or zero_"
+        )
+
+    def _count_change(self, message: str, topic: str, cause: str = "") -> None:
+        self._changes[cause] += 1
+        if self._changes[cause] >= _CHANGES_BEFORE_WARNING:
+            self._warn_once(topic, message)
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(f"graphpdl: {message}", stacklevel=depth_of_caller())
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One captured call, for the tools that measure and check it."""
+
+    captured: Captured
+    load: Callable[[], None]
+    """Copies the arguments into the graph's buffers again."""
+    run: Callable[[], Any]
+    """Calls the bare function on those buffers, eagerly or inside the caller's own capture."""
+    outputs: list[Tensor]
+    """The graph's own, good until the next replay of any graph in its pool."""
+    static: list[Tensor]
+
+
+def prepare(step: Step, /, *args: Any, **kwargs: Any) -> Prepared:
+    """Warm up and capture this call if need be, and load its arguments."""
+    call = step._read(args, kwargs)
+    with TURN:
+        layout = step._layout(call)
+        if layout.oversized:
+            raise ArgumentError(
+                f"{layout.rows} rows are past the largest bucket, "
+                f"{step._options.padding.buckets[-1]}, so the call has no graph; pass fewer rows"
+            )
+        known = [t.device for t in (*call.tensors, *step._look(call).tensors)]
+        _require_gpu(_device_among(known))
+        signature = step._make_ready(call, layout)
+        _require_gpu(signature.device)
+        if layout.bucket not in signature.graphs:
+            raise CaptureError("the step fell back to running eagerly, so it has no graph")
+        route = step._route(signature, call, layout)
+        route.load(call.tensors)
+    return Prepared(
+        route.graph.captured,
+        functools.partial(route.load, call.tensors),
+        functools.partial(call.invoke, step._function, route.graph.inputs),
+        route.graph.outputs,
+        signature.watch.tensors,
+    )
+
+
+def _device_among(devices: Sequence[torch.device]) -> torch.device:
+    """Where a step with tensors on these devices runs. Off Hopper, one notice says what differs."""
+    device = next(
+        (d for d in devices if d.type == "cuda"), devices[0] if devices else resolve(None)
+    )
+    if device.type != "cuda" or not gpu_of(device).is_hopper:
+        runs_kernels(device)
+    return device
+
+
+def _require_gpu(device: torch.device | None) -> None:
+    if device is None or device.type != "cuda":
+        raise DeviceError(
+            f"on {device} a step runs eagerly and has no graph; move its tensors to a CUDA GPU"
+        )
+
+
+def _replaces(path: str | None) -> str:
+    return (
+        f"the step replaces {path}, and a replay can only write to the memory that was captured. "
+        "Allocate it once and update it in place, as transformers' StaticCache does"
+    )
