@@ -1,0 +1,108 @@
+// Number formats and small arithmetic. CUDA's own headers would triple the time to compile.
+#pragma once
+
+namespace graphpdl {
+
+using u8 = unsigned char;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct bf16 {
+  unsigned short bits;
+};
+
+__host__ __device__ constexpr int blocks(int size, int block) { return (size + block - 1) / block; }
+__host__ __device__ constexpr int least(int a, int b) { return a < b ? a : b; }
+__host__ __device__ constexpr int most(int a, int b) { return a > b ? a : b; }
+
+__host__ __device__ constexpr int log2(int value) { return value > 1 ? 1 + log2(value / 2) : 0; }
+
+__device__ __forceinline__ float widen(bf16 value) { return __uint_as_float(u32{value.bits} << 16); }
+
+__device__ __forceinline__ bf16 to_bf16(float value) {
+  bf16 result;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+  return result;
+}
+
+// Eight bf16 values to float.
+__device__ __forceinline__ void widen(const uint4& packed, float (&values)[8]) {
+  const u32 pairs[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    values[2 * i] = __uint_as_float(pairs[i] << 16);
+    values[2 * i + 1] = __uint_as_float(pairs[i] & 0xffff0000u);
+  }
+}
+
+__device__ __forceinline__ u32 to_bf16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+__device__ __forceinline__ uint4 to_bf16(const float (&v)[8]) {
+  return {to_bf16_pair(v[0], v[1]), to_bf16_pair(v[2], v[3]), to_bf16_pair(v[4], v[5]),
+          to_bf16_pair(v[6], v[7])};
+}
+
+// The FP8 convention of runtime/fp8.py.
+constexpr float kLargestFp8 = 448.f;
+constexpr float kSmallestPeak = 1e-4f;
+
+// Eight values, each times `factor`, to e4m3.
+__device__ __forceinline__ uint2 to_fp8(const float (&v)[8], float factor) {
+  u32 quads[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    asm("{ .reg .b16 low, high;"
+        "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+        "  mov.b32 %0, {low, high}; }"
+        : "=r"(quads[i])
+        : "f"(v[4 * i] * factor), "f"(v[4 * i + 1] * factor), "f"(v[4 * i + 2] * factor),
+          "f"(v[4 * i + 3] * factor));
+  return {quads[0], quads[1]};
+}
+
+// 1 / value, correctly rounded for ordinary values, without the branch that a division brings.
+__device__ __forceinline__ float reciprocal(float value) {
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
+  return fmaf(guess, fmaf(-value, guess, 1.f), guess);
+}
+
+__device__ __forceinline__ float silu(float value) {
+  return __fdividef(value, 1.f + __expf(-value));
+}
+
+// Reductions over each run of kLanes adjacent lanes; every lane gets the result.
+template <int kLanes>
+__device__ __forceinline__ float sum_over_lanes(float value) {
+#pragma unroll
+  for (int gap = kLanes / 2; gap; gap /= 2) value += __shfl_xor_sync(~0u, value, gap);
+  return value;
+}
+
+template <int kLanes>
+__device__ __forceinline__ float max_over_lanes(float value) {
+#pragma unroll
+  for (int gap = kLanes / 2; gap; gap /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, gap));
+  return value;
+}
+
+// Lane 0's value, which the compiler then knows to be the same in all lanes.
+__device__ __forceinline__ u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+// The value, computed here and now. The compiler would otherwise put address arithmetic off until
+// its use, which is after the wait, where every cycle delays the next kernel.
+template <class T>
+__device__ __forceinline__ T settled(T value) {
+  if constexpr (sizeof(T) == 8)
+    return T(__shfl_xor_sync(~0u, u64(value), threadIdx.y));
+  else
+    return __shfl_xor_sync(~0u, value, threadIdx.y);
+}
+
+}  // namespace graphpdl
