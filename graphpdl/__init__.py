@@ -10,17 +10,31 @@ from graphpdl.errors import GraphPDLError
 
 if TYPE_CHECKING:
     from graphpdl import ops as ops
+    from graphpdl.measure.latency import measure as measure
+    from graphpdl.models.accelerate import accelerate as accelerate
+    from graphpdl.pipeline import Pipeline as Pipeline
+    from graphpdl.pipeline import load as load
+    from graphpdl.pipeline import register_op as register_op
+    from graphpdl.runtime.declared import declare_waits as declare_waits
     from graphpdl.runtime.flag import get_pdl as get_pdl
     from graphpdl.runtime.flag import pdl as pdl
     from graphpdl.runtime.flag import set_pdl as set_pdl
+    from graphpdl.runtime.kernel import Kernel as Kernel
     from graphpdl.runtime.weight import Weight as Weight
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Pipeline": "pipeline",
+    "Kernel": "runtime.kernel",
     "Weight": "runtime.weight",
+    "declare_waits": "runtime.declared",
+    "accelerate": "models.accelerate",
     "get_pdl": "runtime.flag",
+    "load": "pipeline",
+    "measure": "measure.latency",
     "pdl": "runtime.flag",
+    "register_op": "pipeline",
     "set_pdl": "runtime.flag",
 }
 

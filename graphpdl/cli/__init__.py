@@ -8,11 +8,15 @@ import typer
 
 from graphpdl import __version__
 from graphpdl.cli.common import stderr, stdout
+from graphpdl.cli.graph import graph
+from graphpdl.cli.run import run
 from graphpdl.errors import GraphPDLError
 
 _BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(run)
+app.command()(graph)
 
 
 def _show_version(asked: bool) -> None:

@@ -105,6 +105,11 @@ def open_pipeline(
         return load(pipeline, dims, weights, device=device, seed=seed, progress=report)
 
 
+def facts_of(pipe: Pipeline) -> dict[str, Any]:
+    """How a JSON document about a pipeline begins."""
+    return {"pipeline": pipe.name, "device": str(pipe.device), "dims": pipe.dims}
+
+
 def parse_dims(dim: Sequence[str] | None) -> dict[str, int | list[int]]:
     dims: dict[str, int | list[int]] = {}
     for name, text in assignments("--dim", dim, "tokens=4").items():

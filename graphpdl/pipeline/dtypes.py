@@ -1,0 +1,31 @@
+"""The names that dtypes have in pipeline files and in messages."""
+
+import torch
+
+from graphpdl.pipeline.document import Node
+from graphpdl.pipeline.words import choices
+from graphpdl.runtime.fp8 import FP8
+
+_SPELLINGS = {
+    torch.bfloat16: ("bf16", "bfloat16"),
+    FP8: ("fp8", "float8_e4m3fn", "float8", "fp8_e4m3", "f8_e4m3", "e4m3"),
+    torch.float16: ("fp16", "float16", "f16", "half"),
+    torch.float32: ("fp32", "float32", "f32", "float"),
+    torch.int32: ("int32", "i32"),
+    torch.int64: ("int64", "i64", "long"),
+    torch.uint8: ("uint8", "u8"),
+    torch.bool: ("bool",),
+}
+_BY_NAME = {name: dtype for dtype, names in _SPELLINGS.items() for name in names}
+
+
+def dtype_of(node: Node) -> torch.dtype:
+    text = node.text("dtype")
+    name = text.lower().removeprefix("torch.")
+    if name not in _BY_NAME:
+        raise node.place.error(f"there is no dtype {text!r}; {choices(name, _BY_NAME)}")
+    return _BY_NAME[name]
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return _SPELLINGS[dtype][0] if dtype in _SPELLINGS else str(dtype).removeprefix("torch.")

@@ -1,0 +1,98 @@
+"""Running a plan: one op call after another, on real tensors or on meta ones."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from graphpdl.errors import ArgumentError, PipelineError
+from graphpdl.pipeline.dtypes import name_of
+from graphpdl.pipeline.plan import Call, Plan
+from graphpdl.pipeline.registry import Kind, is_built_in
+from graphpdl.runtime.launches import labelled
+from graphpdl.runtime.weight import Weight
+
+Values = Mapping[str, torch.Tensor | Weight]
+
+
+def execute(plan: Plan, given: Values) -> dict[str, torch.Tensor]:
+    """The outputs, from all weights, states and inputs. None shares memory with those."""
+    values: dict[str, Any] = dict(given)
+    with torch.no_grad():
+        for call in plan.calls:
+            result = perform(call, call.step.op.function, values)
+            if call.out is not None:
+                values[call.out] = result
+        lent = {_memory(value) for value in given.values() if isinstance(value, torch.Tensor)}
+        outputs = {name: values[name] for name in plan.spec.outputs}
+        return {name: y.clone() if _memory(y) in lent else y for name, y in outputs.items()}
+
+
+def perform(call: Call, function: Callable[..., Any], values: Values) -> torch.Tensor | None:
+    """The call's result, which is the state itself where `out` names one."""
+    step = call.step
+    arguments = {key: _operand(call, key, values[name]) for key, name in call.tensors.items()}
+    state = values[call.state] if call.state else None
+    if state is not None and step.op.takes_out:
+        arguments["out"] = state
+    try:
+        with labelled(call.label):
+            result = function(**arguments, **step.scalars)
+    except ArgumentError as error:
+        raise step_error(call, _with_names(call, str(error))) from None
+    if isinstance(state, torch.Tensor):
+        return state if step.op.takes_out else _store(call, _tensor(call, result), state)
+    if call.out is not None:
+        return _tensor(call, result)
+    if result is not None and not any(result is value for value in arguments.values()):
+        raise step_error(call, "the result is not used; name it with `out`")
+    return None
+
+
+def step_error(call: Call, problem: str) -> PipelineError:
+    return call.step.place.error(f"{call.step.op.name}: {problem}")
+
+
+def _operand(call: Call, key: str, value: torch.Tensor | Weight) -> torch.Tensor | Weight:
+    """A user's op that asks for a tensor gets a weight's own, unless that would lose its scales."""
+    op = call.step.op
+    if not isinstance(value, Weight) or op.kinds.get(key) != Kind.TENSOR or is_built_in(op):
+        return value
+    return value.data if value.scales is None else value
+
+
+def _tensor(call: Call, result: object) -> torch.Tensor:
+    if not isinstance(result, torch.Tensor):
+        raise step_error(call, f"returned a {type(result).__name__}; `out` needs one tensor")
+    return result
+
+
+def _store(call: Call, result: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+    if (result.shape, result.dtype) != (state.shape, state.dtype):
+        raise step_error(
+            call,
+            f"the result is {name_of(result.dtype)} {list(result.shape)} but state {call.out!r} "
+            f"is {name_of(state.dtype)} {list(state.shape)}",
+        )
+    return state.copy_(result.clone() if _memory(result) == _memory(state) else result)
+
+
+def _with_names(call: Call, message: str) -> str:
+    """An op's message, in which "weight" has become "weight 'down'"."""
+    step = call.step
+    refs = step.tensors | ({"out": step.out} if step.out else {})
+    names = {
+        key: ref.name
+        for key, ref in refs.items()
+        if ref.role in ("weight", "state") and ref.name != key
+    }
+
+    def named(word: re.Match[str]) -> str:
+        return f"{word[0]} {names.pop(word[0])!r}" if word[0] in names else word[0]
+
+    return re.sub(r"\w+", named, message.removeprefix(f"{step.op.name}: "))
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_meta else tensor.untyped_storage().data_ptr()

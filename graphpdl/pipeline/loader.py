@@ -1,0 +1,94 @@
+"""`load`: every check comes first, and only then is anything allocated."""
+
+import os
+from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
+
+import torch
+
+from graphpdl.errors import ArgumentError, DeviceError, PipelineError
+from graphpdl.pipeline import document
+from graphpdl.pipeline.memory import require_memory, tensor_bytes, weight_needs
+from graphpdl.pipeline.pipeline import Pipeline, check_tensor
+from graphpdl.pipeline.plan import Plan, unroll
+from graphpdl.pipeline.rehearse import check_steps
+from graphpdl.pipeline.schema import read_spec
+from graphpdl.pipeline.sizes import Overrides
+from graphpdl.pipeline.weights import Progress, WeightSource, choose_recipes, follow
+from graphpdl.pipeline.words import choices
+from graphpdl.runtime import shipped
+from graphpdl.runtime.device import resolve
+
+
+def load(
+    pipeline: str | os.PathLike[str],
+    dims: Overrides | None = None,
+    weights: WeightSource = None,
+    state: Mapping[str, torch.Tensor] | None = None,
+    device: torch.device | str | int | None = None,
+    seed: int = 0,
+    *,
+    progress: Progress | None = None,
+) -> Pipeline:
+    """Load a YAML file, or a shipped pipeline by its bare name.
+
+    `dims` replaces the file's sizes. `weights` is a dict, or a safetensors file or folder; without
+    it they come from `seed`. Tensors in `state` are used in place, and other states start as zeros.
+    `progress(done, total)` is called after each weight.
+    """
+    if not isinstance(seed, Integral):
+        raise ArgumentError(f"seed is {seed!r}; expected a whole number")
+    path, file = _locate(pipeline)
+    plan = unroll(read_spec(document.read(path, file), dims))
+    device = resolve(device)
+    given_state = _checked_state(plan, state, device)
+    new_state = [declared for name, declared in plan.state.items() if name not in given_state]
+    recipes = choose_recipes(plan, weights, seed, device)
+
+    rows = max(plan.spec.dims.buckets, default=1)
+    needs = weight_needs(recipes.values(), device) | {
+        "state": tensor_bytes(new_state, rows),
+        "inputs": tensor_bytes(plan.spec.inputs.values(), rows),
+    }
+    require_memory(file, needs, device)  # Early too, so that no op plans for an absurd shape.
+    needs["results"] = check_steps(plan, {name: recipe.meta for name, recipe in recipes.items()})
+    require_memory(file, needs, device)
+
+    try:
+        with torch.inference_mode(False):  # Or else later calls could not write the state.
+            made = follow(recipes, progress)
+            zeros = {s.name: torch.zeros(s.shape, dtype=s.dtype, device=device) for s in new_state}
+    except torch.OutOfMemoryError:
+        raise DeviceError(
+            f"{file}: {device} ran out of memory while loading; free some, or use smaller dims"
+        ) from None
+    return Pipeline(plan, made, given_state | zeros, device, seed)
+
+
+def _locate(pipeline: object) -> tuple[Path, str]:
+    """The file, and what messages call it. The user's own file goes before a shipped one."""
+    if not isinstance(pipeline, str | os.PathLike):
+        raise ArgumentError(f"pipeline is a {type(pipeline).__name__}; expected a path or a name")
+    text = os.fspath(pipeline)
+    path = Path(os.path.expanduser(text))
+    bare_names = {file.stem: file for file in sorted(shipped.CONFIGS.glob("*.yaml"))}
+    ours = bare_names.get(text.replace("-", "_"))
+    if ours is not None and not os.path.isfile(path):
+        return ours, ours.name
+    if not os.path.exists(path):
+        raise PipelineError(
+            f"{text[:300]}: no such file or shipped pipeline; {choices(path.stem, bare_names)}"
+        )
+    return path, text
+
+
+def _checked_state(plan: Plan, state: object, device: torch.device) -> dict[str, torch.Tensor]:
+    if not isinstance(state, Mapping | None):
+        raise ArgumentError(f"state is a {type(state).__name__}; expected a dict of tensors")
+    given = dict(state or {})
+    for name, tensor in given.items():
+        if name not in plan.state:
+            raise ArgumentError(f"the pipeline has no state {name!r}; {choices(name, plan.state)}")
+        check_tensor("state", plan.state[name], tensor, device)
+    return given

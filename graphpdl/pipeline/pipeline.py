@@ -1,0 +1,214 @@
+"""A loaded pipeline: a function made from a plan, and wrapped like any other step."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from graphpdl.errors import ArgumentError
+from graphpdl.graph.view import GraphView, planned
+from graphpdl.graph.wrap import Step, wrap
+from graphpdl.pipeline.dtypes import name_of
+from graphpdl.pipeline.execute import execute
+from graphpdl.pipeline.plan import Plan
+from graphpdl.pipeline.rehearse import planned_launches
+from graphpdl.pipeline.schema import Declared
+from graphpdl.pipeline.seeded import seeded_input
+from graphpdl.pipeline.sizes import is_size
+from graphpdl.pipeline.words import choices
+from graphpdl.runtime.weight import Weight
+
+
+class Pipeline:
+    """What `gp.load` returns. Call it with its inputs by name, for a dict of its outputs."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        weights: dict[str, Weight],
+        state: dict[str, torch.Tensor],
+        device: torch.device,
+        seed: int,
+    ) -> None:
+        self._plan, self._weights, self._state = plan, weights, state
+        self._device, self._seed = device, seed
+        self._dims, self._inputs = plan.spec.dims, plan.spec.inputs
+        batched = [name for name, declared in self._inputs.items() if declared.batched]
+        self._step = wrap(
+            _function_of(plan, {**weights, **state}),
+            buckets=self._dims.buckets if batched else None,
+            batched=batched or None,
+            pad={name: one.pad for name, one in self._inputs.items() if one.pad is not None},
+            watch=[state] if state else [],
+        )
+
+    @property
+    def name(self) -> str:
+        return self._plan.spec.name
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def dims(self) -> dict[str, int | list[int]]:
+        """Each dim's size, or its buckets."""
+        bucketed = self._dims.bucketed
+        return {**({bucketed: list(self._dims.buckets)} if bucketed else {}), **self._dims.fixed}
+
+    @property
+    def inputs(self) -> dict[str, torch.dtype]:
+        return {name: declared.dtype for name, declared in self._inputs.items()}
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self._plan.spec.outputs
+
+    @property
+    def weights(self) -> Mapping[str, Weight]:
+        """Graphs hold their addresses, so change one with its `copy_`."""
+        return MappingProxyType(self._weights)
+
+    @property
+    def state(self) -> Mapping[str, torch.Tensor]:
+        """The tensors themselves, to read or to change in place."""
+        return MappingProxyType(self._state)
+
+    def __call__(self, /, *unnamed: object, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        if unnamed:
+            form = ", ".join(f"{name}=..." for name in self._inputs)
+            raise ArgumentError(f"{self.name} takes its inputs by name: call it with ({form})")
+        self._rows_of(inputs)
+        for name in self._inputs:
+            if name not in inputs:
+                raise ArgumentError(f"{self.name} needs the input {name!r}; pass {name}=...")
+        return self._step(**{name: inputs[name] for name in self._inputs})
+
+    def graph(self, /, **inputs_or_dims: torch.Tensor | int) -> GraphView:
+        """The graph of one bucket, as in `graph(tokens=4)`; by default the smallest.
+
+        On a CPU it is the one that Hopper would get. The state is left as it was.
+        """
+        inputs, rows = self._complete(inputs_or_dims)
+        bucket = self._bucket_for(rows)
+        if self._device.type != "cuda":
+            return planned(planned_launches(self._plan, self._weights, bucket))
+        saved = [(tensor, tensor.cpu()) for tensor in self._state.values()]
+        try:
+            return self._step.graph(**inputs)
+        finally:
+            with torch.inference_mode():  # Which may write to tensors made in any mode.
+                for tensor, before in saved:
+                    tensor.copy_(before)
+
+    def close(self) -> None:
+        """Free the captured graphs."""
+        self._step.close()
+
+    def __repr__(self) -> str:
+        return f"Pipeline({self.name!r}, dims={self.dims}, device='{self._device}')"
+
+    def _complete(self, given: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], int]:
+        """Every input, seeded where it is not given, and their rows."""
+        inputs = dict(given)
+        dim = self._dims.bucketed
+        asked = inputs.pop(dim, None) if dim else None
+        for name in [name for name in inputs if name not in self._inputs]:
+            size = self._dims.fixed.get(name)
+            if size is not None and not (is_size(value := inputs.pop(name)) and value == size):
+                raise ArgumentError(
+                    f"dim {name!r} is fixed at {size}; load with dims={{{name!r}: {value!r}}}"
+                )
+        rows = self._rows_of(inputs)
+        if asked is not None:
+            if not is_size(asked) or asked == 0 or rows not in (None, asked):
+                expected = "a whole number from 1 up" if rows is None else f"{rows}, as the inputs"
+                raise ArgumentError(f"{dim} is {asked!r}; expected {expected}")
+            rows = int(asked)
+            self._bucket_for(rows)
+        rows = min(self._dims.buckets, default=1) if rows is None else rows
+        return {
+            name: inputs[name]
+            if name in inputs
+            else seeded_input(one, rows, self._seed, self.device)
+            for name, one in self._inputs.items()
+        }, rows
+
+    def _bucket_for(self, rows: int) -> int:
+        buckets = self._dims.buckets or (rows,)
+        if rows > buckets[-1]:
+            raise ArgumentError(
+                f"{self._dims.bucketed} is {rows}, past the largest bucket, {buckets[-1]}, so no "
+                f"graph serves it; load with dims={{{self._dims.bucketed!r}: {rows}}}"
+            )
+        return next(bucket for bucket in buckets if bucket >= rows)
+
+    def _rows_of(self, inputs: Mapping[str, Any]) -> int | None:
+        """Check the inputs, and find the size that they give the bucketed dim."""
+        rows = None
+        for name, value in inputs.items():
+            declared = self._inputs.get(name)
+            if declared is None:
+                raise ArgumentError(
+                    f"{self.name} has no input {name!r}; {choices(name, self._inputs)}"
+                )
+            check_tensor("input", declared, value, self._device, rows)
+            rows = value.shape[0] if declared.batched else rows
+        return rows
+
+
+def as_step(
+    pipe: Pipeline, /, **inputs_or_dims: torch.Tensor | int
+) -> tuple[Step, tuple[()], dict[str, torch.Tensor]]:
+    """The pipeline's wrapped step, with args and kwargs for it. Missing inputs are seeded."""
+    return pipe._step, (), pipe._complete(inputs_or_dims)[0]
+
+
+def run_once(
+    pipe: Pipeline, given: Mapping[str, torch.Tensor]
+) -> tuple[dict[str, torch.Tensor], GraphView | None]:
+    """One step's outputs, from a replay on a GPU, and its graph if a bucket holds the inputs."""
+    inputs, rows = pipe._complete(given)
+    view = pipe.graph(**inputs) if 0 < rows <= max(pipe._dims.buckets, default=rows) else None
+    torch.manual_seed(pipe._seed % 2**64)
+    return pipe(**inputs), view
+
+
+def check_tensor(
+    role: str, declared: Declared, value: object, device: torch.device, rows: int | None = None
+) -> None:
+    """`rows` is what other inputs have made of the bucketed dim, if any has."""
+    if not isinstance(value, torch.Tensor):
+        problem = f"is a {type(value).__name__}; expected a torch.Tensor"
+    elif value.layout != torch.strided or value.is_nested:
+        problem = "is sparse or nested; expected a dense tensor"
+    elif value.dtype != declared.dtype:
+        problem = (
+            f"is {value.dtype}; expected {name_of(declared.dtype)}, so add .to({declared.dtype})"
+        )
+    elif value.device != device:
+        problem = f"is on {value.device} but the pipeline is on {device}; add .to('{device}')"
+    elif value.shape != declared.shape_at(
+        len(value) if rows is None and value.dim() else rows or 0
+    ):
+        first = ["any" if rows is None else rows] if declared.batched else []
+        expected = ", ".join(map(str, [*first, *declared.shape]))
+        problem = f"has shape {list(value.shape)}; expected [{expected}]"
+    else:
+        return
+    raise ArgumentError(f"{role} {declared.name!r} {problem}")
+
+
+def _function_of(
+    plan: Plan, held: Mapping[str, torch.Tensor | Weight]
+) -> Callable[..., dict[str, torch.Tensor]]:
+    def function(**inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        return execute(plan, {**held, **inputs})
+
+    function.__name__ = function.__qualname__ = plan.spec.name
+    function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in plan.spec.inputs]
+    )
+    return function

@@ -1,0 +1,94 @@
+"""A pipeline with its repeats unrolled: a flat list of op calls over fully named tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from graphpdl.pipeline.schema import Block, Declared, Ref, Spec, Step
+
+MOST_STEPS = 50_000
+MOST_TENSORS = 50_000
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One round of a step."""
+
+    step: Step
+    label: str
+    tensors: dict[str, str]
+    """The full name of the tensor for each parameter that takes one."""
+    out: str | None
+
+    @property
+    def state(self) -> str | None:
+        """The state that `out` writes in place, if it names one."""
+        return self.out if self.step.out and self.step.out.role == "state" else None
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    weights: dict[str, Declared] = field(default_factory=dict)
+    state: dict[str, Declared] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+
+
+def unroll(spec: Spec) -> Plan:
+    _count(spec.body)
+    plan = Plan(spec)
+    _add_round(plan, spec.body, suffixes=("",), index=0)
+    for call in plan.calls:
+        if call.state is None and _is_declared(plan, call.out):
+            raise call.step.place.error(
+                f"out is {call.out!r}, the name of a weight or state of a repeat; choose another"
+            )
+    return plan
+
+
+def _count(block: Block) -> tuple[int, int]:
+    """The steps and the tensors that a block unrolls to, refused if they are too many."""
+    inner = [_count(entry) if isinstance(entry, Block) else (1, 0) for entry in block.steps]
+    # An inner repeat of no rounds counts as a step, since each outer round visits it.
+    steps = block.rounds * sum(max(count, 1) for count, _ in inner)
+    tensors = block.rounds * (len(block.weights) + len(block.state) + sum(n for _, n in inner))
+    for what, count, most in [
+        ("steps", steps, MOST_STEPS),
+        ("weights and states", tensors, MOST_TENSORS),
+    ]:
+        if count > most:
+            raise block.place.error(
+                f"this unrolls to {count:,} {what}, past the limit of {most:,}; repeat less"
+            )
+    return steps, tensors
+
+
+def _add_round(plan: Plan, block: Block, suffixes: tuple[str, ...], index: int) -> None:
+    """`suffixes[depth]` follows a name declared `depth` repeats deep, as in "", ".3", ".3.0"."""
+
+    def full(ref: Ref) -> str:
+        return ref.name + suffixes[ref.depth]
+
+    for table, section in [(plan.weights, block.weights), (plan.state, block.state)]:
+        for declared in section:
+            name = declared.name + suffixes[-1]
+            if _is_declared(plan, name):
+                raise declared.place.error(f"{name!r} is declared twice; rename one")
+            table[name] = replace(
+                declared,
+                name=name,
+                keys=tuple(key.replace("$i", str(index)) for key in declared.keys),
+                fallback=declared.fallback and Ref(full(declared.fallback), "weight"),
+            )
+    for entry in block.steps:
+        if isinstance(entry, Block):
+            for inner in range(entry.rounds):
+                _add_round(plan, entry, (*suffixes, f"{suffixes[-1]}.{inner}"), inner)
+        else:
+            tensors = {key: full(ref) for key, ref in entry.tensors.items()}
+            out = full(entry.out) if entry.out else None
+            plan.calls.append(Call(entry, entry.name + suffixes[-1], tensors, out))
+
+
+def _is_declared(plan: Plan, name: str | None) -> bool:
+    return name in plan.weights or name in plan.state

@@ -1,0 +1,131 @@
+"""Running a plan on meta tensors, where ops check their arguments and allocate nothing."""
+
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from graphpdl.errors import GraphPDLError
+from graphpdl.pipeline.execute import perform, step_error
+from graphpdl.pipeline.plan import Call, Plan
+from graphpdl.pipeline.registry import is_built_in
+from graphpdl.runtime.launches import Launch, recording
+from graphpdl.runtime.weight import Weight, data_of
+
+_UNKNOWN = object()
+"""The result of a user's op that cannot run on meta tensors, and of every step that uses it."""
+
+
+def check_steps(plan: Plan, weights: Mapping[str, Weight]) -> int:
+    """Raise for the first step that its op refuses. Returns the bytes of results held at once.
+
+    A size that wrongly follows the bucket, or fails to, cannot fit both the smallest and the
+    largest. A call like an earlier one is not made again, so further rounds cost little.
+    """
+    results: dict[Hashable, Any] = {}
+    buckets = plan.spec.dims.buckets or (1,)
+    for rows in sorted({buckets[0], buckets[-1]}):
+        values = _meta_values(plan, weights, rows)
+        held: dict[str | None, int] = {}
+        for call in plan.calls:
+            likeness = _likeness(call, values)
+            if likeness not in results:
+                with recording():
+                    results[likeness] = _attempt(call, values)
+            result = results[likeness]
+            if call.out is not None and call.state is None:
+                values[call.out] = result
+                nbytes = 0 if result is _UNKNOWN else result.nbytes
+                held[call.out] = max(nbytes, held.get(call.out, 0))
+    return sum(held.values())
+
+
+def planned_launches(plan: Plan, weights: Mapping[str, Weight], rows: int) -> list[Launch]:
+    """The launches that Hopper would get for one bucket."""
+    values = _meta_values(plan, {name: meta_like(w) for name, w in weights.items()}, rows)
+    with recording() as launches:
+        for call in plan.calls:
+            result = _attempt(call, values)
+            if result is _UNKNOWN:
+                raise step_error(
+                    call,
+                    "cannot run on meta tensors, so no graph can be planned without a GPU; "
+                    "pass gp.register_op a `meta` function that returns an empty result",
+                )
+            if call.out is not None:
+                values[call.out] = result
+    return launches
+
+
+def meta_like(weight: Weight) -> Weight:
+    scales = None if weight.scales is None else weight.scales.to("meta")
+    return Weight(weight.data.to("meta"), scales, copy=False)
+
+
+def _meta_values(plan: Plan, weights: Mapping[str, Weight], rows: int) -> dict[str, Any]:
+    tensors = {
+        name: torch.empty(declared.shape_at(rows), dtype=declared.dtype, device="meta")
+        for name, declared in (plan.state | plan.spec.inputs).items()
+    }
+    return {**weights, **tensors}
+
+
+def _likeness(call: Call, values: dict[str, Any]) -> Hashable:
+    """All that an op's checks and its result's layout can depend on."""
+    step = call.step
+    target = _layout(values[call.state]) if call.state else call.out is None
+    tensors = tuple((key, _layout(values[name])) for key, name in call.tensors.items())
+    return step.op, repr(step.scalars), tensors, target
+
+
+def _layout(value: Any) -> Hashable:
+    if value is _UNKNOWN:
+        return None
+    tensor = data_of(value)
+    return type(value), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _attempt(call: Call, values: dict[str, Any]) -> Any:
+    op = call.step.op
+    if any(values[name] is _UNKNOWN for name in call.tensors.values()):
+        return _UNKNOWN
+    if is_built_in(op):
+        return perform(call, op.function, values)
+
+    def guarded(**arguments: Any) -> Any:
+        try:
+            with _NoAddresses():
+                return (op.meta or op.function)(**arguments)
+        except Exception as error:
+            if op.meta is None:
+                raise _NeedsData from error
+            if isinstance(error, GraphPDLError):
+                raise
+            raise step_error(call, f"{type(error).__name__}: {error}") from error
+
+    try:
+        return perform(call, guarded, values)
+    except _NeedsData:
+        return _UNKNOWN
+
+
+class _NeedsData(Exception):
+    pass
+
+
+class _NoAddresses(TorchFunctionMode):
+    """A meta tensor's address is 0, and Triton would launch a kernel on it.
+
+    graphpdl's own code knows of meta tensors, and asks for addresses only to test alignment.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.data_ptr:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if not caller.startswith("graphpdl."):
+                raise RuntimeError("a meta tensor has no address")
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,292 @@
+"""The pipeline format: from a YAML tree to declarations and steps whose names all resolve."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from graphpdl.pipeline.document import Node, Place, Scalar, scalar_of
+from graphpdl.pipeline.dtypes import dtype_of, name_of
+from graphpdl.pipeline.registry import STEP_KEYS, Kind, Op, known_ops
+from graphpdl.pipeline.sizes import LARGEST, Dims, Overrides, read_dims, require_identifier
+from graphpdl.pipeline.words import choices
+from graphpdl.runtime.fp8 import FP8
+
+Role = Literal["input", "weight", "state", "result"]
+
+_MOST_DIMENSIONS = 8
+_OPTIONAL_KEYS = {"input": ["pad"], "weight": ["from", "else"], "state": []}
+_NOTHING = Node("", Place("", 0))
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A use of a name. `depth` counts the repeats around its declaration, whose rounds it gets."""
+
+    name: str
+    role: Role
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An input, a weight or a state."""
+
+    name: str
+    place: Place
+    shape: tuple[int, ...]
+    """For a batched input, the shape of one row."""
+    dtype: torch.dtype
+    batched: bool = False
+    pad: float | None = None
+    keys: tuple[str, ...] = ()
+    """A weight's `from`."""
+    fallback: Ref | None = None
+    """A weight's `else`."""
+
+    def shape_at(self, rows: int) -> tuple[int, ...]:
+        return (rows, *self.shape) if self.batched else self.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    name: str
+    place: Place
+    op: Op
+    tensors: dict[str, Ref]
+    scalars: dict[str, Scalar]
+    out: Ref | None
+
+
+@dataclass(frozen=True)
+class Block:
+    """The body of a `repeat`, or of the file, which has one round."""
+
+    place: Place
+    rounds: int
+    weights: list[Declared]
+    state: list[Declared]
+    steps: list[Step | Block]
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    dims: Dims
+    inputs: dict[str, Declared]
+    body: Block
+    outputs: tuple[str, ...]
+
+
+def read_spec(root: Node, overrides: Overrides | None) -> Spec:
+    version = root.entries("the file").get("version")
+    if version is not None and scalar_of(version.text("version")) != 1:
+        raise version.mismatch("version", "1, the only one that this graphpdl reads")
+    fields = root.fields(
+        "a pipeline",
+        ["version", "steps", "outputs"],
+        ["name", "dims", "params", "inputs", "weights", "state"],
+    )
+    dims = read_dims(_section(fields, "dims"), overrides)
+    reader = _Reader(dims, _params(_section(fields, "params"), dims))
+    inputs = {one.name: one for one in reader.declare(_section(fields, "inputs"), "input", 0)}
+    body = reader.block(root.place, fields, rounds=1, depth=0)
+    name = fields["name"].text("name") if "name" in fields else Path(root.place.file).stem
+    return Spec(name, dims, inputs, body, reader.outputs(fields["outputs"]))
+
+
+def _section(fields: dict[str, Node], key: str) -> dict[str, Node]:
+    return fields.get(key, _NOTHING).entries(key)
+
+
+def _params(entries: dict[str, Node], dims: Dims) -> dict[str, Scalar]:
+    for name, node in entries.items():
+        if name in dims.fixed or name == dims.bucketed:
+            raise node.place.error(f"{name!r} is both a param and a dim; rename one")
+    return {name: node.scalar(f"param {name!r}") for name, node in entries.items()}
+
+
+class _Reader:
+    """Reads the file from top to bottom, keeping the names that a step may use at that point."""
+
+    def __init__(self, dims: Dims, params: dict[str, Scalar]) -> None:
+        self._dims, self._params = dims, params
+        self._ops = known_ops()
+        self._scope: dict[str, Ref] = {}
+
+    def block(self, place: Place, fields: dict[str, Node], rounds: int, depth: int) -> Block:
+        outer = len(self._scope)
+        weights = self.declare(_section(fields, "weights"), "weight", depth)
+        state = self.declare(_section(fields, "state"), "state", depth)
+        steps = [self._entry(node, depth) for node in fields["steps"].items()]
+        if not steps:
+            raise fields["steps"].place.error("steps is empty; expected at least one step")
+        # A repeat keeps its declarations to itself, and has no results unless it runs.
+        while rounds == 0 and len(self._scope) > outer:
+            self._scope.popitem()
+        for declared in [*weights, *state] if depth else []:
+            self._scope.pop(declared.name, None)
+        return Block(place, rounds, weights, state, steps)
+
+    def declare(self, entries: dict[str, Node], role: Role, depth: int) -> list[Declared]:
+        for name, node in entries.items():
+            if name in self._scope:
+                raise node.place.error(
+                    f"{role} {name!r} has the name of an earlier {self._scope[name].role}; "
+                    "rename one"
+                )
+            self._scope[name] = Ref(name, role, depth)
+        return [self._declared(name, node, role, depth) for name, node in entries.items()]
+
+    def outputs(self, node: Node) -> tuple[str, ...]:
+        if not node.items():
+            raise node.place.error("outputs is empty; name at least one result")
+        for item in node.items():
+            if self._ref(item, "outputs").role == "weight":
+                raise item.place.error(f"outputs: {item.value!r} is a weight; expected a result")
+        return tuple(dict.fromkeys(item.text("outputs") for item in node.items()))
+
+    def _declared(self, name: str, node: Node, role: Role, depth: int) -> Declared:
+        what = f"{role} {name!r}"
+        fields = node.fields(what, ["shape", "dtype"], _OPTIONAL_KEYS[role])
+        if not isinstance(fields["shape"].value, list):
+            raise fields["shape"].mismatch(f"the shape of {what}", "a list such as [rows, columns]")
+        sizes = fields["shape"].items()
+        batched = role == "input" and bool(sizes) and sizes[0].value == self._dims.bucketed
+        shape = tuple(self._dims.size(size, f"a size of {what}", 1) for size in sizes[batched:])
+        declared = Declared(name, node.place, shape, dtype_of(fields["dtype"]), batched)
+        largest = declared.shape_at(max(self._dims.buckets, default=1))
+        if len(largest) > _MOST_DIMENSIONS:
+            raise node.place.error(
+                f"{what} has {len(largest)} dimensions; expected at most {_MOST_DIMENSIONS}"
+            )
+        if math.prod(largest) > LARGEST:
+            raise node.place.error(f"{what} has shape {list(largest)}, too big for any memory")
+        if role == "input":
+            require_identifier(name, node, role)
+            if name == self._dims.bucketed:
+                raise node.place.error(f"{name!r} is both an input and a dim; rename one")
+            return replace(declared, pad=_pad(fields.get("pad"), declared))
+        if role == "weight" and declared.dtype == FP8 and len(shape) not in (2, 3):
+            raise node.place.error(
+                f"{what} is fp8 with shape {list(shape)}; expected [N, K] or [E, N, K], or bf16"
+            )
+        keys = [_key(item, declared, depth) for item in fields.get("from", _NOTHING).items()]
+        if len({"$e" in key for key in keys}) > 1:
+            raise fields["from"].place.error(f"{what}: write $e in every key of `from`, or in none")
+        fallback = self._ref(fields["else"], f"{what}: else") if "else" in fields else None
+        if fallback is not None and (fallback.role != "weight" or fallback.name == name):
+            raise fields["else"].mismatch(f"{what}: else", "the name of another weight")
+        return replace(declared, keys=tuple(keys), fallback=fallback)
+
+    def _entry(self, node: Node, depth: int) -> Step | Block:
+        entries = node.entries("a step")
+        if "op" in entries:
+            return self._step(node, entries["op"])
+        if "repeat" not in entries and "steps" not in entries:
+            raise node.place.error(
+                f"a step needs the key 'op' or 'repeat', but has only {list(entries)[:12]}"
+            )
+        fields = node.fields("a repeat", ["repeat", "steps"], ["weights", "state"])
+        rounds = self._dims.size(fields["repeat"], "repeat", least=0)
+        return self.block(fields["repeat"].place, fields, rounds, depth + 1)
+
+    def _step(self, node: Node, op_node: Node) -> Step:
+        op = self._ops.get(wanted := op_node.text("op"))
+        if op is None:
+            raise op_node.place.error(f"there is no op {wanted!r}; {choices(wanted, self._ops)}")
+        keys = node.entries("a step") if op.takes_any_key else [*op.kinds, *STEP_KEYS]
+        fields = node.fields(op.name, op.required, keys)
+        arguments = {
+            key: self._argument(value, f"{op.name}: {key}", op.kinds.get(key, Kind.ANY))
+            for key, value in fields.items()
+            if key not in STEP_KEYS
+        }
+        out = self._bind(fields["out"], op) if "out" in fields else None
+        name = fields.get("name", fields.get("out", op_node)).text(f"{op.name}: name")
+        tensors = {key: value for key, value in arguments.items() if isinstance(value, Ref)}
+        scalars = {key: value for key, value in arguments.items() if not isinstance(value, Ref)}
+        return Step(name, node.place, op, tensors, scalars, out)
+
+    def _argument(self, node: Node, what: str, kind: Kind) -> Ref | Scalar:
+        value = node.scalar(what)
+        text = str(node.value)
+        if kind in (Kind.WEIGHT, Kind.TENSOR):
+            return None if value is None and text not in self._scope else self._ref(node, what)
+        if kind == Kind.ANY and text in self._scope:
+            return self._scope[text]
+        if text in self._params:
+            return self._params[text]
+        if kind == Kind.TEXT:
+            return None if value is None else text
+        if kind == Kind.ANY:
+            words = re.findall(r"[^\W\d]\w*", text)
+            uses_dims = any(w in self._dims.fixed or w == self._dims.bucketed for w in words)
+            return self._dims.size(node, what) if uses_dims and not node.quoted else value
+        value = scalar_of(text)
+        if not isinstance(value, str) and text not in self._dims.fixed:
+            return value
+        if kind == Kind.FLAG:
+            raise node.mismatch(what, "true or false")
+        if text.isidentifier() and text not in self._dims.fixed and text != self._dims.bucketed:
+            cure = choices(text, [*self._params, *self._dims.fixed])
+            raise node.place.error(f"{what} is {text!r}, which is no number, param or dim; {cure}")
+        return self._dims.size(node, what)
+
+    def _ref(self, node: Node, what: str) -> Ref:
+        name = node.text(what)
+        if name not in self._scope:
+            raise node.place.error(
+                f"{what} is {name!r}, which is no input, weight, state or earlier result; "
+                f"{choices(name, self._scope)}"
+            )
+        return self._scope[name]
+
+    def _bind(self, node: Node, op: Op) -> Ref:
+        name = node.text(f"{op.name}: out")
+        known = self._scope.get(name)
+        if known is not None and known.role == "weight":
+            raise node.place.error(
+                f"{op.name}: out is the weight {name!r}, which no step may write; "
+                "choose another name, or declare it under `state`"
+            )
+        if known is None or known.role != "state":
+            self._scope[name] = Ref(name, "result")
+        return self._scope[name]
+
+
+def _key(node: Node, weight: Declared, depth: int) -> str:
+    key = re.sub(r"\$\{([ie])\}", r"$\1", node.text("from"))
+    if re.search(r"\$(?![ie])", key):
+        raise node.mismatch("from", "no $ but in $i, the round, and $e, the expert")
+    if "$i" in key and depth == 0:
+        raise node.place.error(f"{key!r} uses $i outside a repeat; move the weight into one")
+    if "$e" in key and len(weight.shape) < 2:
+        raise node.place.error(
+            f"{key!r} stacks experts, but {weight.name!r} has shape {list(weight.shape)}; "
+            "put their number first"
+        )
+    return key
+
+
+def _pad(node: Node | None, declared: Declared) -> float | None:
+    if node is None:
+        return None
+    what, dtype = f"pad of input {declared.name!r}", declared.dtype
+    if not declared.batched:
+        raise node.place.error(f"{what} has no use, since its shape starts with no bucketed dim")
+    value = scalar_of(node.text(what))
+    if dtype == torch.bool:
+        fits = value in (False, True)
+    elif dtype.is_floating_point:
+        fits = isinstance(value, int | float) and not torch.finfo(dtype).max < abs(value) < math.inf
+    else:
+        fits = type(value) is int and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+    if not fits or not isinstance(value, int | float):
+        raise node.mismatch(what, f"a number that {name_of(dtype)} can hold")
+    return value

@@ -1,0 +1,90 @@
+"""Weights and inputs from a seed, with the same bits on every device.
+
+Each row of a matrix is a window onto one short run of random numbers, and the rows are shuffled.
+The host so draws rows + columns numbers, and the device makes the matrix with one gather.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from graphpdl.pipeline.plan import Plan
+from graphpdl.pipeline.schema import Declared
+from graphpdl.runtime import fp8
+from graphpdl.runtime.weight import Weight
+
+_FP8_SPREAD = 96.0  # Of the stored values: 448 is then 4.7 deviations out.
+_VECTOR_SPREAD = 0.1
+
+
+@dataclass(frozen=True)
+class Normal:
+    mean: float
+    deviation: float
+
+
+def distributions(plan: Plan) -> dict[str, Normal]:
+    """For each weight, what keeps activations near 1 however deep the pipeline is.
+
+    A matrix keeps the size of what it multiplies, and those that add to a residual together add
+    that much once. A vector is a gain near 1, unless it is used as a bias.
+    """
+    branches = [call for call in plan.calls if "residual" in call.tensors]
+    damped = {name for call in branches for name in call.tensors.values()}
+    biases = {name for call in plan.calls for key, name in call.tensors.items() if "bias" in key}
+
+    def distribution(weight: Declared) -> Normal:
+        if len(weight.shape) < 2:
+            return Normal(0 if weight.name in biases else 1, _VECTOR_SPREAD)
+        terms = weight.shape[-1] * (len(branches) if weight.name in damped else 1)
+        return Normal(0, terms**-0.5)
+
+    return {name: distribution(weight) for name, weight in plan.weights.items()}
+
+
+def seeded_weight(weight: Declared, normal: Normal, seed: int, device: torch.device) -> Weight:
+    if not weight.dtype.is_floating_point:
+        return Weight(torch.zeros(weight.shape, dtype=weight.dtype, device=device), copy=False)
+    random = _generator(seed, weight.name)
+    if weight.dtype != fp8.FP8:
+        return Weight(_windows(random, normal, weight.shape, weight.dtype, device), copy=False)
+    values = _windows(random, Normal(0, _FP8_SPREAD), weight.shape, fp8.FP8, device)
+    *experts, rows, columns = weight.shape
+    factors = random.uniform(0.75, 1.25, (*experts, fp8.blocks(rows), fp8.blocks(columns)))
+    scales = torch.from_numpy(factors * normal.deviation / _FP8_SPREAD).float()
+    return Weight(values, scales.to(device), copy=False)
+
+
+def seeded_input(declared: Declared, rows: int, seed: int, device: torch.device) -> torch.Tensor:
+    """Standard normal values; or zeros for integers, since 0 is a valid id and position."""
+    shape = declared.shape_at(rows)
+    if not declared.dtype.is_floating_point:
+        return torch.zeros(shape, dtype=declared.dtype, device=device)
+    values = _generator(seed, declared.name).standard_normal(shape, dtype=np.float32)
+    return torch.from_numpy(values).to(declared.dtype).to(device)
+
+
+def _generator(seed: int, name: str) -> np.random.Generator:
+    """One for each name, so that a tensor does not depend on which others there are."""
+    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
+    return np.random.default_rng(int.from_bytes(digest, "little"))
+
+
+def _windows(
+    random: np.random.Generator,
+    normal: Normal,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> torch.Tensor:
+    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+    run = random.standard_normal(rows + columns - 1, dtype=np.float32)
+    run = (run * normal.deviation + normal.mean).clip(-fp8.LARGEST, fp8.LARGEST)
+    # As bytes, since not every device gathers FP8.
+    run_bytes = torch.from_numpy(run).to(dtype).view(torch.uint8).to(device)
+    windows = run_bytes.unfold(0, columns * dtype.itemsize, dtype.itemsize)
+    order = torch.from_numpy(random.permutation(rows)).to(device)
+    return windows[order].contiguous().view(dtype).view(shape)

@@ -1,0 +1,106 @@
+"""A pipeline's inputs and outputs as files, chosen by suffix. None is read as a pickle of code."""
+
+import os
+import pickle
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from graphpdl.errors import ArgumentError
+from graphpdl.pipeline.dtypes import name_of
+
+_SUFFIXES = (".safetensors", ".npy", ".npz", ".pt")
+_UNREADABLE = (OSError, ValueError, TypeError, RuntimeError, EOFError, LookupError)
+
+
+def read_input(path: Path, name: str) -> torch.Tensor:
+    """The file's tensor called `name`, or its only one."""
+    _require_suffix(path)
+    try:
+        tensors = _read(path)
+    except (*_UNREADABLE, SafetensorError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it holds something else"
+        raise ArgumentError(f"{path}: cannot be read as {path.suffix} tensors: {cause}") from None
+    if name not in tensors and len(tensors) != 1:
+        raise ArgumentError(f"{path}: holds {list(tensors)[:12]}; expected one, or one {name!r}")
+    tensor = tensors[name] if name in tensors else next(iter(tensors.values()))
+    if not isinstance(tensor, torch.Tensor):
+        raise ArgumentError(f"{path}: holds a {type(tensor).__name__}; expected a tensor")
+    return tensor
+
+
+def convert_input(tensor: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
+    """Floating-point inputs are rounded, since numpy has no bf16; others must fit exactly."""
+    if not tensor.is_complex():
+        converted = tensor.to(dtype)
+        if dtype.is_floating_point or torch.equal(converted.double(), tensor.double()):
+            return converted
+    raise ArgumentError(f"input {name!r} has values that {name_of(dtype)} cannot hold")
+
+
+def check_output_path(path: Path, names: Sequence[str]) -> None:
+    _require_suffix(path)
+    if path.suffix.lower() == ".npy" and len(names) > 1:
+        raise ArgumentError(f"{path}: .npy holds one tensor, not {list(names)}; use .npz")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ArgumentError(f"{path}: cannot be written; expected a file in a folder that exists")
+
+
+def write_outputs(path: Path, outputs: Mapping[str, torch.Tensor]) -> None:
+    """Replace the file whole, or leave it as it was."""
+    tensors = {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in outputs.items()
+    }
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as stream:
+            _write(stream, path.suffix.lower(), tensors)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise ArgumentError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def _require_suffix(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ArgumentError(f"{path}: expected a name that ends in one of {', '.join(_SUFFIXES)}")
+
+
+def _read(path: Path) -> Mapping[str, object]:
+    path.stat()
+    match path.suffix.lower():
+        case ".safetensors":
+            return safetensors.torch.load_file(path)
+        case ".pt":
+            loaded = torch.load(path, map_location="cpu", weights_only=True)
+            return loaded if isinstance(loaded, dict) else {"": loaded}
+    arrays = np.load(path, allow_pickle=False)
+    return {
+        name: torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+        for name, array in ({"": arrays} if isinstance(arrays, np.ndarray) else arrays).items()
+    }
+
+
+def _write(stream: BinaryIO, suffix: str, tensors: dict[str, torch.Tensor]) -> None:
+    if suffix == ".safetensors":
+        stream.write(safetensors.torch.save(tensors))
+    elif suffix == ".pt":
+        torch.save(tensors, stream)
+    elif suffix == ".npy":
+        np.save(stream, _array(*tensors.values()))
+    else:
+        with zipfile.ZipFile(stream, "w") as archive:  # np.savez cannot take the name "file".
+            for name, tensor in tensors.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, _array(tensor))
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()

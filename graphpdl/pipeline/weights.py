@@ -1,0 +1,215 @@
+"""Where each weight comes from. A recipe is chosen and checked first, and followed later."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from graphpdl.errors import ArgumentError, PipelineError
+from graphpdl.pipeline.checkpoint import Checkpoint
+from graphpdl.pipeline.dtypes import name_of
+from graphpdl.pipeline.plan import Plan
+from graphpdl.pipeline.rehearse import meta_like
+from graphpdl.pipeline.schema import Declared
+from graphpdl.pipeline.seeded import distributions, seeded_weight
+from graphpdl.pipeline.words import choices
+from graphpdl.runtime import fp8
+from graphpdl.runtime.weight import Weight
+
+Given = Mapping[str, torch.Tensor | Weight]
+WeightSource = Given | str | os.PathLike[str] | None
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How to get one weight. Weights that are shared have the same recipe."""
+
+    meta: Weight
+    make: Callable[[], Weight]
+    nbytes: int
+    """Memory that it will take and keep."""
+    staging_bytes: int = 0
+    """More memory that it takes while it is made."""
+
+
+def choose_recipes(
+    plan: Plan, source: WeightSource, seed: int, device: torch.device
+) -> dict[str, Recipe]:
+    """A checkpoint must hold every weight, whereas the seed fills in what a dict of names lacks."""
+    given = _open(source)
+    complete = isinstance(given, Checkpoint) or _uses_checkpoint_keys(plan, given)
+    if not complete:
+        for name in given:
+            if name not in plan.weights:
+                raise PipelineError(
+                    f"weights: the pipeline has no weight {name!r}; {choices(name, plan.weights)}"
+                )
+    normals = distributions(plan)
+    recipes: dict[str, Recipe] = {}
+    for name, weight in plan.weights.items():
+        if _has_keys(weight, given):
+            recipes[name] = _from_parts(weight, list(_parts(weight, given)), device)
+        elif name in given:
+            recipes[name] = _from_name(weight, given, device)
+        elif weight.fallback is not None:
+            continue
+        elif complete:
+            raise _missing(weight, _expert_keys(weight, 0)[0] if weight.keys else name, given)
+        else:
+            meta = _meta(weight.shape, weight.dtype)
+            make = functools.partial(seeded_weight, weight, normals[name], seed, device)
+            recipes[name] = Recipe(meta, make, meta.nbytes)
+    return {name: recipes.get(name) or _shared(plan, name, recipes) for name in plan.weights}
+
+
+def follow(recipes: dict[str, Recipe], progress: Progress | None) -> dict[str, Weight]:
+    made: dict[Recipe, Weight] = {}
+    for done, recipe in enumerate(recipes.values(), start=1):
+        if recipe not in made:
+            made[recipe] = recipe.make()
+        if progress is not None:
+            progress(done, len(recipes))
+    return {name: made[recipe] for name, recipe in recipes.items()}
+
+
+def _open(source: WeightSource) -> Given:
+    if isinstance(source, str | os.PathLike):
+        return Checkpoint(Path(source).expanduser())
+    if not isinstance(source, Mapping | None):
+        raise ArgumentError(
+            f"weights is a {type(source).__name__}; expected a dict, or a path to safetensors"
+        )
+    return source or {}
+
+
+def _uses_checkpoint_keys(plan: Plan, given: Given) -> bool:
+    """Whether a dict is a model's `state_dict()`."""
+    return any(_has_keys(weight, given) for weight in plan.weights.values())
+
+
+def _has_keys(weight: Declared, given: Given) -> bool:
+    return any(key in given for key in _expert_keys(weight, 0))
+
+
+def _expert_keys(weight: Declared, expert: int) -> list[str]:
+    return [key.replace("$e", str(expert)) for key in weight.keys]
+
+
+def _parts(weight: Declared, given: Given) -> Iterator[torch.Tensor]:
+    """The tensors that `from` names, in the order in which they lie in the weight."""
+    stacked = "$e" in weight.keys[0]
+    shape = weight.shape[stacked:]
+    for expert in range(weight.shape[0] if stacked else 1):
+        keys = _expert_keys(weight, expert)
+        parts = [_tensor(weight, key, given) for key in keys]
+        if _joined_shape(parts) != shape:
+            found = " and ".join(
+                f"{key!r} has shape {list(part.shape)}"
+                for key, part in zip(keys, parts, strict=True)
+            )
+            raise _misshapen(weight, found)
+        yield from parts
+
+
+def _joined_shape(parts: list[torch.Tensor]) -> tuple[int, ...] | None:
+    if len(parts) == 1:
+        return tuple(parts[0].shape)
+    if any(part.dim() == 0 or part.shape[1:] != parts[0].shape[1:] for part in parts):
+        return None
+    return (sum(len(part) for part in parts), *parts[0].shape[1:])
+
+
+def _from_name(weight: Declared, given: Given, device: torch.device) -> Recipe:
+    value = given[weight.name]
+    if not isinstance(value, Weight):
+        value = _tensor(weight, weight.name, given)
+    if value.shape != weight.shape:
+        raise _misshapen(weight, f"the one given has shape {list(value.shape)}")
+    if not isinstance(value, Weight):
+        return _from_parts(weight, [value], device)
+    if value.device != device:
+        raise weight.place.error(
+            f"the Weight given for {weight.name!r} is on {value.device} but the pipeline is on "
+            f"{device}; make it there, or pass its tensor"
+        )
+    return Recipe(meta_like(value), lambda: value, nbytes=0)
+
+
+def _tensor(weight: Declared, key: str, given: Given) -> torch.Tensor:
+    if key not in given:
+        raise _missing(weight, key, given)
+    value = given[key]
+    if not isinstance(value, torch.Tensor):
+        problem = f"a {type(value).__name__}; expected a torch.Tensor"
+    elif value.is_meta or value.layout != torch.strided:
+        problem = "a meta or sparse tensor; expected a dense one with values"
+    elif value.is_floating_point() and value.itemsize == 1:
+        problem = (
+            f"{name_of(value.dtype)}, which means nothing without its scales; "
+            f"pass weights={{{weight.name!r}: gp.Weight(values, scales)}}"
+        )
+    elif value.is_complex() or value.is_floating_point() != weight.dtype.is_floating_point:
+        problem = f"{name_of(value.dtype)}, which does not convert to {name_of(weight.dtype)}"
+    else:
+        return value
+    raise weight.place.error(f"weight {weight.name!r}: {key!r} is {problem}")
+
+
+def _from_parts(weight: Declared, parts: list[torch.Tensor], device: torch.device) -> Recipe:
+    """FP8 is quantised after the parts are joined, since a block may span two of them."""
+    quantized = weight.dtype == fp8.FP8
+    widest = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+    dtype = widest if quantized else weight.dtype
+
+    def make() -> Weight:
+        whole = torch.empty(weight.shape, dtype=dtype, device=device)
+        pieces = whole.view(-1).split([part.numel() for part in parts])
+        for piece, part in zip(pieces, parts, strict=True):
+            piece.view(part.shape).copy_(part.detach())
+        try:
+            return Weight.quantize(whole) if quantized else Weight(whole, copy=False)
+        except ArgumentError as error:
+            raise weight.place.error(f"weight {weight.name!r}: {error}") from None
+
+    meta = _meta(weight.shape, weight.dtype)
+    staging = math.prod(weight.shape) * dtype.itemsize if quantized else 0
+    return Recipe(meta, make, meta.nbytes, staging)
+
+
+def _shared(plan: Plan, name: str, recipes: dict[str, Recipe]) -> Recipe:
+    weight = plan.weights[name]
+    assert weight.fallback is not None
+    other = plan.weights[weight.fallback.name]
+    if other.name not in recipes:
+        raise weight.place.error(
+            f"weight {name!r}: else names {other.name!r}, which is itself shared; name its source"
+        )
+    if other.shape != weight.shape:
+        raise _misshapen(weight, f"its else, {other.name!r}, has shape {list(other.shape)}")
+    return recipes[other.name]
+
+
+@functools.lru_cache(maxsize=256)
+def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> Weight:
+    if dtype == fp8.FP8:
+        return Weight.quantize(torch.empty(shape, device="meta"))
+    return Weight(torch.empty(shape, dtype=dtype, device="meta"), copy=False)
+
+
+def _missing(weight: Declared, key: str, given: Given) -> PipelineError:
+    where = given.path if isinstance(given, Checkpoint) else "the dict of weights"
+    return weight.place.error(
+        f"weight {weight.name!r}: {where} has no tensor {key!r}; "
+        f"check the dims and `from` (of its keys, {choices(key, map(str, given))})"
+    )
+
+
+def _misshapen(weight: Declared, found: str) -> PipelineError:
+    return weight.place.error(
+        f"weight {weight.name!r} has shape {list(weight.shape)} but {found}; set the dims to match"
+    )
