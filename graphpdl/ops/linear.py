@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from graphpdl.ops import linear_launch
+from graphpdl.ops import library, linear_launch
 from graphpdl.ops.checks import Checks
 from graphpdl.ops.dispatch import deliver, specialised, target_of
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
@@ -36,6 +36,9 @@ def linear(
     `x` is bf16 [..., K] and `weight` FP8 or bf16 [N, K]. "swiglu" takes the first N/2 rows as the
     gate and gives N/2 columns. `reference` shows where values are rounded.
     """
+    if torch.compiler.is_dynamo_compiling():
+        fused = (bias, norm, eps, activation, residual)
+        return library.traced("linear", out, x, weight, *fused, pdl, overlap_ratio, prefetch_ratio)
     check = Checks("linear")
     columns = check.rows("x", x).shape[-1]
     matrix = check.weight("weight", weight, (fp8.FP8, torch.bfloat16))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from graphpdl.ops import library
 from graphpdl.ops.checks import NEVER, Checks
 from graphpdl.ops.dispatch import deliver, specialised, target_of
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
@@ -32,6 +33,8 @@ def rmsnorm(
     overlap_ratio: float | None = None,
 ) -> torch.Tensor:
     """`x / sqrt(mean(x²) + eps) * weight` over the last dimension, in float32, rounded once."""
+    if torch.compiler.is_dynamo_compiling():
+        return library.traced("rmsnorm", out, x, weight, eps, pdl, overlap_ratio)
     check = Checks("rmsnorm")
     columns = check.rows("x", x).shape[-1]
     check.weight("weight", weight, shape=[columns])
