@@ -1,0 +1,1 @@
+"""Whole models: swapping the layers of a torch model for ours."""

@@ -1,0 +1,182 @@
+"""Swaps a torch model's linear layers and RMSNorms for ours."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from graphpdl.errors import ArgumentError
+from graphpdl.models import layers
+from graphpdl.models.norms import may_be_norm, rms_epsilon
+from graphpdl.ops.linear import COLUMN_MULTIPLE
+from graphpdl.runtime import fp8
+from graphpdl.runtime.device import log
+from graphpdl.runtime.weight import Weight, scale_grid
+
+_SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # Both multiply, whatever the name says.
+_FP8_CLASSES = ("FP8Linear", "CompressedLinear")  # Their own `forward` is a plain scaled product.
+_READ_WEIGHTS_DIRECTLY = (nn.MultiheadAttention,)
+
+
+@dataclass(frozen=True)
+class Acceleration:
+    """What `accelerate` did, by layer name."""
+
+    swapped: Mapping[str, str]
+    """What each layer became."""
+    skipped: Mapping[str, str]
+    """Why each was left as it was."""
+
+    def __str__(self) -> str:
+        return "\n".join([*_section("swapped", self.swapped), *_section("skipped", self.skipped)])
+
+
+class _Skip(Exception):
+    """Carries the reason for leaving a layer as it is."""
+
+
+def accelerate(module: nn.Module, precision: str = "fp8") -> Acceleration:
+    """Make the linear layers and RMSNorms of a bf16 model run on our kernels, in place.
+
+    "fp8" quantises linear weights and lets go of the originals; "bf16" uses them where they are.
+    Layers that are FP8 already stay so, and tied weights stay bf16 and tied. For inference only.
+    """
+    if not isinstance(module, nn.Module):
+        raise ArgumentError(
+            f"accelerate: module is a {type(module).__name__}; expected a torch.nn.Module"
+        )
+    if precision not in ("fp8", "bf16"):
+        raise ArgumentError(f"accelerate: precision is {precision!r}; expected 'fp8' or 'bf16'")
+    holders = Counter(
+        _place(tensor)
+        for layer in module.modules()
+        for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False))
+    )
+    never_called = {
+        child
+        for parent in module.modules()
+        if isinstance(parent, _READ_WEIGHTS_DIRECTLY)
+        for child in parent.children()
+    }
+    swapped, skipped = {}, {}
+    for name, layer in module.named_modules():
+        try:
+            if layer in never_called:
+                raise _Skip("its parent reads its weight and never calls it")
+            if isinstance(layer, nn.Linear):
+                swapped[name] = _swap_linear(layer, precision, holders)
+            elif may_be_norm(layer):
+                swapped[name] = _swap_norm(layer)
+        except (_Skip, ArgumentError) as reason:
+            skipped[name] = str(reason)
+    done = Acceleration(swapped, skipped)
+    (log.info if swapped else log.warning)(f"graphpdl: accelerate {done}")
+    return done
+
+
+def _swap_linear(layer: nn.Linear, precision: str, holders: Counter[object]) -> str:
+    if isinstance(layer, (layers.QuantizedLinear, layers.AdoptedLinear)):
+        raise _Skip("it is accelerated already, in FP8")
+    weight = _plain_weight(layer)
+    author = next(cls for cls in layers.original_class(layer).__mro__ if "forward" in vars(cls))
+    if author is not nn.Linear and not (
+        weight.dtype == fp8.FP8 and author.__name__ in _FP8_CLASSES
+    ):
+        raise _Skip(f"{author.__name__} has its own forward")
+    columns = weight.shape[-1]
+    if columns == 0 or columns % COLUMN_MULTIPLE:
+        raise _Skip(f"its {columns} input features are no positive multiple of {COLUMN_MULTIPLE}")
+    if layer.bias is not None:
+        _require_shareable(layer.bias)
+    if weight.dtype == fp8.FP8:
+        layers.AdoptedLinear.swap(layer, _scale_name(layer))
+        return "FP8 linear, adopted with its scales"
+    _require_bf16(weight)
+    if precision == "fp8" and holders[_place(weight)] == 1:
+        layers.QuantizedLinear.swap(layer)
+        return "FP8 linear"
+    _require_shareable(weight)
+    layers.Bf16Linear.swap(layer)
+    return "bf16 linear" if precision == "bf16" else "bf16 linear, since its weight is tied"
+
+
+def _swap_norm(layer: nn.Module) -> str:
+    if isinstance(layer, layers.RMSNorm):
+        raise _Skip("it is accelerated already")
+    weight = _plain_weight(layer)
+    eps = rms_epsilon(layer)
+    if eps is None:
+        raise _Skip(f"{type(layer).__name__} is not just x / sqrt(mean(x²) + eps) * weight")
+    _require_bf16(weight)
+    _require_shareable(weight)
+    layers.RMSNorm.swap(layer, eps)
+    return "RMSNorm"
+
+
+def _plain_weight(layer: nn.Module) -> torch.Tensor:
+    """The weight, if nothing but the layer's class decides how it is used."""
+    weight = layer._parameters.get("weight")
+    if type(weight) is not nn.Parameter:
+        raise _Skip("its weight is computed, sharded or packed, and no plain Parameter")
+    if weight.is_meta:
+        raise _Skip("its weight is on the meta device; load it first")
+    if "forward" in vars(layer):
+        raise _Skip("its forward was replaced on the instance")
+    if layer._forward_pre_hooks:
+        raise _Skip("it has a forward pre-hook, which may change its weight")
+    return weight
+
+
+def _require_bf16(weight: torch.Tensor) -> None:
+    if weight.dtype != torch.bfloat16:
+        dtype = str(weight.dtype).removeprefix("torch.")
+        raise _Skip(f"its weight is {dtype}; convert the model to bfloat16 first")
+
+
+def _require_shareable(tensor: torch.Tensor) -> None:
+    try:
+        Weight(tensor, copy=False)
+    except ArgumentError:
+        raise _Skip("its parameters are strided or misaligned; clone them first") from None
+
+
+def _scale_name(layer: nn.Linear) -> str:
+    """The attribute with an FP8 layer's scales, if the kernels read them as the layer does."""
+    for name in _SCALE_NAMES:
+        scales = getattr(layer, name, None)
+        if isinstance(scales, torch.Tensor) and scales.is_floating_point():
+            break
+    else:
+        raise _Skip(f"it is FP8 but has no floating-point {' or '.join(_SCALE_NAMES)}")
+    _, height = scale_grid(Weight(layer.weight, scales.float().contiguous(), copy=False))
+    block = getattr(layer, "block_size", None)
+    if block is not None and scales.numel() > 1:
+        rows, columns = layer.weight.shape
+        same_rows = min(block[0], rows) == min(height, rows)
+        if not same_rows or not (block[1] == fp8.BLOCK or block[1] >= columns):
+            raise _Skip(f"its scales cover blocks of {block[0]} × {block[1]}, not 128 × 128")
+    return name
+
+
+def _place(tensor: torch.Tensor) -> object:
+    """What tied tensors have in common."""
+    if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided:
+        return tensor.device, tensor.data_ptr()
+    return id(tensor)
+
+
+def _section(verb: str, outcomes: Mapping[str, str]) -> Iterator[str]:
+    """A count, then a line for each outcome, with numbered layers folded into one name."""
+    yield f"{verb} {len(outcomes)} layer{'' if len(outcomes) == 1 else 's'}"
+    groups = defaultdict(list)
+    for name, outcome in outcomes.items():
+        groups[outcome].append(name or "the module itself")
+    for outcome, names in groups.items():
+        patterns = defaultdict(list)
+        for name in names:
+            patterns[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+        shown = ", ".join(same[0] if len(same) == 1 else key for key, same in patterns.items())
+        yield f"  {len(names)} × {outcome}: {shown}"

@@ -1,0 +1,174 @@
+"""What a layer becomes under `accelerate`.
+
+Each class here is mixed into the layer's own class, so the layer keeps its identity, attributes
+and hooks. Its tensors stay parameters and buffers, which torch moves, copies and saves as ever.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphpdl import ops
+from graphpdl.ops.library import as_weight, forget
+from graphpdl.runtime import fp8
+from graphpdl.runtime.weight import Weight
+
+_Convert = Callable[[torch.Tensor], torch.Tensor]
+_classes: dict[tuple[type, type], type[Swapped]] = {}
+
+
+class Swapped(nn.Module):
+    _mixture: tuple[type[Swapped], type[nn.Module]]
+
+    @classmethod
+    def _take_over(cls, layer: nn.Module) -> None:
+        layer.__class__ = _mixed(cls, original_class(layer))
+
+    def _apply(self, fn: _Convert, recurse: bool = True) -> Swapped:
+        for tensor in (*self.parameters(recurse=False), *self.buffers(recurse=False)):
+            forget(tensor)
+        return super()._apply(fn, recurse)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, self._mixture, self.__getstate__()
+
+
+class RMSNorm(Swapped):
+    weight: torch.Tensor
+    _eps: float
+
+    @classmethod
+    def swap(cls, layer: Any, eps: float) -> None:
+        layer._eps = eps
+        cls._take_over(layer)
+
+    def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
+        (x,) = (*args, *kwargs.values())  # Each model has its own name for it.
+        if not x.dtype == self.weight.dtype == torch.bfloat16:
+            return super().forward(*args, **kwargs)
+        return ops.rmsnorm(x, as_weight(self.weight), self._eps)
+
+
+class Bf16Linear(Swapped):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    @classmethod
+    def swap(cls, layer: nn.Module) -> None:
+        cls._take_over(layer)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not input.dtype == self.weight.dtype == torch.bfloat16:
+            return super().forward(input)
+        return ops.linear(input, as_weight(self.weight), _bias(self.bias))
+
+
+class _Fp8Linear(Swapped):
+    bias: torch.Tensor | None
+    _names: tuple[str, str]
+    """The attributes that hold the FP8 values and their float32 scales."""
+
+    def _operands(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return getattr(self, self._names[0]), getattr(self, self._names[1])
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight = as_weight(*self._operands())
+        return ops.linear(input.bfloat16(), weight, _bias(self.bias)).to(input.dtype)
+
+    def _apply(self, fn: _Convert, recurse: bool = True) -> Swapped:
+        values, scales = self._operands()
+
+        def keeping_fp8(tensor: torch.Tensor) -> torch.Tensor:
+            # Casts pass integers by, so these two move between devices and keep their dtypes.
+            if tensor is values or tensor is scales:
+                bits = torch.uint8 if tensor is values else torch.int32
+                return fn(tensor.view(bits)).view(tensor.dtype)
+            return fn(tensor)
+
+        return super()._apply(keeping_fp8, recurse)
+
+
+class AdoptedLinear(_Fp8Linear):
+    """A layer that came in FP8. Its values stay where they are."""
+
+    @classmethod
+    def swap(cls, layer: Any, scale_name: str) -> None:
+        scales = getattr(layer, scale_name)
+        scales.data = scales.data.float().contiguous()
+        layer._names = ("weight", scale_name)
+        cls._take_over(layer)
+
+
+class QuantizedLinear(_Fp8Linear):
+    """A layer whose weight was replaced by FP8. `weight` and `state_dict` still show bf16."""
+
+    _names = ("_values", "_scales")
+    _dtype_witness: torch.Tensor
+    """Empty, and cast along with the model."""
+
+    @classmethod
+    def swap(cls, layer: Any) -> None:
+        quantized = Weight.quantize(layer.weight)
+        layer.register_buffer("_values", quantized.data, persistent=False)
+        layer.register_buffer("_scales", quantized.scales, persistent=False)
+        layer.register_buffer("_dtype_witness", layer.weight.new_empty(0), persistent=False)
+        del layer.weight
+        cls._take_over(layer)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """A dequantised copy. A write to it would be lost, so it is one that torch refuses."""
+        if torch.compiler.is_dynamo_compiling():
+            return self._dequantized()
+        with torch.inference_mode():
+            return self._dequantized()
+
+    def _dequantized(self) -> torch.Tensor:
+        return fp8.dequantize(*self._operands(), fp8.BLOCK).to(self._dtype_witness.dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            as_weight(*self._operands()).copy_(value)
+        else:
+            super().__setattr__(name, value)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self._dequantized()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        key = prefix + "weight"
+        others = {name: tensor for name, tensor in state.items() if name != key}
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
+        if key in state:
+            as_weight(*self._operands()).copy_(state[key])
+        else:
+            missing.append(key)
+
+
+def original_class(layer: nn.Module) -> type[nn.Module]:
+    return layer._mixture[1] if isinstance(layer, Swapped) else type(layer)
+
+
+def _bias(bias: torch.Tensor | None) -> Weight | torch.Tensor | None:
+    if bias is None:
+        return None
+    return as_weight(bias) if bias.dtype == torch.bfloat16 else bias.bfloat16()
+
+
+def _mixed(ours: type[Swapped], theirs: type[nn.Module]) -> type[Swapped]:
+    bases = (ours, theirs)
+    if bases not in _classes:
+        _classes[bases] = type(f"Graphpdl{ours.__name__}", bases, {"_mixture": bases})
+    return _classes[bases]
+
+
+def _blank(ours: type[Swapped], theirs: type[nn.Module]) -> Swapped:
+    """For pickle and deepcopy, which cannot find a mixed class by its name."""
+    return object.__new__(_mixed(ours, theirs))
