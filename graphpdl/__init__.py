@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from graphpdl.pipeline import Pipeline as Pipeline
     from graphpdl.pipeline import load as load
     from graphpdl.pipeline import register_op as register_op
+    from graphpdl.measure.check import check as check
     from graphpdl.runtime.declared import declare_waits as declare_waits
     from graphpdl.runtime.flag import get_pdl as get_pdl
     from graphpdl.runtime.flag import pdl as pdl
@@ -28,6 +29,7 @@ _HOMES = {
     "Pipeline": "pipeline",
     "Kernel": "runtime.kernel",
     "Weight": "runtime.weight",
+    "check": "measure.check",
     "declare_waits": "runtime.declared",
     "accelerate": "models.accelerate",
     "get_pdl": "runtime.flag",

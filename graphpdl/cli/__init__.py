@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from graphpdl import __version__
+from graphpdl.cli.bench import bench
 from graphpdl.cli.common import stderr, stdout
 from graphpdl.cli.graph import graph
 from graphpdl.cli.run import run
@@ -16,6 +17,7 @@ _BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(run)
+app.command()(bench)
 app.command()(graph)
 
 

@@ -33,7 +33,7 @@ class Ballast:
             raise DeviceError(
                 f"measuring needs {nbytes >> 20} MiB of free memory on {device}; free that much"
             ) from None
-        self._words.random_()
+        self._words.random_(generator=torch.Generator(device))  # Leaves the global one alone.
         self._sink = self._words.new_empty(1)
 
     def read(self, program: Program) -> None:
@@ -55,7 +55,7 @@ def read_ceiling(device: torch.device | str | int | None = None) -> float:
         raise DeviceError(
             f"the read ceiling is a GPU's, but device is {device}; pass a CUDA device"
         )
-    with torch.cuda.device(device), torch.random.fork_rng([device]):
+    with torch.cuda.device(device):
         torch.cuda.empty_cache()
         nbytes = buffer_bytes(torch.cuda.mem_get_info()[0], gpu_of(device).l2_bytes)
         median_us = _median_read_us(Ballast(device, nbytes))

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+import torch
+
+from graphpdl.cli import main
+
+SMALL = ["rmsnorm_gemm", "--dim", "hidden=256", "--dim", "width=512"]
+STEP = """
+import torch
+import graphpdl as gp
+
+def make():
+    x = torch.ones(4, device="cuda" if torch.cuda.is_available() else "cpu")
+    return gp.wrap(lambda x: x * 2 + 1), {"x": x, "reset": lambda: None}
+"""
+
+
+def bench(capsys, *arguments):
+    with pytest.raises(SystemExit) as exit_:
+        main(["bench", *arguments])
+    out, err = capsys.readouterr()
+    return exit_.value.code, out, err
+
+
+def test_a_cpu_shows_planned_edges_and_no_latency(capsys):
+    status, out, _ = bench(capsys, *SMALL, "--device", "cpu")
+    assert status == 0
+    assert "1 programmatic" in out
+    assert "Nothing was replayed" in out
+    assert "µs" not in out
+
+
+def test_json_says_whether_anything_was_replayed(capsys, device):
+    status, out, err = bench(capsys, *SMALL, "--dim", "tokens=2", "--device", str(device), "--json")
+    assert status == 0, err
+    document = json.loads(out)
+    assert document["dims"] == {"tokens": 2, "hidden": 256, "width": 512}
+    assert document["replayed"] == ("plain" in document) == (device.type == "cuda")
+
+
+def test_a_function_may_supply_the_step_and_its_reset(capsys, tmp_path, monkeypatch):
+    (tmp_path / "benched_step.py").write_text(STEP)
+    monkeypatch.syspath_prepend(tmp_path)
+    status, out, err = bench(capsys, "benched_step:make")
+    assert status == 0, err
+    assert ("speed-up" if torch.cuda.is_available() else "Nothing was replayed") in out
+
+
+def test_an_unknown_pipeline_exits_with_one_message(capsys):
+    status, out, err = bench(capsys, "gemm_chian", "--json")
+    assert (status, out) == (2, "")
+    assert "gemm_chian" in err
