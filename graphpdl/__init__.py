@@ -10,12 +10,15 @@ from graphpdl.errors import GraphPDLError
 
 if TYPE_CHECKING:
     from graphpdl import ops as ops
+    from graphpdl.graph.pool import Pool as Pool
+    from graphpdl.graph.wrap import Step as Step
+    from graphpdl.graph.wrap import wrap as wrap
+    from graphpdl.measure.check import check as check
     from graphpdl.measure.latency import measure as measure
     from graphpdl.models.accelerate import accelerate as accelerate
     from graphpdl.pipeline import Pipeline as Pipeline
     from graphpdl.pipeline import load as load
     from graphpdl.pipeline import register_op as register_op
-    from graphpdl.measure.check import check as check
     from graphpdl.runtime.declared import declare_waits as declare_waits
     from graphpdl.runtime.flag import get_pdl as get_pdl
     from graphpdl.runtime.flag import pdl as pdl
@@ -28,6 +31,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "Pipeline": "pipeline",
     "Kernel": "runtime.kernel",
+    "Pool": "graph.pool",
+    "Step": "graph.wrap",
     "Weight": "runtime.weight",
     "check": "measure.check",
     "declare_waits": "runtime.declared",
@@ -38,6 +43,7 @@ _HOMES = {
     "pdl": "runtime.flag",
     "register_op": "pipeline",
     "set_pdl": "runtime.flag",
+    "wrap": "graph.wrap",
 }
 
 __all__ = ["GraphPDLError", "ops"]

@@ -145,7 +145,7 @@ def _role(leaf: Any) -> Role:
     return Role.STATIC if isinstance(leaf, ALWAYS_STATIC) else Role.CONSTANT
 
 
-def _constant(value: Any) -> Hashable:
+def _constant(value: Any) -> tuple[type, Any]:
     """1, 1.0 and True make different graphs, as do 0.0 and -0.0; a NaN equals itself."""
     return type(value), value.hex() if isinstance(value, float) else value
 

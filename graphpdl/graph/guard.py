@@ -43,7 +43,7 @@ class Guard(TorchDispatchMode):
         tensors = [t for t in leaves if isinstance(t, torch.Tensor) and t.device.type == "cuda"]
         devices = {t.device for t in tensors}
         devices |= {d for d in leaves if isinstance(d, torch.device) and d.type == "cuda"}
-        if devices and not getattr(func, "is_view", False):
+        if devices:
             self._check(func.__name__.partition(".")[0], devices)
         for tensor in filter(torch._C._has_storage, tensors):
             storage = tensor.untyped_storage()
@@ -85,7 +85,7 @@ class Guard(TorchDispatchMode):
 class _HiddenGuard(Guard):
     """For a process that has imported torch.compile, which would otherwise trace the guard."""
 
-    __torch_dispatch__ = torch._disable_dynamo(Guard.__torch_dispatch__)
+    __torch_dispatch__: Any = torch._disable_dynamo(Guard.__torch_dispatch__)
 
 
 @contextmanager

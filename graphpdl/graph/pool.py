@@ -23,8 +23,8 @@ class Arena:
     """A pool's memory on one GPU, for as long as it has graphs.
 
     torch refuses a handle whose last graph is gone, so an empty arena is never used again.
-    Its stream is its own, because torch keeps one cuBLAS workspace for each stream and frees it
-    with any graph captured there: on a shared stream, that would break another pool's graphs.
+    Its stream is its own, because torch keeps one cuBLAS workspace for each stream, which newer
+    versions free with any graph captured there. Pools must neither share one nor lose it.
     """
 
     handle: Any

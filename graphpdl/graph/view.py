@@ -92,7 +92,7 @@ def planned(launches: Sequence[Launch]) -> GraphView:
 
 def short_name(symbol: str) -> str:
     """A kernel's name without its namespaces, template arguments and parameters."""
-    demangled = torch._C._demangle(symbol) if symbol.startswith("_Z") else symbol  # type: ignore[attr-defined]
+    demangled = torch._C._demangle(symbol) if symbol.startswith("_Z") else symbol
     name, removed = demangled.replace("(anonymous namespace)", ""), 1
     while removed:
         name, removed = re.subn(r"<[^<>]*>", "", name)

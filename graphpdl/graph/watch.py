@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import zip_longest
 from operator import getitem, is_
 from types import MemberDescriptorType, ModuleType
@@ -50,7 +50,7 @@ class Watch:
         seen: dict[int, bool] = {}
         for name, root in zip(names, roots, strict=True):
             if not self._search(name, root, seen):
-                self._note(name, root, None)
+                self._note(name, root, (root if isinstance(root, Hashable) else id(root),))
         self._sizes = list(map(len, self._sized))
         self._addresses = list(map(_address, self.tensors))
         self._shapes = [(root, root.shape) for root in roots if isinstance(root, torch.Tensor)]
@@ -112,8 +112,10 @@ class Watch:
     def _containers_in(self, value: Any) -> Iterator[tuple[Any, Sequence[Any], str]]:
         """Each table of members, with its keys and how a path spells one."""
         if isinstance(value, torch.nn.Module):
-            tables = list(filter(None, (value._parameters, value._buffers, value._modules)))
-            self._sized += tables
+            tables: list[Any] = [
+                t for t in (value._parameters, value._buffers, value._modules) if t
+            ]
+            self._sized += [*tables, vars(value)]
             yield from ((table, list(table), ".{}") for table in tables)
             yield vars(value), [key for key in vars(value) if key not in _MODULE_BOOKKEEPING], ".{}"
             return

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, overload
 
 import torch
@@ -164,14 +164,21 @@ class Step(Unwatched):
         self._attribute = name
 
     def __get__(self, instance: Any, owner: type | None = None) -> Step:
-        """A decorated method gives each instance a step of its own."""
+        """A decorated method gives each instance a step of its own, which watches it."""
         if instance is None or self._attribute is None or not hasattr(self._function, "__get__"):
             return self
         name = f"_wrapped_{self._attribute}_{id(self):x}"
         with TURN:
-            if name not in vars(instance):
-                vars(instance)[name] = Step(self._function.__get__(instance, owner), self._options)
-            return vars(instance)[name]
+            step = vars(instance).get(name)
+            if step is None or step._function.__self__ is not instance:  # It may be a copy's.
+                also = () if isinstance(instance, torch.nn.Module) else (instance,)
+                options = replace(
+                    self._options,
+                    static=self._options.static - {self._parameters[0].name},
+                    watch=self._options.watch + also,
+                )
+                step = vars(instance)[name] = Step(self._function.__get__(instance, owner), options)
+            return step
 
     def _read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         spelling = (len(args), *kwargs) if kwargs else len(args)
@@ -238,8 +245,8 @@ class Step(Unwatched):
         return moved
 
     def _make_room(self, key: tuple[tuple[str, Hashable], ...]) -> None:
-        newest = dict(next(reversed(self._signatures), key))
-        for name in (name for name, description in key if newest.get(name) != description):
+        newest = next(reversed(self._signatures), key)
+        for name in sorted({name for name, _ in set(key).difference(newest)}):
             self._count_change(
                 f"{name!r} keeps changing, and each new Python value or shape needs its own "
                 "capture. Pass a changing value as a tensor; for shapes use buckets or pad_to",
