@@ -361,3 +361,9 @@ def test_bad_options_are_refused_at_once(options, words):
 def test_bad_arguments_are_refused_before_the_step_runs(x, words):
     with pytest.raises(ArgumentError, match=words):
         gp.wrap(lambda x: pytest.fail("it ran"), buckets=[2], pad={"x": -1})(x)
+
+
+def test_steps_given_one_of_torchs_handles_share_a_pool():
+    first, second, other = (gp.wrap(torch.neg, pool=handle) for handle in [(0, 1), (0, 1), (0, 2)])
+    assert first.pool is second.pool
+    assert first.pool is not other.pool
