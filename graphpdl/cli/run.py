@@ -50,9 +50,8 @@ def run(
     if output is not None:
         tensor_files.check_output_path(output, pipe.outputs)
     for name in given.keys() & pipe.inputs.keys():
-        given[name] = tensor_files.convert_input(given[name], name, pipe.inputs[name]).to(
-            pipe.device
-        )
+        converted = tensor_files.convert_input(given[name], name, pipe.inputs[name])
+        given[name] = converted.to(pipe.device)
     with gp.pdl(pdl), common.progress("Running"):
         outputs, view = run_once(pipe, given)
     if output is not None:

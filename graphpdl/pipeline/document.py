@@ -24,6 +24,7 @@ MOST_VALUES = 200_000
 
 Scalar = bool | int | float | str | None
 
+_TOO_DEEP = f"nesting is deeper than the limit of {MOST_DEPTH} levels"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 _INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,99}")
@@ -150,6 +151,8 @@ def _text_of(path: Path, file: str) -> str:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> PipelineError:
     lines = text.split("\n")
     line = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    if "nesting depth" in str(error.problem):  # The parser looks ahead, and has its own limit.
+        return Place(file, line + 1).error(_TOO_DEEP)
     if re.match(r"[ -]*\t", lines[line]):
         return Place(file, line + 1).error("a tab indents this line; YAML needs spaces")
     within = (
@@ -205,7 +208,7 @@ class _Builder:
     def _admit(self, place: Place, count: int, depth: int) -> None:
         self._count += count
         if depth > MOST_DEPTH:
-            raise place.error(f"nesting is deeper than the limit of {MOST_DEPTH} levels")
+            raise place.error(_TOO_DEEP)
         if self._count > MOST_VALUES:
             raise place.error(
                 f"with aliases expanded the file passes the limit of {MOST_VALUES:,} values; "

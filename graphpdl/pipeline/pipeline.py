@@ -12,7 +12,7 @@ from graphpdl.graph.view import GraphView, planned
 from graphpdl.graph.wrap import Step, wrap
 from graphpdl.pipeline.dtypes import name_of
 from graphpdl.pipeline.execute import execute
-from graphpdl.pipeline.plan import Plan
+from graphpdl.pipeline.plan import Plan, unbatched_outputs
 from graphpdl.pipeline.rehearse import planned_launches
 from graphpdl.pipeline.schema import Declared
 from graphpdl.pipeline.seeded import seeded_input
@@ -36,8 +36,10 @@ class Pipeline:
         self._device, self._seed = device, seed
         self._dims, self._inputs = plan.spec.dims, plan.spec.inputs
         batched = [name for name, declared in self._inputs.items() if declared.batched]
+        self._shielded = unbatched_outputs(plan) if batched else frozenset()
+        self._function = _function_of(plan, {**weights, **state}, self._shielded)
         self._step = wrap(
-            _function_of(plan, {**weights, **state}),
+            self._function,
             buckets=self._dims.buckets if batched else None,
             batched=batched or None,
             pad={name: one.pad for name, one in self._inputs.items() if one.pad is not None},
@@ -80,11 +82,13 @@ class Pipeline:
         if unnamed:
             form = ", ".join(f"{name}=..." for name in self._inputs)
             raise ArgumentError(f"{self.name} takes its inputs by name: call it with ({form})")
-        self._rows_of(inputs)
+        rows = self._rows_of(inputs)
         for name in self._inputs:
             if name not in inputs:
                 raise ArgumentError(f"{self.name} needs the input {name!r}; pass {name}=...")
-        return self._step(**{name: inputs[name] for name in self._inputs})
+        step = self._function if rows == 0 else self._step  # No rows need no bucket.
+        outputs = step(**{name: inputs[name] for name in self._inputs})
+        return outputs | {name: outputs[name][0] for name in self._shielded}
 
     def graph(self, /, **inputs_or_dims: torch.Tensor | int) -> GraphView:
         """The graph of one bucket, as in `graph(tokens=4)`; by default the smallest.
@@ -202,10 +206,13 @@ def check_tensor(
 
 
 def _function_of(
-    plan: Plan, held: Mapping[str, torch.Tensor | Weight]
+    plan: Plan, held: Mapping[str, torch.Tensor | Weight], shielded: frozenset[str]
 ) -> Callable[..., dict[str, torch.Tensor]]:
+    """`wrap` trims any result as long as the bucket, so `shielded` ones get a leading 1."""
+
     def function(**inputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        return execute(plan, {**held, **inputs})
+        outputs = execute(plan, {**held, **inputs})
+        return outputs | {name: outputs[name][None] for name in shielded}
 
     function.__name__ = function.__qualname__ = plan.spec.name
     function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]

@@ -46,6 +46,15 @@ def unroll(spec: Spec) -> Plan:
     return plan
 
 
+def unbatched_outputs(plan: Plan) -> frozenset[str]:
+    """The outputs that have no bucketed dim: states, and what no batched input flows into."""
+    batched = {name: declared.batched for name, declared in plan.spec.inputs.items()}
+    for call in plan.calls:
+        if call.out is not None and call.state is None:
+            batched[call.out] = any(batched.get(name) for name in call.tensors.values())
+    return frozenset(name for name in plan.spec.outputs if not batched.get(name))
+
+
 def _count(block: Block) -> tuple[int, int]:
     """The steps and the tensors that a block unrolls to, refused if they are too many."""
     inner = [_count(entry) if isinstance(entry, Block) else (1, 0) for entry in block.steps]

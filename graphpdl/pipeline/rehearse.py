@@ -84,7 +84,7 @@ def _layout(value: Any) -> Hashable:
     if value is _UNKNOWN:
         return None
     tensor = data_of(value)
-    return type(value), tensor.dtype, tensor.shape, tensor.stride()
+    return isinstance(value, Weight), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _attempt(call: Call, values: dict[str, Any]) -> Any:

@@ -1,0 +1,134 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.pipelines import MLP, edited, randn
+
+import graphpdl as gp
+from graphpdl.cli import common, main
+from graphpdl.errors import ArgumentError
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command line beside mlp.yaml, for its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mlp.yaml").write_text(MLP)
+
+    def run(line):
+        with pytest.raises(SystemExit) as caught:
+            main(line.split())
+        return caught.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_help_does_not_import_torch():
+    arguments = [sys.executable, "-X", "importtime", "-m", "graphpdl", "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "run" in done.stdout
+    assert "torch" not in done.stderr
+
+
+READERS = {
+    "y.npy": lambda path: torch.from_numpy(np.load(path)),
+    "y.npz": lambda path: torch.from_numpy(np.load(path)["x"]),
+    "y.pt": lambda path: torch.load(path)["x"],
+    "y.safetensors": lambda path: load_file(path)["x"],
+}
+
+
+@pytest.mark.parametrize("file", READERS)
+def test_run_saves_what_the_library_gives_and_reads_it_back(command, device, file):
+    x, pipe = randn(4, 128), gp.load("mlp.yaml", device=device, seed=3)
+    np.save("x.npy", x.float().numpy())
+    for source in ("x.npy", file):
+        line = f"run mlp.yaml --input x={source} --output {file} --seed 3 --device {device} --json"
+        status, out, err = command(line)
+        assert status == 0, err
+        x = pipe(x=x.to(device))["x"].cpu()
+        assert torch.equal(READERS[file](file).bfloat16(), x)
+    document = json.loads(out)
+    assert document["replayed"] == (device.type == "cuda")
+    assert document["outputs"]["x"]["max"] == x.max().item()
+    assert [(group["kind"], group["count"]) for group in document["edges"]] == [("programmatic", 3)]
+
+
+def test_run_on_a_cpu_shows_the_planned_edges_and_claims_no_replay(command):
+    status, out, _ = command("run gemm_chain --dim layers=1 --dim tokens=2 --device cpu")
+    assert status == 0
+    for phrase in ("[2, 2048]", "Planned for Hopper", "3 programmatic", "nothing was replayed"):
+        assert phrase in out
+
+
+def test_run_past_the_largest_bucket_says_that_nothing_was_replayed(command):
+    np.save("x.npy", np.ones((5, 128)))
+    status, out, _ = command("run mlp.yaml --input x=x.npy --device cpu")
+    assert status == 0
+    assert "past the largest bucket" in out
+
+
+def test_graph_gives_each_edge_a_kind_and_a_reason(command, device):
+    for flag, kind in [("", "programmatic"), ("--no-pdl", "plain")]:
+        line = f"graph mlp.yaml --device {device} {flag}"
+        document = json.loads(command(f"{line} --json")[1])
+        assert [edge["kind"] for edge in document["edges"]] == [kind] * 3
+        assert document["edges"][0]["reason"] in command(line)[1]
+    assert command("graph mlp.yaml --dot")[1].startswith("digraph")
+
+
+def test_names_are_printed_as_they_were_written(command, tmp_path):
+    (tmp_path / "odd.yaml").write_text(edited("name: mlp", "name: '[/red] :smile: {0}'"))
+    for name in ("run", "graph"):
+        assert "[/red] :smile: {0}" in command(f"{name} odd.yaml --device cpu")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (
+            "run wrong.yaml",
+            "wrong.yaml:14: linear: x has 128 columns but weight 'down' expects 256",
+        ),
+        ("graph nothing.yaml", "nothing.yaml: no such file"),
+        ("run .", "Is a directory"),
+        ("run mlp.yaml --dim tokens", "expected the form --dim tokens=4"),
+        ("run mlp.yaml --dim tokens=four", "expected a whole number"),
+        ("run mlp.yaml --dim token=4", "did you mean 'tokens'"),
+        ("run mlp.yaml --dim tokens=0", "expected sizes from 1 up"),
+        ("run mlp.yaml --weights mlp.yaml", "cannot be read as safetensors"),
+        ("run mlp.yaml --input x=none.npy", "No such file"),
+        ("run mlp.yaml --input x=text.pt", "text.pt: cannot be read"),
+        ("run mlp.yaml --input x=narrow.npy", "input 'x' has shape [1, 3]"),
+        ("run mlp.yaml --input y=narrow.npy", "no input 'y'"),
+        ("run mlp.yaml --output y.txt", ".safetensors"),
+        ("run mlp.yaml --output none/y.npy", "a folder that exists"),
+        ("graph mlp.yaml --dot", "choose one"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_message(command, tmp_path, line, message):
+    (tmp_path / "wrong.yaml").write_text(edited("x: h,", "x: x,"))
+    (tmp_path / "text.pt").write_text("hello")
+    np.save("narrow.npy", np.ones((1, 3)))
+    status, out, err = command(f"{line} --json")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_module_colon_function_gives_a_step_and_its_arguments(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my_steps.py").write_text(
+        "import torch, graphpdl as gp\n"
+        "def make(): return gp.wrap(lambda x, y: x + y), (torch.ones(1), torch.ones(1))\n"
+        "def bare(): return print, ()\n"
+    )
+    subject = common.open_step("my_steps:make")
+    assert subject.step(*subject.args, **subject.kwargs) == 2
+    for target, message in [("my_steps:bare", "gp.wrap"), ("my_steps:none", "no function 'none'")]:
+        with pytest.raises(ArgumentError, match=message):
+            common.open_step(target)

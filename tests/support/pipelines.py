@@ -1,0 +1,40 @@
+"""Small pipelines for tests."""
+
+import textwrap
+
+import torch
+
+import graphpdl as gp
+
+MLP = """\
+version: 1
+name: mlp
+dims: {tokens: [1, 4], hidden: 128, width: 256, layers: 2}
+inputs:
+  x: {shape: [tokens, hidden], dtype: bf16}
+steps:
+  - repeat: layers
+    weights:
+      gain: {shape: [hidden], dtype: bf16, from: layers.$i.norm}
+      gate_up: {shape: [2 * width, hidden], dtype: fp8, from: [layers.$i.gate, layers.$i.up]}
+      down: {shape: [hidden, width], dtype: fp8, from: layers.$i.down}
+    steps:
+      - {op: linear, x: x, norm: gain, eps: 1e-5, weight: gate_up, activation: swiglu, out: h}
+      - {op: linear, x: h, weight: down, residual: x, out: x}
+outputs: [x]
+"""
+
+
+def load_text(folder, text, device="cpu", **options):
+    path = folder / "mlp.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
+    return gp.load(path, device=device, **options)
+
+
+def edited(old, new, text=MLP):
+    assert old in text
+    return text.replace(old, new, 1)
+
+
+def randn(*shape, device="cpu"):
+    return torch.randn(*shape).bfloat16().to(device)
