@@ -152,13 +152,16 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> Pipeline
     lines = text.split("\n")
     line = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
     if "nesting depth" in str(error.problem):  # The parser looks ahead, and has its own limit.
-        return Place(file, line + 1).error(_TOO_DEEP)
-    if re.match(r"[ -]*\t", lines[line]):
-        return Place(file, line + 1).error("a tab indents this line; YAML needs spaces")
-    within = (
-        f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
-    )
-    return Place(file, line + 1).error(f"not valid YAML: {error.problem}{within}")
+        problem = _TOO_DEEP
+    elif re.match(r"[ -]*\t", lines[line]):
+        problem = "a tab indents this line; YAML needs spaces"
+    elif lines[line].lstrip().startswith("```"):
+        problem = "``` is a Markdown fence, not YAML; remove both fence lines"
+    else:
+        problem = f"not valid YAML: {error.problem}"
+        if error.context_mark:
+            problem += f" ({error.context} on line {error.context_mark.line + 1})"
+    return Place(file, line + 1).error(problem)
 
 
 class _Builder:

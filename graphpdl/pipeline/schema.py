@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import re
 from dataclasses import dataclass, replace
@@ -96,7 +97,8 @@ def read_spec(root: Node, overrides: Overrides | None) -> Spec:
     reader = _Reader(dims, _params(_section(fields, "params"), dims))
     inputs = {one.name: one for one in reader.declare(_section(fields, "inputs"), "input", 0)}
     body = reader.block(root.place, fields, rounds=1, depth=0)
-    name = fields["name"].text("name") if "name" in fields else Path(root.place.file).stem
+    named = fields.get("name", _NOTHING)
+    name = named.text("name") if named.value else Path(root.place.file).stem
     return Spec(name, dims, inputs, body, reader.outputs(fields["outputs"]))
 
 
@@ -189,9 +191,9 @@ class _Reader:
         if "op" in entries:
             return self._step(node, entries["op"])
         if "repeat" not in entries and "steps" not in entries:
-            raise node.place.error(
-                f"a step needs the key 'op' or 'repeat', but has only {list(entries)[:12]}"
-            )
+            near = difflib.get_close_matches("op", map(str.lower, entries), n=1)
+            cure = f"did you mean 'op' where it says {near[0]!r}?" if near else "add one"
+            raise node.place.error(f"a step needs the key 'op' or 'repeat'; {cure}")
         fields = node.fields("a repeat", ["repeat", "steps"], ["weights", "state"])
         rounds = self._dims.size(fields["repeat"], "repeat", least=0)
         return self.block(fields["repeat"].place, fields, rounds, depth + 1)

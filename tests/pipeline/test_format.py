@@ -21,6 +21,7 @@ SPELLINGS = {
     "markers": f"---\n{MLP}...\n",
     "blank line with a tab": edited("inputs:", "\t\ninputs:"),
     "no-break space": edited("name: mlp", "name:\xa0mlp"),
+    "empty name": edited("name: mlp", "name:"),
     "anchor and merge key": MERGED,
     "BF16": MLP.replace("bf16", "BF16"),
     "bfloat16": MLP.replace("bf16", "torch.bfloat16").replace("fp8", "float8_e4m3fn"),
@@ -47,6 +48,8 @@ def test_yaml_as_people_type_it_gives_the_clean_result(tmp_path, spelling):
     [
         ("x: h,", "x: x,", 14, "linear: x has 128 columns but weight 'down' expects 256"),
         ("op: linear, x: h", "op: liner, x: h", 14, "no op 'liner'; did you mean 'linear'?"),
+        ("op: linear, x: h", "opp: linear, x: h", 14, "did you mean 'op' where it says 'opp'?"),
+        ("version: 1", "```yaml\nversion: 1", 1, "Markdown fence"),
         ("residual:", "residul:", 14, "linear has no key 'residul'; did you mean 'residual'?"),
         ("residual: x", "residual:x", 14, "put a space after the colon"),
         ("outputs:", "output:", 15, "did you mean 'outputs'?"),
