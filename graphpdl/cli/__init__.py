@@ -8,7 +8,9 @@ import typer
 
 from graphpdl import __version__
 from graphpdl.cli.bench import bench
+from graphpdl.cli.check import check
 from graphpdl.cli.common import stderr, stdout
+from graphpdl.cli.doctor import doctor
 from graphpdl.cli.graph import graph
 from graphpdl.cli.run import run
 from graphpdl.errors import GraphPDLError
@@ -19,6 +21,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(run)
 app.command()(bench)
 app.command()(graph)
+app.command()(check)
+app.command()(doctor)
 
 
 def _show_version(asked: bool) -> None:

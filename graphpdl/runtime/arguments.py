@@ -5,6 +5,7 @@ import math
 import numbers
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -57,8 +58,7 @@ def _convert(subject: str, parameter: Parameter, value: object) -> Argument:
         return _as_pointer(subject, _ELEMENTS.get(pointer[1]), value)
     if parameter.type in _FLOATS:
         return _as_float(subject, _FLOATS[parameter.type], value)
-    may_be_enum = isinstance(value, numbers.Integral) and parameter.size <= 8
-    if _INTEGER.fullmatch(parameter.type) or may_be_enum:
+    if _INTEGER.fullmatch(parameter.type):
         return _as_integer(subject, parameter, value)
     if isinstance(value, bytes | bytearray | ctypes.Structure | ctypes.Array):
         if len(packed := bytes(value)) == parameter.size:
@@ -130,7 +130,7 @@ def geometry_of(
 
 
 def _extent(kernel: str, name: str, value: object, least: int) -> Extent:
-    sizes = list(value) if isinstance(value, tuple | list) else [value]
+    sizes: list[Any] = list(value) if isinstance(value, tuple | list) else [value]
     if not 1 <= len(sizes) <= 3 or not all(
         isinstance(size, numbers.Integral) and least <= int(size) <= most
         for size, most in zip(sizes, _LARGEST[name], strict=False)

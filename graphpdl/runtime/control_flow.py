@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from graphpdl.runtime.disassembly import Instruction, Listing
 
-WAIT = "ACQBULK"
+_WAIT = "ACQBULK"
 """What `griddepcontrol.wait` compiles to."""
 
 _JUMPS = {"BRA", "JMP", "BRX", "BRXU", "JMX", "JMXU"}
@@ -21,10 +21,15 @@ _Facts = frozenset[str]
 """Guards that are known to hold, such as `P0` and `!UP1`."""
 
 
-def before_wait(listing: Listing) -> list[Instruction]:
+def before_wait(listing: Listing) -> list[int]:
     """The instructions that may run in a thread that has not waited, in the order of the code."""
-    reached, _ = _Walker(listing).walk(0)
-    return [listing.instructions[index] for index in sorted(reached)]
+    return sorted(_Walker(listing).walk(0)[0])
+
+
+def may_wait_after(listing: Listing, start: int) -> bool:
+    """Whether a thread at this instruction may yet wait, perhaps after returning to a caller."""
+    reached, returns = _Walker(listing).walk(start)
+    return returns or any(listing.instructions[index].mnemonic == _WAIT for index in reached)
 
 
 def callees(listing: Listing, call: Instruction) -> tuple[int, ...]:
@@ -85,7 +90,7 @@ class _Walker:
         elif mnemonic in ("EXIT", "RET"):
             if _PREDICATE.search(instruction.operands):
                 yield index + 1, facts
-        elif mnemonic != WAIT and instruction.opcode != "BPT.TRAP":
+        elif mnemonic != _WAIT and instruction.opcode != "BPT.TRAP":
             yield index + 1, _forgetting(facts, instruction.operands)
 
     def _jump_targets(self, jump: Instruction) -> list[int]:

@@ -88,7 +88,6 @@ def parse(text: str, symbol: str) -> Listing:
             labels[label[1]] = len(instructions)
         elif (function := _FUNCTION.match(line)) and function[1] != symbol:
             functions.append(len(instructions))
-            places = ()
     return Listing(
         tuple(instructions), labels, tuple(i for i in functions if i < len(instructions))
     )

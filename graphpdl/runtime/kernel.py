@@ -10,7 +10,7 @@ from graphpdl.runtime import sass
 from graphpdl.runtime.arguments import bind, geometry_of
 from graphpdl.runtime.compiler import Binary
 from graphpdl.runtime.device import gpu_of, is_capturing, resolve
-from graphpdl.runtime.program import Argument, Geometry, Program, memory_of
+from graphpdl.runtime.program import Argument, Geometry, Program, memory_of, most_shared_bytes
 
 _HOPPER_SHARED_BYTES = 227 << 10
 
@@ -111,7 +111,7 @@ class Kernel:
     def _require_fit(self, geometry: Geometry, device: torch.device) -> None:
         most = _HOPPER_SHARED_BYTES
         if device.type == "cuda":
-            most = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+            most = most_shared_bytes(device.index)
             if geometry.cluster and gpu_of(device).capability < (9, 0):
                 raise DeviceError(
                     f"{self.name}: {gpu_of(device).name} has no clusters; leave cluster out"

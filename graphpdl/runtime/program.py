@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from cuda.bindings import driver
@@ -171,15 +173,24 @@ def memory_of(arguments: Sequence[Argument]) -> list[torch.Tensor | Weight]:
     return [source for source in sources if isinstance(source, torch.Tensor | Weight)]
 
 
+@functools.cache
+def most_shared_bytes(gpu: int) -> int:
+    """The shared memory that one block can have."""
+    properties: Any = torch.cuda.get_device_properties(gpu)  # torch's stub lacks this field.
+    return properties.shared_memory_per_block_optin
+
+
 def _allow_all_shared_memory(function: driver.CUfunction, gpu: int) -> None:
     """Kernels can share an SM only if they agree on its split between L1 and shared memory."""
     attribute = driver.CUfunction_attribute
     static = call(
         driver.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
     )
-    most = torch.cuda.get_device_properties(gpu).shared_memory_per_block_optin
     for name, value in [
-        (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most - static),
+        (
+            attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            most_shared_bytes(gpu) - static,
+        ),
         (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
     ]:
         call(driver.cuFuncSetAttribute, function, name, value)

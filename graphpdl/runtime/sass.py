@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from graphpdl.runtime.compiler import SOURCE_FILE, Binary, headers
-from graphpdl.runtime.control_flow import WAIT, before_wait, callees
+from graphpdl.runtime.control_flow import before_wait, callees, may_wait_after
 from graphpdl.runtime.disassembly import Instruction, Listing, Place, disassemble
 
 Kind = Literal["read", "write", "unknown"]
@@ -43,6 +43,8 @@ class Access:
     """Atomics are writes. A call that leaves the kernel's code, such as `printf`, is unknown."""
     file: str
     line: int
+    never_waits: bool
+    """The thread that makes it does not wait afterwards either."""
 
     @property
     def is_read_only_load(self) -> bool:
@@ -73,16 +75,17 @@ def inspect(binary: Binary) -> Report:
 
 
 def analyse(listing: Listing) -> Report:
-    unwaited = before_wait(listing)
-    accesses = []
-    for instruction in unwaited:
+    accesses: dict[tuple[str, Place], Access] = {}
+    for index in before_wait(listing):
+        instruction = listing.instructions[index]
         kind = _kind_of(instruction, listing)
         if kind is None or (kind == "read" and any(map(_is_in_helper, instruction.places))):
             continue
         place = _place_to_blame(instruction.places)
-        accesses.append(Access(instruction.opcode, kind, place.file, place.line))
-    waits = any(instruction.mnemonic == WAIT for instruction in unwaited)
-    return Report(waits, tuple(dict.fromkeys(accesses)))
+        if (key := (instruction.opcode, place)) not in accesses:
+            never_waits = not may_wait_after(listing, index)
+            accesses[key] = Access(instruction.opcode, kind, place.file, place.line, never_waits)
+    return Report(may_wait_after(listing, 0), tuple(accesses.values()))
 
 
 def _kind_of(instruction: Instruction, listing: Listing) -> Kind | None:

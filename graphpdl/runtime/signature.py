@@ -12,9 +12,11 @@ import torch
 PROBE_FILE = "graphpdl_signature.h"
 PROBE = """
 template <int size, class Type> struct graphpdl_parameter {};
+template <class Type, bool = __is_enum(Type)> struct graphpdl_plain { using Is = Type; };
+template <class Type> struct graphpdl_plain<Type, true> { using Is = __underlying_type(Type); };
 template <class Function> struct graphpdl_parameters;
 template <class... Types> struct graphpdl_parameters<void(Types...)> {
-  using List = void(graphpdl_parameter<sizeof(Types), Types>...);
+  using List = void(graphpdl_parameter<sizeof(Types), typename graphpdl_plain<Types>::Is>...);
 };
 template <class List> __device__ char graphpdl_signature;
 """
@@ -25,7 +27,7 @@ _PARAMETER = re.compile(r"graphpdl_parameter<(\d+), (.*?) ?>(?=, graphpdl_parame
 @dataclass(frozen=True)
 class Parameter:
     type: str
-    """In the demangler's spelling, such as `float const*`."""
+    """In the demangler's spelling, such as `float const*`. An enum is its integer type."""
     size: int
 
 

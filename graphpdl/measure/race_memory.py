@@ -1,0 +1,74 @@
+"""The memory that a launch can reach, as raw bytes that can be saved, poisoned and compared."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from graphpdl.runtime.program import Argument, memory_of
+from graphpdl.runtime.weight import Weight
+
+
+def exposed(arguments: Sequence[Argument]) -> dict[int, torch.Tensor]:
+    """The tensors that a kernel may not touch before its wait, by their argument's number from 1.
+
+    A tensor that is part of a `Weight` among the arguments, such as its scales, is not one.
+    """
+    weights = [memory for memory in memory_of(arguments) if isinstance(memory, Weight)]
+    settled = [part for w in weights for part in (w.data, w.scales) if part is not None]
+    return {
+        number: memory
+        for number, argument in enumerate(arguments, 1)
+        for memory in memory_of([argument])
+        if isinstance(memory, torch.Tensor)
+        and memory.numel()
+        and not any(_overlap(memory, part) for part in settled)
+    }
+
+
+def span_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of every byte from its first element to its last, with any gaps between them."""
+    return _bytes_of(tensor, [_span_bytes(tensor)], [1])
+
+
+def poison(tensors: Sequence[torch.Tensor]) -> None:
+    """Fill the elements, and no gap between them, with NaN; or zero, which is a safe index."""
+    for tensor in sorted(tensors, key=_holds_integers):  # Where two overlap, the zeros win.
+        strides = [stride * tensor.itemsize for stride in tensor.stride()]
+        elements = _bytes_of(tensor, [*tensor.shape, tensor.itemsize], [*strides, 1])
+        elements.fill_(0 if _holds_integers(tensor) else 0xFF)
+
+
+class Snapshot:
+    """What some tensors hold now. It is kept beside them, or on `device`."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor], device: str | None = None) -> None:
+        self.spans = [span_of(tensor) for tensor in tensors]
+        self.copies = [span.to(device or span.device, copy=True) for span in self.spans]
+
+    def restore(self) -> None:
+        for span, copy in zip(self.spans, self.copies, strict=True):
+            span.copy_(copy)
+
+    def still_holds(self) -> bool:
+        pairs = zip(self.spans, self.copies, strict=True)
+        return all(torch.equal(span.to(copy.device), copy) for span, copy in pairs)
+
+
+def _bytes_of(tensor: torch.Tensor, shape: list[int], strides: list[int]) -> torch.Tensor:
+    """Built on the storage, so that it works for any dtype and autograd sees no write."""
+    view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    offset = int(tensor.storage_offset()) * tensor.itemsize
+    return view.set_(tensor.untyped_storage(), offset, shape, strides)
+
+
+def _span_bytes(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return -_span_bytes(a) < a.data_ptr() - b.data_ptr() < _span_bytes(b)
+
+
+def _holds_integers(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+import graphpdl as gp
+from graphpdl.measure.race_memory import Snapshot, exposed, poison
+from graphpdl.runtime.program import ScalesOf
+from graphpdl.runtime.tensor_map import TensorMap
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+def test_poison_covers_a_strided_view_and_nothing_else(device, dtype):
+    whole = torch.ones(6, 8, device=device).to(dtype)
+    expected = torch.zeros(6, 8, dtype=torch.bool, device=device)
+    expected[1::2, 3:6] = True
+    poison([whole[1::2, 3:6].T])
+    assert torch.equal(whole.float().isnan(), expected)
+
+
+def test_integers_get_zeros_even_under_a_float_view(device):
+    ids = torch.arange(1, 5, dtype=torch.int32, device=device)
+    poison([ids[0].expand(3), ids[:2].view(torch.float32)])
+    assert ids.tolist() == [0, -1, 3, 4]
+
+
+def test_a_snapshot_restores_bits_in_any_tensor(device):
+    with torch.inference_mode():
+        cache = torch.tensor([[1.0, float("nan")], [-0.0, 4.0]], device=device)
+    before = cache.view(torch.int32).tolist()
+    snapshot = Snapshot([cache.T, cache[0, 0], cache[:0]], "cpu")
+    assert snapshot.still_holds()
+    poison([cache])
+    assert not snapshot.still_holds()
+    snapshot.restore()
+    assert cache.view(torch.int32).tolist() == before
+
+
+def test_only_tensors_that_are_no_part_of_a_weight_are_exposed():
+    weight, x = gp.Weight.quantize(torch.randn(128, 128)), torch.randn(4, 16)
+    arguments = [x, weight, weight.scales, ScalesOf(weight), 3, None, TensorMap(x, 4), x[:0]]
+    assert list(exposed(arguments)) == [1, 7]

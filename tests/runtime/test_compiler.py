@@ -1,0 +1,165 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from graphpdl.errors import CompileError
+from graphpdl.runtime import cache, compiler, toolchain
+from graphpdl.runtime.compiler import compile_kernel, statistics
+from graphpdl.runtime.signature import Parameter
+
+SOURCE = "__global__ void fill(int* y) { *y = 7; }"
+
+IN_A_NEW_PROCESS = f"""
+from graphpdl.runtime.compiler import compile_kernel, statistics
+assert compile_kernel({SOURCE!r}, "fill").cubin.startswith(b"\\x7fELF")
+print(statistics().compiled)
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHPDL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def compiles(*arguments):
+    before = statistics().compiled
+    compile_kernel(*arguments)
+    return statistics().compiled > before
+
+
+def start(script):
+    return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
+
+
+def test_the_cache_returns_what_was_compiled():
+    before = statistics()
+    assert compile_kernel(SOURCE, "fill") == compile_kernel(SOURCE, "fill")
+    after = statistics()
+    assert (after.compiled - before.compiled, after.cache_hits - before.cache_hits) == (1, 1)
+    assert after.seconds > before.seconds
+
+
+def test_processes_share_the_cache_and_a_warm_start_compiles_nothing(folder):
+    together = [start(IN_A_NEW_PROCESS) for _ in range(2)]
+    counts = [process.communicate()[0].strip() for process in together]
+    assert [process.returncode for process in together] == [0, 0]
+    assert "1" in counts
+    assert len(os.listdir(folder)) == 1
+    assert not compiles(SOURCE, "fill")
+
+
+def test_readers_never_see_half_an_entry():
+    payloads = [bytes([value]) * 200_000 for value in range(4)]
+    cache.write("key", payloads[0])
+
+    def churn(payload):
+        seen = []
+        for _ in range(20):
+            cache.write("key", payload)
+            seen.append(cache.read("key") in payloads)
+        return all(seen)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(churn, payloads))
+
+
+def test_a_kill_in_mid_write_leaves_a_working_cache():
+    die_half_way = """
+import os, pathlib, signal
+def write_half(path, data):
+    with open(path, "wb") as file:
+        file.write(data[: len(data) // 2])
+    os.kill(os.getpid(), signal.SIGKILL)
+pathlib.Path.write_bytes = write_half
+"""
+    process = start(die_half_way + IN_A_NEW_PROCESS)
+    process.communicate()
+    assert process.returncode == -9
+    assert cache.entries() == []
+    assert compiles(SOURCE, "fill")
+    assert not compiles(SOURCE, "fill")
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda e: b"", lambda e: e[:-9], lambda e: e[:-1] + bytes([e[-1] ^ 1])]
+)
+def test_a_corrupt_entry_is_replaced(damage):
+    good = compile_kernel(SOURCE, "fill")
+    (entry,) = cache.entries()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert compiles(SOURCE, "fill")
+    assert compile_kernel(SOURCE, "fill") == good
+
+
+def test_an_unwritable_cache_costs_one_warning(folder, caplog):
+    folder.write_text("a file in the way stops root too")
+    assert not cache.is_writable()
+    assert compiles(SOURCE, "fill")
+    assert compiles(SOURCE, "fill")
+    assert caplog.text.count("GRAPHPDL_CACHE_DIR") == 1
+
+
+def test_the_directory_follows_xdg(monkeypatch, tmp_path):
+    monkeypatch.delenv("GRAPHPDL_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", "")
+    assert cache.directory() == tmp_path / ".cache" / "graphpdl"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert cache.directory() == tmp_path / "xdg" / "graphpdl"
+
+
+def test_the_key_follows_everything_that_shapes_the_code(monkeypatch):
+    compile_kernel(SOURCE, "fill")
+    assert compiles(SOURCE.replace("7", "8"), "fill")
+    assert compiles(SOURCE, "fill", "sm_80")
+    monkeypatch.setitem(compiler.headers(), "graphpdl/pdl.cuh", "// edited")
+    assert compiles(SOURCE, "fill")
+    monkeypatch.setattr(compiler, "_OPTIONS", (*compiler._OPTIONS, "-DEDITED"))
+    assert compiles(SOURCE, "fill")
+    monkeypatch.setattr(compiler, "_toolchain_identity", lambda: ["13.9"])
+    assert compiles(SOURCE, "fill")
+
+
+def test_an_edit_to_a_users_own_header_is_seen(tmp_path):
+    header = tmp_path / "mine.h"
+    source = f'#include "{header}"\n__global__ void fill(Value* y) {{}}'
+    for name in ("int", "float"):
+        header.write_text(f"using Value = {name};")
+        assert compile_kernel(source, "fill").parameters == (Parameter(f"{name}*", 8),)
+
+
+def test_cudas_device_headers_can_be_included():
+    source = """
+    #include <cooperative_groups.h>
+    #include <cuda/std/cstdint>
+    #include <cuda_bf16.h>
+    #include <cuda_fp8.h>
+    extern "C" __global__ void widen(const __nv_fp8_e4m3* x, __nv_bfloat16* y, cuda::std::int16_t i) {
+      cooperative_groups::this_grid().sync();
+      y[i] = float(x[i]);
+    }"""  # noqa: E501
+    assert compile_kernel(source, "widen").parameters == (
+        Parameter("__nv_fp8_e4m3 const*", 8),
+        Parameter("__nv_bfloat16*", 8),
+        Parameter("short", 2),
+    )
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)])
+def test_a_waiting_kernel_compiles_for_other_cards(capability):
+    source = "#include <graphpdl/pdl.cuh>\n__global__ void idle() { graphpdl::wait(); }"
+    other = compile_kernel(source, "idle", compiler.architecture_of(capability))
+    assert other.cubin != compile_kernel(source, "idle").cubin
+
+
+def test_a_missing_nvrtc_names_the_wheel(monkeypatch):
+    def not_found(name):
+        raise toolchain.pathfinder.DynamicLibNotFoundError(name)
+
+    monkeypatch.setattr(toolchain.pathfinder, "load_nvidia_dynamic_lib", not_found)
+    with pytest.raises(CompileError, match="pip install 'nvidia-cuda-nvrtc"):
+        toolchain.find_nvrtc.__wrapped__()
