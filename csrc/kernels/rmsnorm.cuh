@@ -4,30 +4,10 @@
 // read, so y may be x.
 #pragma once
 
-#include <graphpdl/copy.cuh>
 #include <graphpdl/pdl.cuh>
+#include <graphpdl/span.cuh>
 
 namespace graphpdl {
-
-// kVector adjacent values of a row: eight where the rows' alignment allows, and else one.
-template <int kVector>
-struct Span {
-  float values[kVector] = {};
-
-  __device__ __forceinline__ void load(const bf16* source) {
-    if constexpr (kVector == 8)
-      widen(load_vector(source), values);
-    else
-      values[0] = widen(*source);
-  }
-
-  __device__ __forceinline__ void store(bf16* target) const {
-    if constexpr (kVector == 8)
-      *reinterpret_cast<uint4*>(target) = to_bf16(values);
-    else
-      *target = to_bf16(values[0]);
-  }
-};
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads)
@@ -68,7 +48,8 @@ __global__ void __launch_bounds__(C::kThreads)
 
   for (int column = first; column < C::kColumns; column += kStride) {
     if (column > first) span.load(x + column), gains.load(gain + column);
-    for (int i = 0; i < C::kVector; ++i) span.values[i] = span.values[i] * inverse_rms * gains.values[i];
+    for (int i = 0; i < C::kVector; ++i)
+      span.values[i] = span.values[i] * inverse_rms * gains.values[i];
     span.store(y + column);
   }
   if (trigger_phase == 3) trigger();

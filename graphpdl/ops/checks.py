@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
+from typing import TypeGuard
 
 import torch
 
@@ -10,8 +11,11 @@ from graphpdl.errors import ArgumentError
 from graphpdl.runtime.weight import Weight, data_of
 
 BF16 = (torch.bfloat16,)
+INDICES = (torch.int32, torch.int64)
 NEVER = -1
 """The value of a ratio that turns its overlap or prefetch off."""
+
+_LARGEST = torch.finfo(torch.float32).max  # Kernels take their numbers as float32.
 
 
 class Checks:
@@ -81,20 +85,33 @@ class Checks:
             raise self.error("out is an expanded view whose elements share memory; pass a real one")
 
     def number(self, name: str, value: object, least: float = 0, most: float = math.inf) -> float:
-        if not _is_number(value) or not least <= value <= most:  # type: ignore[operator]
-            bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-            raise self.error(f"{name} is {value!r}; expected a number {bounds}")
-        return float(value)  # type: ignore[arg-type]
+        if not _is_number(value) or not least <= value <= most:
+            raise self.error(f"{name} is {value!r}; expected a number {_bounds(least, most)}")
+        return float(value)
+
+    def integer(self, name: str, value: object, least: int = 0, most: float = math.inf) -> int:
+        if not _is_whole(value) or not least <= value <= most:
+            raise self.error(f"{name} is {value!r}; expected a whole number {_bounds(least, most)}")
+        return int(value)
 
     def scheduling(self, pdl: object, **ratios: object) -> None:
         """`pdl`, and any of `overlap_ratio` and `prefetch_ratio`."""
         if not isinstance(pdl, bool):
             raise self.error(f"pdl is {pdl!r}; expected True or False")
         for name, value in ratios.items():
-            if value is None or (_is_number(value) and (value == NEVER or 0 <= value <= 1)):  # type: ignore[operator]
+            if value is None or (_is_number(value) and (value == NEVER or 0 <= value <= 1)):
                 continue
             raise self.error(f"{name} is {value!r}; expected 0 to 1, or -1 for never")
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+def _is_number(value: object) -> TypeGuard[float]:
+    # Unlike math.isfinite, a comparison cannot overflow on a huge integer.
+    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= _LARGEST
+
+
+def _is_whole(value: object) -> TypeGuard[int]:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _bounds(least: float, most: float) -> str:
+    return f"of {least} or more" if most == math.inf else f"from {least} to {most}"

@@ -141,3 +141,22 @@ _register(
     {"x": "Tensor", "weight": _WEIGHT, "eps": "float", "pdl": "bool", "overlap_ratio": "float?"},
     lambda x, **_: x.new_empty(x.shape),
 )
+_register(
+    "embedding",
+    {"ids": "Tensor", "table": _WEIGHT, "pdl": "bool", "overlap_ratio": "float?"},
+    lambda ids, table, **_: table.new_empty(*ids.shape, table.shape[-1]),
+)
+_register(
+    "sample",
+    {
+        "logits": "Tensor",
+        "temperature": "float",
+        "top_k": "SymInt",
+        "top_p": "float",
+        "seed": "Tensor?",
+        "positions": "Tensor?",
+        "pdl": "bool",
+        "overlap_ratio": "float?",
+    },
+    lambda logits, **_: logits.new_empty(logits.shape[:-1], dtype=torch.int64),
+)

@@ -53,7 +53,7 @@ def rmsnorm(
         specialised("rmsnorm", config).launch(
             x.device,
             Geometry((len(rows), 1, 1), (config.threads, 1, 1)),
-            [rows, rows.stride(0), gain, y, y.stride(0), eps, _trigger_phase(overlap_ratio)],
+            [rows, rows.stride(0), gain, y, y.stride(0), eps, trigger_phase(overlap_ratio)],
             pdl,
         )
     return result
@@ -72,8 +72,8 @@ def configure(columns: int) -> Config:
     return Config(columns, vector, threads=min(_MOST_THREADS, 32 * blocks(columns // vector, 32)))
 
 
-def _trigger_phase(overlap_ratio: float | None) -> int:
-    """The kernel can trigger at entry (0), after its wait (1), after its sum (2) or last (3)."""
+def trigger_phase(overlap_ratio: float | None) -> int:
+    """A row kernel can trigger at entry (0), after its wait (1), halfway (2) or last (3)."""
     if overlap_ratio == NEVER:
         return NEVER
     return 1 + int(2 * overlap_ratio) if overlap_ratio else 0

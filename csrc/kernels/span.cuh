@@ -1,0 +1,37 @@
+// Reads and writes for the kernels that work a row at a time. All belong after the wait.
+#pragma once
+
+#include <graphpdl/copy.cuh>
+
+namespace graphpdl {
+
+// kVector adjacent values of a row: eight where the rows' alignment allows, and else one.
+template <int kVector>
+struct Span {
+  float values[kVector] = {};
+
+  __device__ __forceinline__ void load(const bf16* source) {
+    if constexpr (kVector == 8)
+      widen(load_vector(source), values);
+    else
+      values[0] = widen(*source);
+  }
+
+  __device__ __forceinline__ void store(bf16* target) const {
+    if constexpr (kVector == 8)
+      *reinterpret_cast<uint4*>(target) = to_bf16(values);
+    else
+      *target = to_bf16(values[0]);
+  }
+};
+
+// One element of an int64 tensor if kWide, and else of an int32 one.
+template <bool kWide>
+__device__ __forceinline__ i64 load_index(const void* indices, i64 offset) {
+  if constexpr (kWide)
+    return __ldcg(static_cast<const i64*>(indices) + offset);
+  else
+    return __ldcg(static_cast<const int*>(indices) + offset);
+}
+
+}  // namespace graphpdl

@@ -1,0 +1,175 @@
+"""The choice of the next token."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from graphpdl.ops import library
+from graphpdl.ops.checks import INDICES, Checks
+from graphpdl.ops.dispatch import deliver, specialised, target_of
+from graphpdl.ops.layout import as_rows, rows_to_write
+from graphpdl.ops.rmsnorm import trigger_phase
+from graphpdl.runtime.fp8 import blocks
+from graphpdl.runtime.program import Geometry
+
+_GROUP = 8  # Logits in one 16-byte load.
+_MOST_THREADS = 512
+_CLUSTER = 8  # Blocks to a row: the most that every card takes.
+_COLDEST = 1e-30  # Keeps 1 / temperature within float32.
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab: int
+    blocks: int
+    threads: int
+    aligned: bool
+    """Whether rows can be read 16 bytes at a time."""
+    random: bool
+    top_k: bool
+    top_p: bool
+    wide_positions: bool
+
+
+def sample(
+    logits: torch.Tensor,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    *,
+    seed: int | torch.Tensor | None = None,
+    positions: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    pdl: bool = True,
+    overlap_ratio: float | None = None,
+) -> torch.Tensor:
+    """An int64 id for each row of bf16 `logits` [..., vocab]. NaN counts as -inf.
+
+    At temperature 0 it is the first of the largest. Otherwise it is drawn from what `top_k`, then
+    `top_p`, leave of softmax(logits / temperature). The draw is a pure function of `seed`, the
+    row's number and its entry in `positions`. Without a seed, torch's generator gives one.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        # Drawn out here, since a compiler takes the op for a pure function.
+        seed = _seed_tensor(seed, logits.device) if temperature else None
+        choice = (temperature, top_k, top_p, seed, positions)
+        return library.traced("sample", out, logits, *choice, pdl, overlap_ratio)
+    check = Checks("sample")
+    *shape, vocab = check.rows("logits", logits).shape
+    if vocab == 0:
+        raise check.error(f"logits has shape {list(logits.shape)}; expected at least one column")
+    temperature = check.number("temperature", temperature)
+    top_k = min(check.integer("top_k", top_k) or vocab, vocab)
+    top_p = check.number("top_p", top_p, most=1)
+    seed = _checked_seed(check, seed)
+    if positions is not None:
+        check.tensor("positions", positions, INDICES, shape)
+    check.output(out, shape, [torch.int64])
+    check.scheduling(pdl, overlap_ratio=overlap_ratio)
+
+    if target_of(logits.device) is None:
+        return deliver(reference(logits, temperature, top_k, top_p, seed, positions), out)
+    result = logits.new_empty(shape, dtype=torch.int64) if out is None else out
+    if result.numel() == 0:
+        return result
+    if temperature == 0:
+        top_k, top_p, seed, positions = vocab, 1.0, 0, None
+    seed = _seed_tensor(None, logits.device) if seed is None else seed
+    seed_tensor, seed_value = (seed, 0) if isinstance(seed, torch.Tensor) else (None, seed)
+    positions = None if positions is None else positions.reshape(-1)
+    wide_positions = positions is not None and positions.dtype == torch.int64
+    config = configure(vocab, temperature > 0, top_k < vocab, top_p < 1, wide_positions)
+    rows = as_rows(logits, config.aligned)
+    geometry = Geometry(
+        (len(rows) * config.blocks, 1, 1), (config.threads, 1, 1), cluster=(config.blocks, 1, 1)
+    )
+    with rows_to_write(result[..., None], False, [rows, seed_tensor, positions]) as ids:
+        arguments = [
+            *(rows, rows.stride(0), _inverse(temperature), top_k, top_p, seed_tensor, seed_value),
+            *(positions, 0 if positions is None else positions.stride(0)),
+            *(ids, ids.stride(0), trigger_phase(overlap_ratio)),
+        ]
+        specialised("sample", config).launch(logits.device, geometry, arguments, pdl)
+    return result
+
+
+def reference(
+    logits: torch.Tensor,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    seed: int | torch.Tensor | None = None,
+    positions: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The largest of logit / temperature + Gumbel noise is a draw from their softmax."""
+    vocab = logits.shape[-1]
+    values = logits.detach().reshape(-1, vocab).float().nan_to_num(-math.inf, math.inf, -math.inf)
+    if temperature == 0:
+        return values.argmax(dim=-1).reshape(logits.shape[:-1])
+    top = values.amax(dim=-1, keepdim=True)
+    scaled = torch.where(values == top, 0, (values - top) * _inverse(temperature))
+    kept = values > -math.inf
+    if 0 < top_k < vocab:
+        kept &= values >= values.topk(top_k).values[:, -1:]
+    if top_p < 1:
+        ranked, order = values.sort(descending=True)
+        mass = (scaled.exp() * kept).gather(-1, order).double().cumsum(dim=-1)
+        kept &= values >= ranked.gather(-1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True))
+    scores = scaled + _gumbel(values.shape, _seed_tensor(seed, logits.device), positions)
+    return scores.masked_fill(~kept, -math.inf).argmax(dim=-1).reshape(logits.shape[:-1])
+
+
+def configure(vocab: int, random: bool, top_k: bool, top_p: bool, wide_positions: bool) -> Config:
+    threads = min(_MOST_THREADS, 32 * blocks(vocab, _GROUP * _CLUSTER * 32))
+    aligned = vocab % _GROUP == 0
+    return Config(vocab, _CLUSTER, threads, aligned, random, top_k, top_p, wide_positions)
+
+
+def _checked_seed(check: Checks, seed: object) -> int | torch.Tensor | None:
+    if seed is None:
+        return None
+    if not isinstance(seed, torch.Tensor):
+        return check.integer("seed", seed, least=-(2**63), most=2**64 - 1)
+    if check.tensor("seed", seed, [torch.int64]).numel() != 1:
+        raise check.error(f"seed has shape {list(seed.shape)}; expected one element")
+    return seed
+
+
+def _seed_tensor(seed: int | torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    if seed is None:
+        return torch.randint(2**63 - 1, (), device=device)
+    if isinstance(seed, torch.Tensor):
+        return seed
+    return torch.full((), _signed(seed), dtype=torch.int64, device=device)
+
+
+def _inverse(temperature: float) -> float:
+    return 1 / max(temperature, _COLDEST)
+
+
+def _gumbel(shape: torch.Size, seed: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
+    """The kernel's noise: a hash of seed, row, position and column."""
+    rows, columns = (torch.arange(size, device=seed.device) for size in shape)
+    streams = _hash(_hash(seed.reshape(1), 0), rows)
+    streams = _hash(streams, 0 if positions is None else positions.reshape(-1).long())
+    bits = _shifted(_hash(streams[:, None], columns), 32)
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp_max(1 - 2.0**-24)
+    return -(-(-uniform).log1p()).log()
+
+
+def _hash(state: torch.Tensor, counter: torch.Tensor | int) -> torch.Tensor:
+    """Output number `counter` of SplitMix64, in int64 arithmetic that wraps around."""
+    word = state + (counter + 1) * _signed(0x9E3779B97F4A7C15)
+    word = (word ^ _shifted(word, 30)) * _signed(0xBF58476D1CE4E5B9)
+    word = (word ^ _shifted(word, 27)) * _signed(0x94D049BB133111EB)
+    return word ^ _shifted(word, 31)
+
+
+def _shifted(word: torch.Tensor, bits: int) -> torch.Tensor:
+    """A shift to the right that brings in zeros."""
+    return (word >> bits) & ((1 << (64 - bits)) - 1)
+
+
+def _signed(word: int) -> int:
+    return word - 2**64 if word >= 2**63 else word
