@@ -1,0 +1,248 @@
+"""Attention over a paged KV cache, with the head norms, RoPE and the cache write fused in."""
+
+import math
+import struct
+from dataclasses import astuple, dataclass, replace
+
+import torch
+
+from graphpdl.ops.checks import INDICES, Checks
+from graphpdl.ops.dispatch import deliver, specialised, target_of
+from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
+from graphpdl.ops.rmsnorm import inverse_rms, trigger_phase
+from graphpdl.ops.rope import Rope
+from graphpdl.runtime.fp8 import blocks
+from graphpdl.runtime.program import Geometry
+from graphpdl.runtime.weight import Weight, data_of
+
+_LARGEST_HEAD = 256
+_CHUNK_KEYS = 16
+_BLOCK_HEADS = 8
+_MOST_SPLITS = 8
+_MOST_FUSED_ROWS = 64
+"""Rows of one sequence redo each other's cache writes; past this a launch of their own is cheaper."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """The kernel's constants; attention.cuh explains them."""
+
+    size: int
+    kv_heads: int
+    group: int
+    page: int
+    q_norm: bool
+    k_norm: bool
+    position_bytes: int
+    table_bytes: int
+    splits: int
+    warps: int
+    shares: bool
+    writes: bool = True
+    attends: bool = True
+
+    @property
+    def block_heads(self) -> int:
+        return min(self.group, _BLOCK_HEADS)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The size of `Shared` in attention_shape.cuh."""
+        rows = self.warps * 2 * _CHUNK_KEYS + self.block_heads + 2
+        inbox = self.splits * self.block_heads * (self.size + 4) * 4
+        return rows * (self.size + 8) * 2 + inbox + 16
+
+
+def attention(
+    qkv: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    positions: torch.Tensor,
+    block_tables: torch.Tensor,
+    *,
+    q_norm: Weight | torch.Tensor | None = None,
+    k_norm: Weight | torch.Tensor | None = None,
+    eps: float = 1e-6,
+    rope_theta: float = 10000.0,
+    rope_factor: float = 1.0,
+    rope_low_freq_factor: float = 1.0,
+    rope_high_freq_factor: float = 4.0,
+    rope_original_context: float = 8192,
+    scale: float | None = None,
+    out: torch.Tensor | None = None,
+    pdl: bool = True,
+    overlap_ratio: float | None = None,
+) -> torch.Tensor:
+    """Each row writes its key and value at its position, and attends up to that position.
+
+    `qkv` is [rows, (heads + 2 × kv heads) × head size] and the result [rows, heads × head size].
+    The caches are [blocks, block size, kv heads, head size], and `block_tables` [rows, blocks of
+    a sequence]. Rows of one sequence see each other causally. A row whose position is -1, or past
+    its table, writes nothing and gives zeros.
+    """
+    check = Checks("attention")
+    heads = _query_heads(check, qkv, k_cache, v_cache)
+    rows, (_, page, kv_heads, size) = len(qkv), k_cache.shape
+    check.tensor("positions", positions, INDICES, shape=[rows])
+    check.tensor("block_tables", block_tables, INDICES)
+    if block_tables.dim() != 2 or len(block_tables) != rows or block_tables.shape[1] == 0:
+        raise check.error(
+            f"block_tables has shape {list(block_tables.shape)}; expected [{rows}, blocks of a "
+            "sequence], with one row for each row of qkv"
+        )
+    for name, gain in (("q_norm", q_norm), ("k_norm", k_norm)):
+        if gain is not None:
+            check.weight(name, gain, shape=[size])
+    eps = check.number("eps", eps)
+    scale = size**-0.5 if scale is None else check.number("scale", scale)
+    rope = Rope(
+        check.number("rope_theta", rope_theta, least=1),
+        check.number("rope_factor", rope_factor, least=1),
+        check.number("rope_low_freq_factor", rope_low_freq_factor),
+        check.number("rope_high_freq_factor", rope_high_freq_factor),
+        check.number("rope_original_context", rope_original_context, least=1),
+    )
+    if rope.high_freq_factor <= rope.low_freq_factor:
+        raise check.error(
+            f"rope_high_freq_factor is {rope_high_freq_factor}; expected more than "
+            f"rope_low_freq_factor, which is {rope_low_freq_factor}"
+        )
+    check.output(out, (rows, heads * size))
+    check.scheduling(pdl, overlap_ratio=overlap_ratio)
+
+    gpu = target_of(qkv.device)
+    if gpu is None:
+        paged = (k_cache, v_cache, positions, block_tables)
+        return deliver(reference(qkv, *paged, q_norm, k_norm, eps, rope, scale), out)
+    result = qkv.new_empty(rows, heads * size) if out is None else out
+    if rows == 0:
+        return result
+
+    qkv, tables = as_rows(qkv, vectors=False), as_rows(block_tables, vectors=False)
+    q_norm, k_norm = (None if gain is None else as_dense(gain) for gain in (q_norm, k_norm))
+    group = heads // kv_heads
+    teams = kv_heads * blocks(group, _BLOCK_HEADS)
+    fused = Config(
+        *(size, kv_heads, group, page, q_norm is not None, k_norm is not None),
+        *(positions.itemsize, tables.itemsize),
+        splits=_splits(rows * teams, tables.shape[1] * page, gpu.sm_count),
+        warps=8 if size <= 128 else 4,
+        shares=1 < rows <= _MOST_FUSED_ROWS,
+    )
+    apart = [replace(fused, attends=False, splits=1), replace(fused, writes=False)]
+    with rows_to_write(result, True, [qkv, k_cache, v_cache, q_norm, k_norm]) as y:
+        arguments = [
+            *(qkv, qkv.stride(0), k_cache, v_cache, len(k_cache), *k_cache.stride()[:2]),
+            *(positions, positions.stride(0), tables, tables.stride(0), tables.shape[1]),
+            *(q_norm, k_norm, y, y.stride(0), rows, eps, scale * math.log2(math.e)),
+            *(struct.pack("5d", *astuple(rope)), trigger_phase(overlap_ratio)),
+        ]
+        for config in [fused] if rows <= _MOST_FUSED_ROWS else apart:
+            geometry = Geometry(
+                (rows * config.splits, teams, 1),
+                (32 * config.warps, 1, 1),
+                config.shared_bytes,
+                (config.splits, 1, 1) if config.splits > 1 else None,
+            )
+            specialised("attention", config).launch(qkv.device, geometry, arguments, pdl)
+    torch.autograd.graph.increment_version([k_cache, v_cache])
+    return result
+
+
+def reference(
+    qkv: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    positions: torch.Tensor,
+    block_tables: torch.Tensor,
+    q_norm: Weight | torch.Tensor | None,
+    k_norm: Weight | torch.Tensor | None,
+    eps: float,
+    rope: Rope,
+    scale: float,
+) -> torch.Tensor:
+    """Queries and keys are rounded to bf16 once, after their norm and rotation.
+
+    It never asks a GPU for a value, so that it can be captured.
+    """
+    (rows, columns), (count, page, kv_heads, size) = qkv.shape, k_cache.shape
+    if rows == 0:
+        return qkv.new_empty(0, columns - 2 * kv_heads * size)
+    tables = block_tables.long()
+    real = (positions >= 0) & (positions < tables.shape[1] * page)
+    positions = positions.long().where(real, 0)
+
+    def prepared(heads: torch.Tensor, gain: Weight | torch.Tensor | None) -> torch.Tensor:
+        wide = heads.float()
+        if gain is not None:
+            wide = wide * inverse_rms(wide, eps) * data_of(gain)
+        return rope.rotate(wide, positions).bfloat16()
+
+    q, k, v = qkv.unflatten(1, (-1, size)).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    block = tables.gather(1, positions[:, None] // page)[:, 0]
+    writes = real & (block >= 0) & (block < count)
+    for cache, fresh in ((k_cache, prepared(k, k_norm)), (v_cache, v)):
+        _write_rows(cache.detach(), block.clamp(0, count - 1), positions % page, fresh, writes)
+
+    if not qkv.is_cuda:
+        tables = tables[:, : int(positions.max()) // page + 1]
+    hidden = torch.arange(tables.shape[1] * page, device=qkv.device) > positions[:, None]
+    keys, values = (c[tables.clamp(0, count - 1)].flatten(1, 2).float() for c in (k_cache, v_cache))
+    queries = prepared(q, q_norm).float().unflatten(1, (kv_heads, -1))
+    scores = torch.einsum("rhgd,rthd->rhgt", queries, keys) * scale
+    shares = scores.masked_fill(hidden[:, None, None], -math.inf).softmax(dim=-1)
+    mixed = torch.einsum("rhgt,rthd->rhgd", shares, values.masked_fill(hidden[..., None, None], 0))
+    return mixed.flatten(1).where(real[:, None], 0).bfloat16()
+
+
+def _write_rows(
+    cache: torch.Tensor,
+    block: torch.Tensor,
+    offset: torch.Tensor,
+    fresh: torch.Tensor,
+    writes: torch.Tensor,
+) -> None:
+    """A masked write with no sync: the other rows repeat the write of the first one that writes."""
+    row = torch.arange(len(writes), device=writes.device).where(writes, writes.int().argmax())
+    place = block[row], offset[row]
+    cache[place] = fresh.detach()[row].where(writes.any(), cache[place])
+
+
+def _splits(teams: int, context: int, sm_count: int) -> int:
+    """Blocks along the context: a power of two that fills the GPU, each with some chunks to do."""
+    most = min(_MOST_SPLITS, sm_count // teams, context // (2 * _CHUNK_KEYS))
+    return 1 << max(most, 1).bit_length() - 1
+
+
+def _query_heads(
+    check: Checks, qkv: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor
+) -> int:
+    if check.tensor("qkv", qkv).dim() != 2:
+        raise check.error(f"qkv has shape {list(qkv.shape)}; expected [rows, columns]")
+    if check.tensor("k_cache", k_cache).dim() != 4 or k_cache.numel() == 0:
+        raise check.error(
+            f"k_cache has shape {list(k_cache.shape)}; expected "
+            "[blocks, block size, kv heads, head size], none of them 0"
+        )
+    check.tensor("v_cache", v_cache, shape=k_cache.shape)
+    _, _, kv_heads, size = k_cache.shape
+    if size % 16 or size > _LARGEST_HEAD:
+        raise check.error(
+            f"the caches have a head size of {size}; expected a multiple of 16 up to {_LARGEST_HEAD}"
+        )
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        steps = cache.stride()[:2]
+        aligned = not any(n % 8 for n in (*steps, cache.storage_offset()))
+        if not (cache[0, 0].is_contiguous() and aligned and steps == k_cache.stride()[:2]):
+            raise check.error(
+                f"{name} has strides {list(cache.stride())} at offset {cache.storage_offset()}, and "
+                "is written in place; expected both caches laid out alike, with each token's "
+                "heads contiguous and aligned to 16 bytes"
+            )
+    heads, rest = divmod(qkv.shape[1] - 2 * kv_heads * size, size)
+    if heads <= 0 or rest or heads % kv_heads:
+        raise check.error(
+            f"qkv has {qkv.shape[1]} columns; expected (heads + 2 × {kv_heads}) × {size}, with "
+            f"heads a multiple of the caches' {kv_heads} kv heads"
+        )
+    return heads
