@@ -3,7 +3,8 @@
 from graphpdl.ops.attention import attention
 from graphpdl.ops.embedding import embedding
 from graphpdl.ops.linear import linear
+from graphpdl.ops.moe import moe
 from graphpdl.ops.rmsnorm import rmsnorm
 from graphpdl.ops.sample import sample
 
-__all__ = ["attention", "embedding", "linear", "rmsnorm", "sample"]
+__all__ = ["attention", "embedding", "linear", "moe", "rmsnorm", "sample"]

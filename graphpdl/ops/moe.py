@@ -1,0 +1,169 @@
+"""A mixture-of-experts block: router, chosen experts, weighted sum and residual."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+
+from graphpdl.ops import library
+from graphpdl.ops.checks import INDICES, Checks
+from graphpdl.ops.dispatch import deliver
+from graphpdl.ops.linear import COLUMN_MULTIPLE, linear
+from graphpdl.ops.moe_routing import MOST_CHOICES, Rule, checked_rule, choose
+from graphpdl.ops.rmsnorm import reference as rmsnorm_reference
+from graphpdl.runtime import fp8
+from graphpdl.runtime.weight import Weight, data_of, scale_grid
+
+_MATRICES = (fp8.FP8, torch.bfloat16)
+_FLOATS = (torch.float32, torch.bfloat16)
+
+
+def moe(
+    x: torch.Tensor,
+    router: Weight | torch.Tensor | None,
+    gate_up: Weight | torch.Tensor,
+    down: Weight | torch.Tensor,
+    top_k: int = 8,
+    renormalize: bool = True,
+    norm: Weight | torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    scoring: str = "softmax",
+    bias: Weight | torch.Tensor | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    scale: float = 1.0,
+    shared_gate_up: Weight | torch.Tensor | None = None,
+    shared_down: Weight | torch.Tensor | None = None,
+    ids: torch.Tensor | None = None,
+    weights: torch.Tensor | None = None,
+    pdl: bool = True,
+    overlap_ratio: float | None = None,
+    prefetch_ratio: float | None = None,
+) -> torch.Tensor:
+    """The weighted sum of each token's chosen SwiGLU experts on `rmsnorm(x)`, plus `residual`.
+
+    `x` is bf16 [..., H] and `router` bf16 [E, H]. `gate_up` [E, 2W, H], gate rows first, and
+    `down` [E, H, W] are FP8 or bf16. With `router=None`, `ids` and `weights` [..., k] are the
+    routing as it stands, and an id of -1 means none. docs/experts.md explains the rest.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        block = (x, router, gate_up, down, top_k, renormalize, norm, residual, eps)
+        routing = (scoring, bias, groups, top_groups, scale)
+        others = (shared_gate_up, shared_down, ids, weights, pdl, overlap_ratio, prefetch_ratio)
+        return library.traced("moe", out, *block, *routing, *others)
+    check = Checks("moe")
+    hidden = check.rows("x", x).shape[-1]
+    (experts,) = _check_experts(check, hidden, gate_up, down, shared=False)
+    if shared_gate_up is not None or shared_down is not None:
+        _check_experts(check, hidden, shared_gate_up, shared_down, shared=True)
+    if router is None:
+        rule = _check_given(check, x, ids, weights)
+        if (scoring, groups, top_groups, scale) != ("softmax", 1, None, 1) or bias is not None:
+            raise check.error(
+                "scoring, bias, groups, top_groups and scale need a router; with ids and weights "
+                "leave them out"
+            )
+    else:
+        if ids is not None or weights is not None:
+            raise check.error("ids and weights take the router's place; pass router=None with them")
+        check.weight("router", router, shape=[experts, hidden])
+        rule = checked_rule(check, experts, top_k, scoring, renormalize, groups, top_groups, scale)
+    if bias is not None:
+        check.weight("bias", bias, _FLOATS, [experts])
+        if not rule.sigmoid:
+            raise check.error("bias corrects sigmoid scores; pass scoring='sigmoid' with it")
+    if norm is not None:
+        check.weight("norm", norm, shape=[hidden])
+    if residual is not None:
+        check.tensor("residual", residual, shape=x.shape)
+    eps = check.number("eps", eps)
+    check.output(out, x.shape)
+    check.scheduling(pdl, overlap_ratio=overlap_ratio, prefetch_ratio=prefetch_ratio)
+
+    if shared_gate_up is not None and shared_down is not None:
+        inner = linear(x, shared_gate_up, norm=norm, eps=eps, activation="swiglu", pdl=pdl)
+        residual = linear(inner, shared_down, residual=residual, pdl=pdl)
+    rows = x.reshape(-1, hidden)
+    rows = rows if norm is None else rmsnorm_reference(rows, norm, eps)
+    if router is not None:
+        logits = rows.float() @ data_of(router).float().T
+        ids, weights = choose(logits, rule, None if bias is None else data_of(bias))
+    assert ids is not None and weights is not None
+    choices = (ids.reshape(-1, rule.top_k), weights.reshape(-1, rule.top_k))
+    y = reference(rows, gate_up, down, *choices).view(x.shape)
+    return deliver((y if residual is None else y + residual).bfloat16(), out)
+
+
+def reference(
+    rows: torch.Tensor,
+    gate_up: Weight | torch.Tensor,
+    down: Weight | torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+) -> torch.Tensor:
+    """The float32 weighted sums. Values are rounded on their way into each product."""
+    y = torch.zeros_like(rows, dtype=torch.float32)
+    for expert, tokens in _candidates(ids, gate_up.shape[0]):
+        gate, up = _product(rows[tokens], gate_up, expert).tensor_split(2, dim=-1)
+        result = _product((F.silu(gate) * up).bfloat16(), down, expert)
+        chosen = ids[tokens] == expert
+        weight = weights[tokens].float().where(chosen, 0).sum(-1, keepdim=True)
+        y[tokens] += (weight * result).where(chosen.any(-1, keepdim=True), 0)
+    return y
+
+
+def _candidates(ids: torch.Tensor, experts: int) -> Iterator[tuple[int, torch.Tensor | slice]]:
+    """Experts, with the tokens that may have chosen them. Off a CPU, looking would synchronise."""
+    if ids.device.type != "cpu":
+        yield from ((expert, slice(None)) for expert in range(experts))
+        return
+    for expert in ids.unique().tolist():
+        if 0 <= expert < experts:
+            yield expert, (ids == expert).any(-1)
+
+
+def _product(rows: torch.Tensor, stack: Weight | torch.Tensor, expert: int) -> torch.Tensor:
+    matrix = data_of(stack)[expert]
+    if matrix.dtype == fp8.FP8:
+        rows = fp8.dequantize(*fp8.quantize(rows, block_rows=1), block_rows=1)
+    scales, scale_rows = scale_grid(stack)
+    if scales is not None:
+        matrix = fp8.dequantize(matrix, scales[expert % len(scales)], scale_rows)
+    return rows.float() @ matrix.float().T
+
+
+def _check_experts(
+    check: Checks, hidden: int, gate_up: object, down: object, shared: bool
+) -> list[int]:
+    """Returns the sizes that come before a matrix's own: the number of experts, if any."""
+    prefix, stacked = ("shared_", "") if shared else ("", "experts, ")
+    shape = list(check.weight(f"{prefix}gate_up", gate_up, _MATRICES).shape)
+    if len(shape) != (2 if shared else 3) or 0 in shape or shape[-1] != hidden or shape[-2] % 2:
+        raise check.error(
+            f"{prefix}gate_up has shape {shape}; expected [{stacked}2 * width, {hidden}], "
+            f"since x has {hidden} columns"
+        )
+    width = shape[-2] // 2
+    check.weight(f"{prefix}down", down, _MATRICES, [*shape[:-2], hidden, width])
+    if hidden % COLUMN_MULTIPLE or width % COLUMN_MULTIPLE:
+        raise check.error(
+            f"x has {hidden} columns and {prefix}down has {width}, but both must be multiples of "
+            f"{COLUMN_MULTIPLE}; pad them with zeros"
+        )
+    return shape[:-2]
+
+
+def _check_given(check: Checks, x: torch.Tensor, ids: object, weights: object) -> Rule:
+    if ids is None or weights is None:
+        raise check.error("router is None; pass a router, or else both ids and weights")
+    shape = check.tensor("ids", ids, INDICES).shape
+    if len(shape) != x.dim() or shape[:-1] != x.shape[:-1] or not 1 <= shape[-1] <= MOST_CHOICES:
+        raise check.error(
+            f"ids has shape {list(shape)}; expected {list(x.shape[:-1])} followed by 1 to "
+            f"{MOST_CHOICES} choices"
+        )
+    check.tensor("weights", weights, _FLOATS, shape)
+    return Rule(shape[-1])
