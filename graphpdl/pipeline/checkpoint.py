@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from safetensors import SafetensorError, safe_open
 from graphpdl.errors import PipelineError
 
 _INDEX = "*.safetensors.index.json"
+_LARGEST_HEADER = 100_000_000  # The format's own limit.
+_BAD_JSON = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class Checkpoint(Mapping[str, torch.Tensor]):
@@ -53,8 +56,20 @@ def _open(file: Path) -> Any:
     except (SafetensorError, OSError, RuntimeError) as error:
         raise PipelineError(
             f"{file}: cannot be read as safetensors ({error}); "
-            "it is cut short or in another format, so fetch or convert it again"
+            f"{_damage(file)}, so fetch or convert it again"
         ) from None
+
+
+def _damage(file: Path) -> str:
+    """Names the tensor in which the file ends, if its header is whole."""
+    with suppress(*_BAD_JSON), file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(min(length, _LARGEST_HEADER)))
+        held = file.stat().st_size - stream.tell()
+        header.pop("__metadata__", None)
+        ends = [(entry["data_offsets"][1], key) for key, entry in header.items()]
+        return f"it is cut short in tensor {min(end for end in ends if end[0] > held)[1]!r}"
+    return "it is cut short or in another format"
 
 
 def _files_of(path: Path) -> list[Path]:
@@ -73,7 +88,7 @@ def _shards(index: Path) -> list[Path]:
     try:
         names = json.loads(index.read_bytes())["weight_map"].values()
         return sorted({index.parent / name for name in names})
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except _BAD_JSON as error:
         raise PipelineError(
             f"{index}: cannot be read ({error}); expected JSON with a 'weight_map' of file names"
         ) from None

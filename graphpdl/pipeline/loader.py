@@ -10,12 +10,13 @@ import torch
 from graphpdl.errors import ArgumentError, DeviceError, PipelineError
 from graphpdl.pipeline import document
 from graphpdl.pipeline.memory import require_memory, tensor_bytes, weight_needs
+from graphpdl.pipeline.model_config import Config, read_json
 from graphpdl.pipeline.pipeline import Pipeline, check_tensor
 from graphpdl.pipeline.plan import Plan, unroll
 from graphpdl.pipeline.rehearse import check_steps
 from graphpdl.pipeline.schema import read_spec
 from graphpdl.pipeline.sizes import Overrides
-from graphpdl.pipeline.weights import Progress, WeightSource, choose_recipes, follow
+from graphpdl.pipeline.weights import PRECISIONS, Progress, WeightSource, choose_recipes, follow
 from graphpdl.pipeline.words import choices
 from graphpdl.runtime import shipped
 from graphpdl.runtime.device import resolve
@@ -29,22 +30,25 @@ def load(
     device: torch.device | str | int | None = None,
     seed: int = 0,
     *,
+    precision: str = "auto",
+    config: Config | None = None,
     progress: Progress | None = None,
 ) -> Pipeline:
     """Load a YAML file, or a shipped pipeline by its bare name.
 
     `dims` replaces the file's sizes. `weights` is a dict, or a safetensors file or folder; without
     it they come from `seed`. Tensors in `state` are used in place, and other states start as zeros.
-    `progress(done, total)` is called after each weight.
+    `precision` decides `dtype: auto`. `config` is a model's config.json, by default the one beside
+    its weights. `progress(done, total)` is called after each weight.
     """
     if not isinstance(seed, Integral):
         raise ArgumentError(f"seed is {seed!r}; expected a whole number")
-    path, file = _locate(pipeline)
-    plan = unroll(read_spec(document.read(path, file), dims))
+    require_precision(precision)
+    file, plan = read_plan(pipeline, dims, weights, config)
     device = resolve(device)
     given_state = _checked_state(plan, state, device)
     new_state = [declared for name, declared in plan.state.items() if name not in given_state]
-    recipes = choose_recipes(plan, weights, seed, device)
+    recipes = choose_recipes(plan, weights, precision, seed, device)
 
     rows = max(plan.spec.dims.buckets, default=1)
     needs = weight_needs(recipes.values(), device) | {
@@ -64,6 +68,32 @@ def load(
             f"{file}: {device} ran out of memory while loading; free some, or use smaller dims"
         ) from None
     return Pipeline(plan, made, given_state | zeros, device, seed)
+
+
+def require_precision(precision: object) -> None:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ArgumentError(f"precision is {precision!r}; expected 'auto', 'fp8' or 'bf16'")
+
+
+def read_plan(
+    pipeline: object, dims: Overrides | None, weights: WeightSource, config: Config | None
+) -> tuple[str, Plan]:
+    """What messages call the file, and its plan. No weight is opened."""
+    if not isinstance(config, Mapping | None):
+        raise ArgumentError(f"config is a {type(config).__name__}; expected config.json as a dict")
+    path, file = _locate(pipeline)
+    root = document.read(path, file)
+    if config is None and "config" in root.entries("the file"):
+        config = _config_beside(weights)
+    return file, unroll(read_spec(root, dims, config))
+
+
+def _config_beside(weights: WeightSource) -> Config | None:
+    if not isinstance(weights, str | os.PathLike):
+        return None
+    path = Path(weights).expanduser()
+    file = (path.parent if path.is_file() else path) / "config.json"
+    return read_json(file) if file.exists() else None
 
 
 def _locate(pipeline: object) -> tuple[Path, str]:

@@ -170,6 +170,11 @@ def as_step(
     return pipe._step, (), pipe._complete(inputs_or_dims)[0]
 
 
+def plan_of(pipe: Pipeline) -> Plan:
+    """For those who run its steps inside a graph of their own."""
+    return pipe._plan
+
+
 def run_once(
     pipe: Pipeline, given: Mapping[str, torch.Tensor]
 ) -> tuple[dict[str, torch.Tensor], GraphView | None]:

@@ -55,6 +55,17 @@ def unbatched_outputs(plan: Plan) -> frozenset[str]:
     return frozenset(name for name in plan.spec.outputs if not batched.get(name))
 
 
+def effects_of(plan: Plan) -> Plan:
+    """The plan up to its last use of a state, with no outputs."""
+    uses = [
+        index
+        for index, call in enumerate(plan.calls, start=1)
+        if call.state or any(name in plan.state for name in call.tensors.values())
+    ]
+    calls = plan.calls[: max(uses, default=0)]
+    return replace(plan, spec=replace(plan.spec, outputs=()), calls=calls)
+
+
 def _count(block: Block) -> tuple[int, int]:
     """The steps and the tensors that a block unrolls to, refused if they are too many."""
     inner = [_count(entry) if isinstance(entry, Block) else (1, 0) for entry in block.steps]

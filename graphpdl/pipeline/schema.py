@@ -13,6 +13,7 @@ import torch
 
 from graphpdl.pipeline.document import Node, Place, Scalar, scalar_of
 from graphpdl.pipeline.dtypes import dtype_of, name_of
+from graphpdl.pipeline.model_config import Config, configured
 from graphpdl.pipeline.registry import STEP_KEYS, Kind, Op, known_ops
 from graphpdl.pipeline.sizes import LARGEST, Dims, Overrides, read_dims, require_identifier
 from graphpdl.pipeline.words import choices
@@ -21,7 +22,7 @@ from graphpdl.runtime.fp8 import FP8
 Role = Literal["input", "weight", "state", "result"]
 
 _MOST_DIMENSIONS = 8
-_OPTIONAL_KEYS = {"input": ["pad"], "weight": ["from", "else"], "state": []}
+_OPTIONAL_KEYS = {"input": ["pad", "example"], "weight": ["from", "else", "when"], "state": []}
 _NOTHING = Node("", Place("", 0))
 
 
@@ -45,6 +46,10 @@ class Declared:
     dtype: torch.dtype
     batched: bool = False
     pad: float | None = None
+    example: int | Literal["arange"] | None = None
+    """What fills an input that a tool has to make up."""
+    auto: bool = False
+    """Whether a weight's `dtype`, FP8 until then, is settled on loading."""
     keys: tuple[str, ...] = ()
     """A weight's `from`."""
     fallback: Ref | None = None
@@ -84,17 +89,18 @@ class Spec:
     outputs: tuple[str, ...]
 
 
-def read_spec(root: Node, overrides: Overrides | None) -> Spec:
+def read_spec(root: Node, overrides: Overrides | None, config: Config | None = None) -> Spec:
     version = root.entries("the file").get("version")
     if version is not None and scalar_of(version.text("version")) != 1:
         raise version.mismatch("version", "1, the only one that this graphpdl reads")
     fields = root.fields(
         "a pipeline",
         ["version", "steps", "outputs"],
-        ["name", "dims", "params", "inputs", "weights", "state"],
+        ["name", "dims", "params", "config", "supports", "inputs", "weights", "state"],
     )
-    dims = read_dims(_section(fields, "dims"), overrides)
-    reader = _Reader(dims, _params(_section(fields, "params"), dims))
+    sizes, params = _settings(fields, config)
+    dims = read_dims(sizes, overrides)
+    reader = _Reader(dims, _params(params, dims))
     inputs = {one.name: one for one in reader.declare(_section(fields, "inputs"), "input", 0)}
     body = reader.block(root.place, fields, rounds=1, depth=0)
     named = fields.get("name", _NOTHING)
@@ -104,6 +110,23 @@ def read_spec(root: Node, overrides: Overrides | None) -> Spec:
 
 def _section(fields: dict[str, Node], key: str) -> dict[str, Node]:
     return fields.get(key, _NOTHING).entries(key)
+
+
+def _settings(
+    fields: dict[str, Node], config: Config | None
+) -> tuple[dict[str, Node], dict[str, Node]]:
+    """The dims and the params, with a model's own in place of the file's."""
+    sizes, params, entries = (_section(fields, key) for key in ("dims", "params", "config"))
+    for name, node in entries.items():
+        if name not in sizes | params:
+            raise node.place.error(
+                f"config: there is no dim or param {name!r}; {choices(name, sizes | params)}"
+            )
+    found = {} if config is None else configured(entries, _section(fields, "supports"), config)
+    return (
+        {name: found.get(name, node) for name, node in sizes.items()},
+        {name: found.get(name, node) for name, node in params.items()},
+    )
 
 
 def _params(entries: dict[str, Node], dims: Dims) -> dict[str, Scalar]:
@@ -161,7 +184,9 @@ class _Reader:
         sizes = fields["shape"].items()
         batched = role == "input" and bool(sizes) and sizes[0].value == self._dims.bucketed
         shape = tuple(self._dims.size(size, f"a size of {what}", 1) for size in sizes[batched:])
-        declared = Declared(name, node.place, shape, dtype_of(fields["dtype"]), batched)
+        auto = role == "weight" and fields["dtype"].text("dtype").lower() == "auto"
+        dtype = FP8 if auto else dtype_of(fields["dtype"])
+        declared = Declared(name, node.place, shape, dtype, batched, auto=auto)
         largest = declared.shape_at(max(self._dims.buckets, default=1))
         if len(largest) > _MOST_DIMENSIONS:
             raise node.place.error(
@@ -173,10 +198,12 @@ class _Reader:
             require_identifier(name, node, role)
             if name == self._dims.bucketed:
                 raise node.place.error(f"{name!r} is both an input and a dim; rename one")
-            return replace(declared, pad=_pad(fields.get("pad"), declared))
+            example = self._example(fields["example"], what) if "example" in fields else None
+            return replace(declared, pad=_pad(fields.get("pad"), declared), example=example)
         if role == "weight" and declared.dtype == FP8 and len(shape) not in (2, 3):
             raise node.place.error(
-                f"{what} is fp8 with shape {list(shape)}; expected [N, K] or [E, N, K], or bf16"
+                f"{what} is {'auto' if auto else 'fp8'} with shape {list(shape)}; "
+                "expected [N, K] or [E, N, K], or bf16"
             )
         keys = [_key(item, declared, depth) for item in fields.get("from", _NOTHING).items()]
         if len({"$e" in key for key in keys}) > 1:
@@ -184,7 +211,14 @@ class _Reader:
         fallback = self._ref(fields["else"], f"{what}: else") if "else" in fields else None
         if fallback is not None and (fallback.role != "weight" or fallback.name == name):
             raise fields["else"].mismatch(f"{what}: else", "the name of another weight")
+        if "when" in fields and fallback is None:
+            raise fields["when"].place.error(f"{what}: `when` is a condition on `else`; add one")
+        if "when" in fields and not self._argument(fields["when"], f"{what}: when", Kind.FLAG):
+            fallback = None
         return replace(declared, keys=tuple(keys), fallback=fallback)
+
+    def _example(self, node: Node, what: str) -> int | Literal["arange"]:
+        return "arange" if node.value == "arange" else self._dims.size(node, f"example of {what}")
 
     def _entry(self, node: Node, depth: int) -> Step | Block:
         entries = node.entries("a step")

@@ -59,10 +59,12 @@ def seeded_weight(weight: Declared, normal: Normal, seed: int, device: torch.dev
 
 
 def seeded_input(declared: Declared, rows: int, seed: int, device: torch.device) -> torch.Tensor:
-    """Standard normal values; or zeros for integers, since 0 is a valid id and position."""
+    """Its `example`, or standard normal values. Integers are zeros: a valid id and position."""
     shape = declared.shape_at(rows)
-    if not declared.dtype.is_floating_point:
-        return torch.zeros(shape, dtype=declared.dtype, device=device)
+    if declared.example == "arange":
+        return torch.arange(math.prod(shape)).view(shape).to(device, declared.dtype)
+    if declared.example is not None or not declared.dtype.is_floating_point:
+        return torch.full(shape, declared.example or 0).to(device, declared.dtype)
     values = _generator(seed, declared.name).standard_normal(shape, dtype=np.float32)
     return torch.from_numpy(values).to(declared.dtype).to(device)
 

@@ -6,7 +6,7 @@ import keyword
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 
 from graphpdl.errors import ArgumentError
@@ -57,11 +57,14 @@ class Dims:
             case ast.Name(name) if name == self.bucketed:
                 raise node.place.error(
                     f"{what} uses {name!r}, which has buckets; "
-                    "that dim may stand only alone and first in an input's shape"
+                    "that dim may stand only alone and first in an input's shape, "
+                    f"or as max({name}), its largest bucket"
                 )
             case ast.Name(name):
                 known = [*self.fixed, *filter(None, [self.bucketed])]
                 raise node.place.error(f"{what}: there is no dim {name!r}; {choices(name, known)}")
+            case ast.Call(ast.Name("max"), [ast.Name(name)]) if name == self.bucketed:
+                return self.buckets[-1]
             case ast.UnaryOp(ast.USub(), operand):
                 return -self._walk(operand, node, what)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
@@ -93,18 +96,20 @@ def read_dims(entries: dict[str, Node], overrides: Overrides | None) -> Dims:
         )
     bucketed = lists[0] if lists else None
     dims = Dims({name: sizes[0] for name, sizes in given.items() if name != bucketed}, bucketed)
-    computed = {name: node for name, node in entries.items() if name not in {*lists, *given}}
-    for name in _in_order_of_use(computed):
-        dims.fixed[name] = dims.size(entries[name], f"dim {name!r}", least=0)
+    for name in _in_order_of_use({k: node for k, node in entries.items() if k not in dims.fixed}):
+        node = entries[name]
+        if name == bucketed:
+            buckets = given.get(name) or [dims.size(item, "a bucket") for item in node.items()]
+            if min(buckets, default=0) < 1:
+                raise node.place.error(
+                    f"dim {name!r} has buckets {buckets}; expected sizes from 1 up"
+                )
+            dims = replace(dims, buckets=tuple(sorted(set(buckets))))
+        else:
+            dims.fixed[name] = dims.size(node, f"dim {name!r}", least=0)
     for name, node in entries.items():
         require_identifier(name, node, "dim")
-    if bucketed is None:
-        return dims
-    node = entries[bucketed]
-    buckets = given.get(bucketed) or [dims.size(item, "a bucket") for item in node.items()]
-    if min(buckets, default=0) < 1:
-        raise node.place.error(f"dim {bucketed!r} has buckets {buckets}; expected sizes from 1 up")
-    return Dims(dims.fixed, bucketed, tuple(sorted(set(buckets))))
+    return dims
 
 
 def require_identifier(name: str, node: Node, kind: str) -> None:
@@ -128,7 +133,12 @@ def _parse(text: str, node: Node, what: str) -> ast.expr:
 
 def _in_order_of_use(computed: dict[str, Node]) -> list[str]:
     uses = {
-        name: [word for word in re.findall(r"\w+", node.text(f"dim {name!r}")) if word in computed]
+        name: [
+            word
+            for item in node.items()
+            for word in re.findall(r"\w+", item.text(f"dim {name!r}"))
+            if word in computed
+        ]
         for name, node in computed.items()
     }
     try:

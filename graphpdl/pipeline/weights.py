@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.pipeline.checkpoint import Checkpoint
 from graphpdl.pipeline.dtypes import name_of
+from graphpdl.pipeline.parts import SCALE_SUFFIXES, Part, joined, joined_fp8, scales_of
 from graphpdl.pipeline.plan import Plan
 from graphpdl.pipeline.rehearse import meta_like
 from graphpdl.pipeline.schema import Declared
@@ -23,6 +24,8 @@ from graphpdl.runtime.weight import Weight
 Given = Mapping[str, torch.Tensor | Weight]
 WeightSource = Given | str | os.PathLike[str] | None
 Progress = Callable[[int, int], None]
+
+PRECISIONS = {"auto": None, "fp8": fp8.FP8, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,7 @@ class Recipe:
 
 
 def choose_recipes(
-    plan: Plan, source: WeightSource, seed: int, device: torch.device
+    plan: Plan, source: WeightSource, precision: str, seed: int, device: torch.device
 ) -> dict[str, Recipe]:
     """A checkpoint must hold every weight, whereas the seed fills in what a dict of names lacks."""
     given = _open(source)
@@ -52,7 +55,11 @@ def choose_recipes(
     normals = distributions(plan)
     recipes: dict[str, Recipe] = {}
     for name, weight in plan.weights.items():
-        if _has_keys(weight, given):
+        if weight.auto and (dtype := PRECISIONS[precision]) is not None:
+            weight = replace(weight, dtype=dtype, auto=False)
+        if _repeats_its_fallback(plan, weight, given):
+            continue
+        elif _has_keys(weight, given):
             recipes[name] = _from_parts(weight, list(_parts(weight, given)), device)
         elif name in given:
             recipes[name] = _from_name(weight, given, device)
@@ -96,20 +103,32 @@ def _has_keys(weight: Declared, given: Given) -> bool:
     return any(key in given for key in _expert_keys(weight, 0))
 
 
+def _repeats_its_fallback(plan: Plan, weight: Declared, given: Given) -> bool:
+    """Some checkpoints store a tied head a second time."""
+    if weight.fallback is None:
+        return False
+    found = [given.get(key) for key in weight.keys + plan.weights[weight.fallback.name].keys]
+    match found:
+        case [torch.Tensor() as a, torch.Tensor() as b] if len(weight.keys) == 1:
+            alike = (a.dtype, a.device) == (b.dtype, b.device) and not a.is_meta
+            return alike and a.itemsize > 1 and torch.equal(a, b)
+    return False
+
+
 def _expert_keys(weight: Declared, expert: int) -> list[str]:
     return [key.replace("$e", str(expert)) for key in weight.keys]
 
 
-def _parts(weight: Declared, given: Given) -> Iterator[torch.Tensor]:
+def _parts(weight: Declared, given: Given) -> Iterator[Part]:
     """The tensors that `from` names, in the order in which they lie in the weight."""
     stacked = "$e" in weight.keys[0]
     shape = weight.shape[stacked:]
     for expert in range(weight.shape[0] if stacked else 1):
         keys = _expert_keys(weight, expert)
-        parts = [_tensor(weight, key, given) for key in keys]
-        if _joined_shape(parts) != shape:
+        parts = [_part(weight, key, given) for key in keys]
+        if _joined_shape([part.values for part in parts]) != shape:
             found = " and ".join(
-                f"{key!r} has shape {list(part.shape)}"
+                f"{key!r} has shape {list(part.values.shape)}"
                 for key, part in zip(keys, parts, strict=True)
             )
             raise _misshapen(weight, found)
@@ -126,12 +145,11 @@ def _joined_shape(parts: list[torch.Tensor]) -> tuple[int, ...] | None:
 
 def _from_name(weight: Declared, given: Given, device: torch.device) -> Recipe:
     value = given[weight.name]
-    if not isinstance(value, Weight):
-        value = _tensor(weight, weight.name, given)
+    parts = [] if isinstance(value, Weight) else [_part(weight, weight.name, given)]
     if value.shape != weight.shape:
         raise _misshapen(weight, f"the one given has shape {list(value.shape)}")
     if not isinstance(value, Weight):
-        return _from_parts(weight, [value], device)
+        return _from_parts(weight, parts, device)
     if value.device != device:
         raise weight.place.error(
             f"the Weight given for {weight.name!r} is on {value.device} but the pipeline is on "
@@ -140,7 +158,7 @@ def _from_name(weight: Declared, given: Given, device: torch.device) -> Recipe:
     return Recipe(meta_like(value), lambda: value, nbytes=0)
 
 
-def _tensor(weight: Declared, key: str, given: Given) -> torch.Tensor:
+def _part(weight: Declared, key: str, given: Given) -> Part:
     if key not in given:
         raise _missing(weight, key, given)
     value = given[key]
@@ -148,37 +166,56 @@ def _tensor(weight: Declared, key: str, given: Given) -> torch.Tensor:
         problem = f"a {type(value).__name__}; expected a torch.Tensor"
     elif value.is_meta or value.layout != torch.strided:
         problem = "a meta or sparse tensor; expected a dense one with values"
-    elif value.is_floating_point() and value.itemsize == 1:
-        problem = (
-            f"{name_of(value.dtype)}, which means nothing without its scales; "
-            f"pass weights={{{weight.name!r}: gp.Weight(values, scales)}}"
-        )
     elif value.is_complex() or value.is_floating_point() != weight.dtype.is_floating_point:
         problem = f"{name_of(value.dtype)}, which does not convert to {name_of(weight.dtype)}"
+    elif value.itemsize > 1 or not value.is_floating_point():
+        return Part(value)
+    elif value.dtype != fp8.FP8:
+        problem = f"{name_of(value.dtype)}; expected float8_e4m3fn, or 16 bits or more"
+    elif (scales := scales_of(key, given)) is None:
+        beside = " or ".join(repr(key + suffix) for suffix in SCALE_SUFFIXES)
+        problem = f"fp8, which means nothing without its scales; expected them in {beside}"
     else:
-        return value
+        part = Part(value, scales)
+        try:
+            part.meta()
+            return part
+        except ArgumentError as error:
+            problem = f"fp8, but its {str(error).removeprefix('Weight: ')}"
     raise weight.place.error(f"weight {weight.name!r}: {key!r} is {problem}")
 
 
-def _from_parts(weight: Declared, parts: list[torch.Tensor], device: torch.device) -> Recipe:
-    """FP8 is quantised after the parts are joined, since a block may span two of them."""
-    quantized = weight.dtype == fp8.FP8
-    widest = functools.reduce(torch.promote_types, (part.dtype for part in parts))
-    dtype = widest if quantized else weight.dtype
+def _from_parts(weight: Declared, parts: list[Part], device: torch.device) -> Recipe:
+    """Wider values are quantised after they are joined, since a block may span two parts."""
+    shape, scaled = weight.shape, [part.scales is not None for part in parts]
+    dtype = torch.bfloat16 if weight.auto and not all(scaled) else weight.dtype
+    meta, elements = _meta(shape, dtype), math.prod(shape)
 
-    def make() -> Weight:
-        whole = torch.empty(weight.shape, dtype=dtype, device=device)
-        pieces = whole.view(-1).split([part.numel() for part in parts])
-        for piece, part in zip(pieces, parts, strict=True):
-            piece.view(part.shape).copy_(part.detach())
-        try:
-            return Weight.quantize(whole) if quantized else Weight(whole, copy=False)
-        except ArgumentError as error:
-            raise weight.place.error(f"weight {weight.name!r}: {error}") from None
+    def converted() -> Weight:
+        return Weight(joined(parts, shape, dtype, device), copy=False)
 
-    meta = _meta(weight.shape, weight.dtype)
-    staging = math.prod(weight.shape) * dtype.itemsize if quantized else 0
-    return Recipe(meta, make, meta.nbytes, staging)
+    def kept() -> Weight:
+        return joined_fp8([part.quantized(device) for part in parts], shape)
+
+    def quantized() -> Weight:
+        return Weight.quantize(joined(parts, shape, widest, device))
+
+    if dtype != fp8.FP8:
+        make, staging = converted, 0
+    elif any(scaled):
+        make, staging = kept, elements * 2
+        meta = joined_fp8([part.meta() for part in parts], shape)
+    else:
+        widest = functools.reduce(torch.promote_types, (part.values.dtype for part in parts))
+        make, staging = quantized, elements * widest.itemsize
+    return Recipe(meta, functools.partial(_named, weight, make), meta.nbytes, staging)
+
+
+def _named(weight: Declared, make: Callable[[], Weight]) -> Weight:
+    try:
+        return make()
+    except ArgumentError as error:
+        raise weight.place.error(f"weight {weight.name!r}: {error}") from None
 
 
 def _shared(plan: Plan, name: str, recipes: dict[str, Recipe]) -> Recipe:

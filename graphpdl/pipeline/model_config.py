@@ -1,0 +1,120 @@
+"""A model's config.json, and what a pipeline's `config` and `supports` sections make of it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from graphpdl.errors import PipelineError
+from graphpdl.pipeline.document import Node
+from graphpdl.runtime.fp8 import BLOCK
+
+Config = Mapping[str, Any]
+
+_QUANTIZATION: dict[str, list[Any]] = {
+    "quant_method": ["fp8", "compressed-tensors"],
+    "fmt": ["e4m3"],
+    "weight_block_size": [[BLOCK, BLOCK]],
+    "format": ["float-quantized", "naive-quantized", "dense"],
+    "kv_cache_scheme": [],
+    "sparsity_config.format": ["dense"],
+    "transform_config": [{}],
+}
+_QUANTIZED_WEIGHTS: dict[str, list[Any]] = {
+    "type": ["float"],
+    "num_bits": [8],
+    "symmetric": [True],
+    "strategy": ["tensor", "channel", "block"],
+    "block_structure": [[BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"],
+}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except OSError as error:
+        raise PipelineError(f"{path}: cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise PipelineError(f"{path}: is not valid JSON ({error}); fetch it again") from None
+    if not isinstance(found, dict):
+        raise PipelineError(f"{path}: holds a {type(found).__name__}; expected a JSON object")
+    return found
+
+
+def configured(
+    entries: dict[str, Node], supports: dict[str, Node], config: Config
+) -> dict[str, Node]:
+    """What the config gives each name in `entries`, as if the pipeline file said so."""
+    config = _modernised(config)
+    _check_quantization(config)
+    for key, node in supports.items():
+        allowed = [item.scalar(f"supports: {key}") for item in node.items()]
+        found = _look_up(config, key)
+        for value in found if isinstance(found, list) else [found]:
+            if problem := _unsupported(key, value, allowed):
+                raise node.place.error(problem)
+    return {name: _value(name, node, config) for name, node in entries.items()}
+
+
+def _value(name: str, node: Node, config: Config) -> Node:
+    what = f"config: {name}"
+    fields = node.fields(what, ["from"], ["else"]) if isinstance(node.value, dict) else {}
+    keys = [item.text(what) for item in fields.get("from", node).items()]
+    for key in keys:
+        value = _look_up(config, key)
+        if isinstance(value, int | float):
+            return Node(json.dumps(value), node.place)
+        if value is not None:
+            raise node.place.error(f"config.json has {key} = {_shown(value)}; expected a number")
+    if "else" not in fields:
+        raise node.place.error(f"config.json has no {' or '.join(keys)}, which gives {name!r}")
+    return fields["else"]
+
+
+def _modernised(config: Config) -> Config:
+    """In the keys of transformers 5, and without settings that have no effect."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, Mapping) or any(isinstance(v, Mapping) for v in rope.values()):
+        raise PipelineError(f"config.json has RoPE settings {_shown(rope)}; expected one flat set")
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    shared = {
+        key: rope.get(key) or _look_up(config, f"rope_parameters.{key}") or config.get(key)
+        for key in ("rope_theta", "partial_rotary_factor")
+    }
+    scaling = {} if kind == "default" else rope
+    modern = {**config, "rope_parameters": {**scaling, **shared, "rope_type": kind}}
+    first, layers = config.get("max_window_layers"), config.get("num_hidden_layers")
+    past_the_last = isinstance(first, int) and isinstance(layers, int) and first >= layers
+    if past_the_last or config.get("sliding_window", True) is None:
+        modern["use_sliding_window"] = False
+    return modern
+
+
+def _check_quantization(config: Config) -> None:
+    """Which weights are FP8, and with what scales, is read from the tensors themselves."""
+    rules = {f"quantization_config.{key}": allowed for key, allowed in _QUANTIZATION.items()}
+    groups = _look_up(config, prefix := "quantization_config.config_groups")
+    for group in groups if isinstance(groups, Mapping) else ():
+        rules |= {f"{prefix}.{group}.weights.{key}": v for key, v in _QUANTIZED_WEIGHTS.items()}
+    for key, allowed in rules.items():
+        if problem := _unsupported(key, _look_up(config, key), allowed):
+            raise PipelineError(f"{problem}. Use the model's bf16 or FP8 checkpoint")
+
+
+def _unsupported(key: str, value: object, allowed: list[Any]) -> str | None:
+    if value is None or value in allowed:
+        return None
+    expected = " or ".join(map(_shown, allowed or [None]))
+    return f"config.json has {key} = {_shown(value)}, which is not supported; expected {expected}"
+
+
+def _look_up(config: Config, key: str) -> Any:
+    """None where a dotted key is absent."""
+    value: Any = config
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, Mapping) else None
+    return value
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value, default=str)[:200]

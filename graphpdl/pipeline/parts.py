@@ -1,0 +1,86 @@
+"""One weight from the tensors that make it up. Values that are FP8 already are kept as they are."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from graphpdl.runtime import fp8
+from graphpdl.runtime.weight import Weight, scale_grid
+
+SCALE_SUFFIXES = ("_scale_inv", "_scale")
+"""What follows a tensor's key in that of its scales. Both multiply, despite the first's name."""
+
+_EXPONENT_BIAS = 127
+_BAND_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows of a weight, with their scales if they are FP8."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None = None
+
+    def meta(self) -> Weight:
+        """Its layout as FP8. Raises if the scales do not fit the values."""
+        if self.scales is None:
+            return Weight.quantize(self.values.to("meta"))
+        return Weight(self.values.to("meta"), self.scales.to("meta"))
+
+    def quantized(self, device: torch.device) -> Weight:
+        values = self.values.detach().to(device)
+        return Weight.quantize(values) if self.scales is None else Weight(values, self.scales)
+
+
+def scales_of(key: str, given: Mapping[str, object]) -> torch.Tensor | None:
+    """The multipliers stored beside the FP8 tensor `key`. Bytes are ue8m0 exponents."""
+    for suffix in SCALE_SUFFIXES:
+        if isinstance(scales := given.get(key + suffix), torch.Tensor):
+            is_exponent = scales.dtype == torch.uint8
+            return (scales.float() - _EXPONENT_BIAS).exp2() if is_exponent else scales.float()
+    return None
+
+
+def joined(
+    parts: Sequence[Part], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """The parts' real values, one after another."""
+    whole = torch.empty(shape, dtype=dtype, device=device)
+    pieces = whole.view(-1).split([part.values.numel() for part in parts])
+    for piece, part in zip(pieces, parts, strict=True):
+        if part.scales is None:
+            piece.view(part.values.shape).copy_(part.values.detach())
+        else:
+            _dequantize(part.quantized(device), piece.view(part.values.shape))
+    return whole
+
+
+def _dequantize(weight: Weight, out: torch.Tensor) -> None:
+    """A band at a time, since a whole matrix in float32 is larger than the rest of its layer."""
+    grid, height = scale_grid(weight)
+    assert grid is not None
+    by_row = grid.repeat_interleave(height, dim=-2)[..., : weight.shape[-2], :]
+    bands = (whole.split(_BAND_ROWS, dim=-2) for whole in (out, weight.data, by_row))
+    for band, values, scales in zip(*bands, strict=True):
+        band.copy_(fp8.dequantize(values, scales, block_rows=1))
+
+
+def joined_fp8(parts: Sequence[Weight], shape: tuple[int, ...]) -> Weight:
+    """The parts' own bytes, under scales fine enough that none spans two parts."""
+    if parts[0].shape == shape:
+        return parts[0]
+    grids = [(grid, rows) for grid, rows in map(scale_grid, parts) if grid is not None]
+    lengths = [part.shape[0] for part in parts]
+    starts = [start % shape[-2] for start in itertools.accumulate(lengths)]
+    height = math.gcd(fp8.BLOCK, *starts, *(rows for grid, rows in grids if len(grid) > 1))
+    across = max(grid.shape[1] for grid, _ in grids)
+    by_row = [
+        grid.repeat_interleave(rows, dim=0)[:length].expand(length, across)
+        for (grid, rows), length in zip(grids, lengths, strict=True)
+    ]
+    scales = torch.cat(by_row).view(*shape[:-1], across)[..., ::height, :].contiguous()
+    values = torch.cat([part.data.view(torch.uint8) for part in parts])
+    return Weight(values.view(fp8.FP8).view(shape), scales, copy=False)
