@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from graphpdl.measure.check import check as check
     from graphpdl.measure.latency import measure as measure
     from graphpdl.models.accelerate import accelerate as accelerate
+    from graphpdl.models.decoder import Decoder as Decoder
     from graphpdl.pipeline import Pipeline as Pipeline
     from graphpdl.pipeline import load as load
     from graphpdl.pipeline import register_op as register_op
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Decoder": "models.decoder",
     "Pipeline": "pipeline",
     "Kernel": "runtime.kernel",
     "Pool": "graph.pool",

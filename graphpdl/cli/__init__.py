@@ -11,6 +11,7 @@ from graphpdl.cli.bench import bench
 from graphpdl.cli.check import check
 from graphpdl.cli.common import stderr, stdout
 from graphpdl.cli.doctor import doctor
+from graphpdl.cli.generate import generate
 from graphpdl.cli.graph import graph
 from graphpdl.cli.run import run
 from graphpdl.errors import GraphPDLError
@@ -22,6 +23,7 @@ app.command()(run)
 app.command()(bench)
 app.command()(graph)
 app.command()(check)
+app.command()(generate)
 app.command()(doctor)
 
 

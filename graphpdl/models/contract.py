@@ -1,0 +1,35 @@
+"""What `Decoder` asks of a pipeline."""
+
+import torch
+
+from graphpdl.errors import PipelineError
+from graphpdl.pipeline.plan import Plan
+
+_DIMS = ("context", "block_size", "table", "blocks", "vocab")
+
+
+def require_model(plan: Plan) -> None:
+    spec, dims = plan.spec, plan.spec.dims.fixed
+
+    def refuse(problem: str) -> PipelineError:
+        return PipelineError(f"{spec.name} is no model for Decoder: {problem}, as in llama.yaml")
+
+    if spec.dims.bucketed != "tokens":
+        raise refuse("it needs buckets in the dim 'tokens'")
+    if missing := [name for name in _DIMS if name not in dims]:
+        raise refuse(f"it needs the dims {', '.join(missing)}")
+    row_shapes = {"ids": (), "positions": (), "block_tables": (dims["table"],)}
+    if row_shapes != {
+        name: one.batched and one.dtype == torch.int64 and one.shape
+        for name, one in spec.inputs.items()
+    }:
+        raise refuse(
+            "its inputs must be ids [tokens], positions [tokens] and "
+            "block_tables [tokens, table], all int64"
+        )
+    if "logits" not in spec.outputs:
+        raise refuse("it needs the output 'logits'")
+    if dims["table"] * dims["block_size"] < dims["context"]:
+        raise refuse("table * block_size must cover the context")
+    if dims["blocks"] < spec.dims.buckets[-1] * dims["table"]:
+        raise refuse("blocks must be max(tokens) * table or more")

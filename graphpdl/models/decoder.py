@@ -1,0 +1,283 @@
+"""`Decoder`: a published checkpoint, decoded with one graph replay for each token."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from graphpdl.errors import ArgumentError
+from graphpdl.models import files
+from graphpdl.models.contract import require_model
+from graphpdl.models.token_loop import Sampling, TokenLoop
+from graphpdl.ops.checks import Checks
+from graphpdl.pipeline.loader import load, read_plan, require_precision
+from graphpdl.pipeline.model_config import read_json
+from graphpdl.pipeline.pipeline import Pipeline, plan_of
+from graphpdl.pipeline.weights import Progress
+from graphpdl.runtime.device import resolve
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Between batches, whose rows are numbered alike.
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one call of `generate` did."""
+
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    steps: int = 0
+    prepare_seconds: float = 0.0
+    """Compiling and capturing the step, which a later call finds done."""
+    prompt_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    bytes_read: int = 0
+    """Of weights and of the cache, by the steps. It is counted only where the kernels run."""
+
+
+class Decoder:
+    """Generates with a model's pipeline. Its edges follow the PDL flag, like any other step's."""
+
+    def __init__(self, pipeline: Pipeline, stop: Iterable[int] = ()) -> None:
+        """From a pipeline that is loaded already, such as one with seeded weights."""
+        if not isinstance(pipeline, Pipeline):
+            raise ArgumentError(
+                f"Decoder: pipeline is a {type(pipeline).__name__}; expected what gp.load returns. "
+                "For a folder or a hub name, call Decoder.from_pretrained"
+            )
+        require_model(plan_of(pipeline))
+        self._pipeline, self._stop = pipeline, tuple(_token_ids("stop", stop))
+        self._loop = TokenLoop(pipeline)
+        self._usage = Usage()
+        self._lock, self._busy = threading.RLock(), False
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        precision: str = "auto",
+        max_batch: int = 1,
+        max_context: int = 4096,
+        pipeline: str | os.PathLike[str] | None = None,
+        *,
+        device: torch.device | str | int | None = None,
+        progress: Progress | None = None,
+    ) -> Decoder:
+        """Load a folder or a hub name, with a cache for `max_batch` sequences of `max_context`.
+
+        `precision` is "fp8", "bf16", or "auto" for what the checkpoint has; embedding and head stay
+        bf16. `pipeline` replaces the shipped one for the model's type.
+        """
+        check = Checks("Decoder")
+        require_precision(precision)
+        max_batch = check.integer("max_batch", max_batch, least=1)
+        powers = [1 << power for power in range(max_batch.bit_length())]
+        dims: dict[str, Any] = {
+            "tokens": [*powers, max_batch],
+            "context": check.integer("max_context", max_context, least=1),
+        }
+        device = resolve(device)
+        folder = files.folder_of(model, files.SMALL_FILES)
+        config = read_json(folder / "config.json")
+        pipeline = files.pipeline_for(config) if pipeline is None else pipeline
+        require_model(read_plan(pipeline, None, None, config)[1])  # Before the long download.
+        stop = files.stop_tokens(folder, config)
+        weights = files.folder_of(model, files.WEIGHT_FILES)
+        options: dict[str, Any] = {"precision": precision, "config": config, "progress": progress}
+        return cls(load(pipeline, dims, weights, device=device, **options), stop)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._pipeline
+
+    @property
+    def device(self) -> torch.device:
+        return self._loop.device
+
+    @property
+    def max_batch(self) -> int:
+        return self._loop.rows
+
+    @property
+    def max_context(self) -> int:
+        return self._loop.context
+
+    @property
+    def stop(self) -> tuple[int, ...]:
+        """The tokens that end a sequence, unless `generate` is given others."""
+        return self._stop
+
+    @property
+    def usage(self) -> Usage:
+        """Of the last `generate`."""
+        return self._usage
+
+    def generate(
+        self,
+        prompts: Iterable[Iterable[int]],
+        max_new_tokens: int = 32,
+        *,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: Iterable[int] | None = None,
+        on_token: Callable[[int, int], object] | None = None,
+    ) -> list[list[int]]:
+        """The new ids for each prompt, up to and including a stop token. Greedy by default.
+
+        `on_token(prompt's index, id)` is called as they arrive. Without a `seed`, torch's
+        generator gives one. More than `max_batch` prompts are taken a batch at a time.
+        """
+        check = Checks("generate")
+        count = check.integer("max_new_tokens", max_new_tokens)
+        sampling = _sampling(check, temperature, top_k, top_p)
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu")) if sampling.temperature else 0
+        seed = check.integer("seed", seed, least=-(2**63), most=2**64 - 1)
+        ends = frozenset(self._stop if stop is None else _token_ids("stop", stop))
+        if on_token is not None and not callable(on_token):
+            raise check.error(
+                f"on_token is {on_token!r}; expected a function of an index and an id"
+            )
+        given = _listed("prompts", prompts, "a list of prompts, such as [[1, 2, 3]]")
+        checked = [self._prompt(f"prompts[{i}]", each, count) for i, each in enumerate(given)]
+        results: list[list[int]] = [[] for _ in checked]
+
+        with self._turn():
+            self._usage = Usage()
+            for first in range(0, len(checked) if count else 0, self.max_batch):
+                batch = checked[first : first + self.max_batch]
+                its_seed = (seed + first * _SEED_STRIDE) % 2**63
+                for row, token in self._decode(batch, count, sampling, its_seed, ends):
+                    results[first + row].append(token)
+                    if on_token is not None:
+                        on_token(first + row, token)
+        return results
+
+    def logits(self, ids: Iterable[int], chunk: int = 1) -> torch.Tensor:
+        """bf16 [len(ids), vocab]: the scores of the token after each of `ids`.
+
+        They come token by token through the graph, or, much faster, `chunk` rows at a time.
+        """
+        chunk = Checks("logits").integer("chunk", chunk, least=1)
+        prompt, loop = self._prompt("ids", ids, new_tokens=0), self._loop
+        with self._turn():
+            if chunk > 1:
+                return torch.cat(list(loop.chunked_logits(prompt, chunk)))
+            step = loop.step_for(1, Sampling())
+            loop.place(prompt[:1], [0])
+            rows = []
+            for token in prompt:
+                loop.ids[:1].fill_(token)
+                rows.append(step.run()[:1].clone())
+            return torch.cat(rows)
+
+    def close(self) -> None:
+        """Free the captured graphs. A later call captures again."""
+        with self._turn():
+            self._loop.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"Decoder({self._pipeline.name!r}, max_batch={self.max_batch}, "
+            f"max_context={self.max_context}, device='{self.device}')"
+        )
+
+    def _decode(
+        self,
+        batch: list[list[int]],
+        count: int,
+        sampling: Sampling,
+        seed: int,
+        ends: frozenset[int],
+    ) -> Iterator[tuple[int, int]]:
+        """Each new token with its row. A prompt's last token goes through the first step."""
+        loop, began = self._loop, time.perf_counter()
+        step = loop.step_for(len(batch), sampling)
+        prepared = time.perf_counter()
+        loop.place([prompt[-1] for prompt in batch], [len(prompt) - 1 for prompt in batch], seed)
+        loop.prefill([prompt[:-1] for prompt in batch])
+        loop.finish()
+        filled = time.perf_counter()
+
+        running, steps, tokens = list(range(len(batch))), 0, 0
+        for burst in loop.bursts(step, count):
+            steps += len(burst)
+            for ids in burst:
+                yield from ((row, ids[row]) for row in running)
+                tokens += len(running)
+                running = [row for row in running if ids[row] not in ends]
+            if not running:
+                break
+
+        prompt_tokens, before = sum(map(len, batch)), self._usage
+        attended = steps * prompt_tokens + len(batch) * steps * (steps - 1) // 2
+        read = steps * step.weight_bytes + attended * loop.cache_bytes_per_token
+        self._usage = Usage(
+            prompt_tokens=before.prompt_tokens + prompt_tokens,
+            new_tokens=before.new_tokens + tokens,
+            steps=before.steps + steps,
+            prepare_seconds=before.prepare_seconds + prepared - began,
+            prompt_seconds=before.prompt_seconds + filled - prepared,
+            decode_seconds=before.decode_seconds + time.perf_counter() - filled,
+            bytes_read=before.bytes_read + (read if step.weight_bytes else 0),
+        )
+
+    def _prompt(self, name: str, given: object, new_tokens: int) -> list[int]:
+        ids, vocab = _token_ids(name, given), self._loop.vocab
+        if not ids:
+            raise ArgumentError(f"{name} is empty; expected at least one token")
+        if max(ids) >= vocab:
+            raise ArgumentError(f"{name} has the id {max(ids)}; expected ids from 0 to {vocab - 1}")
+        if (needed := len(ids) + new_tokens) > self.max_context:
+            more = f" and max_new_tokens is {new_tokens}" if new_tokens else ""
+            raise ArgumentError(
+                f"{name} has {len(ids)} tokens{more}, but the cache holds {self.max_context}; "
+                f"ask for fewer, or raise max_context to {needed}"
+            )
+        return ids
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Calls share the cache, so each waits for the one before, and leaves nothing queued."""
+        with self._lock:
+            if self._busy:
+                raise ArgumentError("this Decoder is generating; on_token must not call it")
+            self._busy = True
+            try:
+                yield
+            finally:
+                self._busy = False
+                self._loop.finish()
+
+
+def _sampling(check: Checks, temperature: object, top_k: object, top_p: object) -> Sampling:
+    sampling = Sampling(
+        check.number("temperature", temperature),
+        check.integer("top_k", top_k),
+        check.number("top_p", top_p, most=1),
+    )
+    return sampling if sampling.temperature else Sampling()
+
+
+def _listed(name: str, value: object, expected: str) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise ArgumentError(f"{name} is {value!r:.80}; expected {expected}")
+    return list(value)
+
+
+def _token_ids(name: str, value: object) -> list[int]:
+    ids = _listed(name, value, "a list of token ids")
+    for token in ids:
+        if not isinstance(token, int | Integral) or isinstance(token, bool) or token < 0:
+            raise ArgumentError(f"{name} has {token!r:.80}; expected whole numbers from 0 up")
+    return list(map(int, ids))

@@ -1,0 +1,156 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import models
+from support.models import logits_of, oracle, tokens
+
+import graphpdl as gp
+from graphpdl.errors import ArgumentError, PipelineError
+from graphpdl.models.token_loop import Sampling, TokenLoop
+from graphpdl.runtime.shipped import CONFIGS
+
+SMALL = {"layers": 2, "hidden": 192, "width": 320, "vocab": 512, "heads": 6, "kv_heads": 2}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    return models.tiny(tmp_path_factory.mktemp("llama"))
+
+
+def opened(folder, device="cpu", max_batch=4, **options):
+    return gp.Decoder.from_pretrained(folder, "auto", max_batch, 512, device=device, **options)
+
+
+@pytest.mark.parametrize("lengths", [[5], [1, 300, 17], [3, 9, 1, 4, 70]])
+def test_every_token_of_a_ragged_batch_is_the_likeliest(folder, device, lengths):
+    decoder, exact = opened(folder, device), oracle(folder)
+    prompts = [tokens(length) for length in lengths]
+    with gp.pdl(True):
+        results = decoder.generate(prompts, 11)
+    assert [len(new) for new in results] == [11] * len(prompts)
+    for prompt, new in zip(prompts, results, strict=True):
+        scores = logits_of(exact, prompt + new)[len(prompt) - 1 : -1]
+        # Logits spread by about 1, and bf16 may swap two that are a few hundredths apart.
+        assert (scores.amax(-1) - scores[range(11), new]).max() < 0.15, (len(prompt), new)
+    # By now a GPU replays the prompt's chunks too, with plain edges.
+    assert [decoder.generate(prompts, 11) for _ in range(2)] == [results] * 2
+    assert not gp.get_pdl()
+
+
+def test_a_stop_token_ends_only_its_own_sequence(folder, device):
+    decoder, prompts, seen = opened(folder, device), [tokens(4), tokens(7), tokens(2)], [[], [], []]
+    whole = decoder.generate(prompts, 20)
+    stop = whole[0][5]
+    cut = decoder.generate(prompts, 20, stop=[stop], on_token=lambda i, t: seen[i].append(t))
+    assert cut == seen == [new[: new.index(stop) + 1] if stop in new else new for new in whole]
+    assert (decoder.usage.prompt_tokens, decoder.usage.new_tokens) == (13, sum(map(len, cut)))
+
+
+def test_sampling_repeats_from_a_seed(folder, device):
+    decoder, prompts = opened(folder, device), [[7, 8]] * 7
+
+    def drawn(**options):
+        return decoder.generate(prompts, 8, temperature=1.0, **options)
+
+    first = drawn(seed=1)
+    assert first == drawn(seed=1) != drawn(seed=2)
+    assert len(set(map(tuple, first))) == len(prompts)
+    torch.manual_seed(5)
+    unseeded = drawn()
+    assert drawn() != unseeded
+    torch.manual_seed(5)
+    assert drawn() == unseeded
+
+
+def test_the_narrowest_choice_is_the_greedy_one(folder):
+    decoder = opened(folder)
+    [[first]] = decoder.generate([[7, 8]], 1)
+    for narrow in ({"top_k": 1}, {"top_p": 1e-6}):
+        assert decoder.generate([[7, 8]], 1, temperature=5.0, **narrow) == [[first]]
+
+
+def test_the_cache_fills_to_its_last_slot_and_no_further(folder, device):
+    decoder, prompt = opened(folder, device), tokens(505)
+    assert len(decoder.generate([prompt], 7)[0]) == 7
+    with pytest.raises(ArgumentError, match=r"505 tokens .* holds 512; .* max_context to 513"):
+        decoder.generate([[1], prompt], 8)
+
+
+def test_a_failed_callback_and_a_close_leave_it_usable(folder, device):
+    decoder = opened(folder, device)
+    with torch.inference_mode():
+        expected = decoder.generate([[1, 2]], 12)
+    with pytest.raises(ArgumentError, match="on_token must not call it"):
+        decoder.generate([[3]], 12, on_token=lambda *_: decoder.logits([1]))
+    assert decoder.generate([[1, 2]], 12) == expected
+    decoder.close()
+    assert decoder.generate(torch.tensor([[1, 2]]), 12) == expected
+
+
+def test_threads_take_turns(folder):
+    decoder, prompts = opened(folder), [[tokens(3)] for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda each: decoder.generate(each, 6), prompts))
+    assert results == [decoder.generate(each, 6) for each in prompts]
+
+
+def test_nothing_asked_gives_nothing(folder):
+    assert opened(folder).generate([]) == []
+    assert opened(folder).generate([[1], [2]], 0) == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompts": [1, 2]}, r"prompts\[0\] is 1; expected a list of token ids"),
+        ({"prompts": "Hello"}, "expected a list of prompts"),
+        ({"prompts": [[1], []]}, r"prompts\[1\] is empty"),
+        ({"prompts": [[512]]}, "id 512; expected ids from 0 to 511"),
+        ({"prompts": [[-1]]}, "has -1"),
+        ({"prompts": [[1.5]]}, "has 1.5"),
+        ({"max_new_tokens": -1}, "max_new_tokens is -1"),
+        ({"temperature": float("nan")}, "temperature is nan"),
+        ({"top_p": 2}, "top_p is 2"),
+        ({"stop": "."}, "stop is '.'"),
+    ],
+)
+def test_bad_arguments_are_named(folder, arguments, message):
+    with pytest.raises(ArgumentError, match=message):
+        opened(folder).generate(**{"prompts": [[1]], **arguments})
+
+
+def test_a_pipeline_of_ones_own_serves_another_model_type(tmp_path, folder):
+    models.tiny(tmp_path)
+    expected = opened(tmp_path).logits([1, 2, 3])
+    models.edit_config(tmp_path, model_type="mistral")
+    text = (CONFIGS / "llama.yaml").read_text().replace("type: llama\n", "type: mistral\n")
+    (tmp_path / "mistral.yaml").write_text(text)
+    assert opened(tmp_path, pipeline=tmp_path / "mistral.yaml").logits([1, 2, 3]).equal(expected)
+    with pytest.raises(PipelineError, match=r"mlp-stack is no model for Decoder: .* context"):
+        opened(folder, pipeline="mlp_stack")
+
+
+@pytest.mark.parametrize("kind", models.TINY)
+def test_seeded_pipelines_run_at_their_context_with_every_edge_programmatic(kind):
+    pipe = gp.load(kind, {**SMALL, "head_size": 32, "tokens": 2, "context": 70}, device="cpu")
+    step, _, inputs = gp.pipeline.as_step(pipe)
+    assert 0.3 < step(**inputs)["logits"].float().std() < 3
+    written = pipe.state["keys.1"].flatten(0, 1).flatten(1).any(dim=1).nonzero().flatten()
+    assert written.tolist() == [69, 128 + 69]
+    with gp.pdl(True):
+        assert [edge.kind for edge in pipe.graph().edges] == ["programmatic"] * 11
+
+
+@pytest.mark.gpu
+def test_the_step_is_one_graph_that_ends_in_two_torch_kernels(folder):
+    decoder = opened(folder, "cuda")
+    step = TokenLoop(decoder.pipeline).step_for(1, Sampling())
+    with gp.pdl(True):
+        view = step.captured.view()
+    assert [edge.kind for edge in view.edges] == ["programmatic"] * 12 + ["plain"] * 2, view.nodes
+    decoder.generate([[1]], 1)
+    weights = decoder.pipeline.weights
+    expected = sum(weights[name].nbytes for name in weights if name != "embed")
+    assert decoder.usage.bytes_read == pytest.approx(expected, rel=0.01)
