@@ -33,10 +33,10 @@ __device__ __forceinline__ void early_copy_box(void* target, const TensorMap& ma
       : "memory");
 }
 
-__device__ __forceinline__ void early_prefetch_box(const TensorMap& map, int row, int byte) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
+__device__ __forceinline__ void early_prefetch_box(const TensorMap& map, int row, int byte, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;"
                :
-               : "l"(&map), "r"(byte), "r"(row)
+               : "l"(&map), "r"(byte), "r"(row), "l"(policy)
                : "memory");
 }
 
@@ -54,6 +54,10 @@ __device__ __forceinline__ void arrive_after_words(Barrier& barrier) {
 
 __device__ __forceinline__ void await_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+__device__ __forceinline__ uint4 early_load_vector(const bf16* weight) {
+  return __ldcg(reinterpret_cast<const uint4*>(weight));
+}
+
 // Loads of what another kernel may have written. Unlike read-only loads, these stay
 // below the wait.
 __device__ __forceinline__ uint4 load_vector(const bf16* source) {
@@ -63,5 +67,56 @@ __device__ __forceinline__ uint4 load_vector(const bf16* source) {
 __device__ __forceinline__ bf16 load_value(const bf16* source) { return {__ldcg(&source->bits)}; }
 
 __device__ __forceinline__ void store_value(bf16* target, bf16 value) { __stwb(&target->bits, value.bits); }
+
+// Copies 16 bytes to shared memory without holding the thread up.
+__device__ __forceinline__ void copy_vector(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source)
+               : "memory");
+}
+
+// Makes a group of the thread's copies since the last call.
+__device__ __forceinline__ void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until the warp has no more than its newest kPending groups under way.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  __syncwarp();
+}
+
+// For a weight that other blocks will read too.
+__device__ __forceinline__ u64 evict_normal_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// As early_copy_box, to the same place and barrier in both blocks of a cluster of two.
+__device__ __forceinline__ void early_copy_box_to_pair(void* target, const TensorMap& map, int row,
+                                                       int byte, Barrier& barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
+      :
+      : "r"(shared_address(target)), "l"(&map), "r"(byte), "r"(row), "r"(barrier.address()),
+        "h"(static_cast<unsigned short>(0b11)), "l"(policy)
+      : "memory");
+}
+
+// As early_copy_box and early_copy_word, for what another kernel may have written.
+__device__ __forceinline__ void copy_box(void* target, const TensorMap& map, int row, int byte,
+                                         Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];"
+      :
+      : "r"(shared_address(target)), "l"(&map), "r"(byte), "r"(row), "r"(barrier.address())
+      : "memory");
+}
+
+__device__ __forceinline__ void copy_word(float* target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
+               : "memory");
+}
 
 }  // namespace graphpdl

@@ -36,6 +36,22 @@ __device__ __forceinline__ void widen(const uint4& packed, float (&values)[8]) {
   }
 }
 
+// The largest magnitude among eight values.
+__device__ __forceinline__ float peak_of(const float (&v)[8]) {
+  return fmaxf(fmaxf(fmaxf(fabsf(v[0]), fabsf(v[1])), fmaxf(fabsf(v[2]), fabsf(v[3]))),
+               fmaxf(fmaxf(fabsf(v[4]), fabsf(v[5])), fmaxf(fabsf(v[6]), fabsf(v[7]))));
+}
+
+// The same for bf16 values, which are compared two at a time.
+__device__ __forceinline__ float peak_of(const uint4& packed) {
+  const auto larger = [](u32 a, u32 b) {
+    asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  };
+  const u32 pair = larger(larger(packed.x, packed.y), larger(packed.z, packed.w));
+  return fabsf(__uint_as_float(larger(pair, pair << 16) & 0xffff0000u));
+}
+
 __device__ __forceinline__ u32 to_bf16_pair(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -66,11 +82,28 @@ __device__ __forceinline__ uint2 to_fp8(const float (&v)[8], float factor) {
   return {quads[0], quads[1]};
 }
 
+// Four e4m3 values to half precision, which holds them exactly.
+__device__ __forceinline__ uint2 fp8_to_halves(u32 quad) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high;"
+      "  mov.b32 {low, high}, %2;"
+      "  cvt.rn.f16x2.e4m3x2 %0, low;"
+      "  cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(quad));
+  return pairs;
+}
+
 // 1 / value, correctly rounded for ordinary values, without the branch that a division brings.
 __device__ __forceinline__ float reciprocal(float value) {
   float guess;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
   return fmaf(guess, fmaf(-value, guess, 1.f), guess);
+}
+
+__device__ __forceinline__ float power_of_two(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
 }
 
 __device__ __forceinline__ float silu(float value) {

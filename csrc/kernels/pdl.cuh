@@ -30,6 +30,13 @@ __device__ __forceinline__ T early_load(const T* weight) {
   return *weight;
 }
 
+// Reads a value that the kernel before may still be writing. It may only steer a clamped prefetch,
+// and must be read again after the wait.
+template <class T>
+__device__ __forceinline__ T early_guess(const T* value) {
+  return *static_cast<const volatile T*>(value);
+}
+
 // Brings a line into L2. That cannot return stale data, so any valid address will do.
 __device__ __forceinline__ void early_prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

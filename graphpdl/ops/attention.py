@@ -1,11 +1,11 @@
 """Attention over a paged KV cache, with the head norms, RoPE and the cache write fused in."""
 
 import math
-import struct
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import torch
 
+from graphpdl.ops import library
 from graphpdl.ops.checks import INDICES, Checks
 from graphpdl.ops.dispatch import deliver, specialised, target_of
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
@@ -16,6 +16,7 @@ from graphpdl.runtime.program import Geometry
 from graphpdl.runtime.weight import Weight, data_of
 
 _LARGEST_HEAD = 256
+_VECTOR = 8
 _CHUNK_KEYS = 16
 _BLOCK_HEADS = 8
 _MOST_SPLITS = 8
@@ -37,20 +38,10 @@ class Config:
     table_bytes: int
     splits: int
     warps: int
+    shared_bytes: int
     shares: bool
     writes: bool = True
     attends: bool = True
-
-    @property
-    def block_heads(self) -> int:
-        return min(self.group, _BLOCK_HEADS)
-
-    @property
-    def shared_bytes(self) -> int:
-        """The size of `Shared` in attention_shape.cuh."""
-        rows = self.warps * 2 * _CHUNK_KEYS + self.block_heads + 2
-        inbox = self.splits * self.block_heads * (self.size + 4) * 4
-        return rows * (self.size + 8) * 2 + inbox + 16
 
 
 def attention(
@@ -80,6 +71,12 @@ def attention(
     a sequence]. Rows of one sequence see each other causally. A row whose position is -1, or past
     its table, writes nothing and gives zeros.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return library.traced(
+            *("attention", out, qkv, k_cache, v_cache, positions, block_tables, q_norm, k_norm),
+            *(eps, rope_theta, rope_factor, rope_low_freq_factor, rope_high_freq_factor),
+            *(rope_original_context, scale, pdl, overlap_ratio),
+        )
     check = Checks("attention")
     heads = _query_heads(check, qkv, k_cache, v_cache)
     rows, (_, page, kv_heads, size) = len(qkv), k_cache.shape
@@ -122,20 +119,24 @@ def attention(
     q_norm, k_norm = (None if gain is None else as_dense(gain) for gain in (q_norm, k_norm))
     group = heads // kv_heads
     teams = kv_heads * blocks(group, _BLOCK_HEADS)
+    splits = _splits(rows * teams, tables.shape[1] * page, gpu.sm_count)
+    warps = 8 if size <= 128 else 4
     fused = Config(
         *(size, kv_heads, group, page, q_norm is not None, k_norm is not None),
         *(positions.itemsize, tables.itemsize),
-        splits=_splits(rows * teams, tables.shape[1] * page, gpu.sm_count),
-        warps=8 if size <= 128 else 4,
+        splits=splits,
+        warps=warps,
+        shared_bytes=_shared_bytes(size, group, splits, warps),
         shares=1 < rows <= _MOST_FUSED_ROWS,
     )
     apart = [replace(fused, attends=False, splits=1), replace(fused, writes=False)]
     with rows_to_write(result, True, [qkv, k_cache, v_cache, q_norm, k_norm]) as y:
         arguments = [
-            *(qkv, qkv.stride(0), k_cache, v_cache, len(k_cache), *k_cache.stride()[:2]),
+            *(qkv, qkv.stride(0), k_cache, v_cache, len(k_cache)),
+            *(stride // _VECTOR for stride in k_cache.stride()[:2]),
             *(positions, positions.stride(0), tables, tables.stride(0), tables.shape[1]),
             *(q_norm, k_norm, y, y.stride(0), rows, eps, scale * math.log2(math.e)),
-            *(struct.pack("5d", *astuple(rope)), trigger_phase(overlap_ratio)),
+            *(rope.packed(), trigger_phase(overlap_ratio)),
         ]
         for config in [fused] if rows <= _MOST_FUSED_ROWS else apart:
             geometry = Geometry(
@@ -214,6 +215,13 @@ def _splits(teams: int, context: int, sm_count: int) -> int:
     return 1 << max(most, 1).bit_length() - 1
 
 
+def _shared_bytes(size: int, group: int, splits: int, warps: int) -> int:
+    """The size of `Shared` in attention_shape.cuh, which the kernel asserts."""
+    heads = min(group, _BLOCK_HEADS)
+    bf16_rows = warps * 2 * _CHUNK_KEYS + heads + 2
+    return bf16_rows * (size + 8) * 2 + splits * heads * (size + 4) * 4 + 16
+
+
 def _query_heads(
     check: Checks, qkv: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor
 ) -> int:
@@ -232,13 +240,15 @@ def _query_heads(
         )
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         steps = cache.stride()[:2]
-        aligned = not any(n % 8 for n in (*steps, cache.storage_offset()))
+        aligned = not any(n % _VECTOR for n in (*steps, cache.storage_offset()))
         if not (cache[0, 0].is_contiguous() and aligned and steps == k_cache.stride()[:2]):
             raise check.error(
                 f"{name} has strides {list(cache.stride())} at offset {cache.storage_offset()}, and "
                 "is written in place; expected both caches laid out alike, with each token's "
                 "heads contiguous and aligned to 16 bytes"
             )
+    if len(k_cache) * k_cache.stride(0) >= _VECTOR << 32:
+        raise check.error(f"k_cache of shape {list(k_cache.shape)} spans 64 GiB or more; split it")
     heads, rest = divmod(qkv.shape[1] - 2 * kv_heads * size, size)
     if heads <= 0 or rest or heads % kv_heads:
         raise check.error(

@@ -1,7 +1,8 @@
 """Rotary position embedding, as the Llama and Qwen families apply it."""
 
 import math
-from dataclasses import dataclass
+import struct
+from dataclasses import astuple, dataclass
 
 import torch
 
@@ -15,6 +16,10 @@ class Rope:
     low_freq_factor: float
     high_freq_factor: float
     original_context: float
+
+    def packed(self) -> bytes:
+        """As the kernel's `Rope` parameter."""
+        return struct.pack("5d", math.log2(self.theta), *astuple(self)[1:])
 
     def frequencies(self, size: int, device: torch.device) -> torch.Tensor:
         """Radians a position, for each pair of a head's `size` values."""

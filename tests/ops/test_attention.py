@@ -1,0 +1,185 @@
+import math
+
+import pytest
+import torch
+
+import graphpdl as gp
+from graphpdl.errors import ArgumentError
+
+LLAMA3 = {"rope_theta": 5e5, "rope_factor": 32.0, "rope_original_context": 64}
+
+
+class Scene:
+    """Sequences with shuffled pages. Slots that hold no token hold NaN."""
+
+    def __init__(self, device, lengths, heads=8, kv_heads=2, size=64, page=16, room=0):
+        self.heads, self.kv_heads, self.size, self.page = heads, kv_heads, size, page
+        self.device = device
+        pages = max(room, max(lengths) + 1) // page + 1
+        self.tables = torch.randperm(len(lengths) * pages).view(-1, pages).int()
+        self.caches = torch.full((2, self.tables.numel(), page, kv_heads, size), math.nan).bfloat16()
+        for table, length in zip(self.tables, lengths, strict=True):
+            at = torch.arange(length)
+            self.caches[:, table[at // page], at % page] = noise(2, length, kv_heads, size)
+
+    def qkv(self, rows):
+        return noise(rows, (self.heads + 2 * self.kv_heads) * self.size)
+
+    def run(self, qkv, sequences, positions, **options):
+        caches = self.caches.to(self.device, copy=True)
+        rest = [torch.tensor(positions), self.tables[sequences]]
+        options = {k: v.to(self.device) if torch.is_tensor(v) else v for k, v in options.items()}
+        rest = [tensor.to(self.device) for tensor in rest]
+        return gp.ops.attention(qkv.to(self.device), *caches, *rest, **options).cpu(), caches.cpu()
+
+    def oracle(self, qkv, sequences, positions, q_norm=None, k_norm=None, scale=None, **rope):
+        """One row at a time in float64, with RoPE as a complex product."""
+        caches = self.caches.clone()
+        y = torch.zeros(len(qkv), self.heads, self.size, dtype=torch.float64)
+        for row in sorted(range(len(qkv)), key=positions.__getitem__):
+            position, table = positions[row], self.tables[sequences[row]]
+            if position < 0:
+                continue
+            q, k, v = qkv[row].view(-1, self.size).split([self.heads, *[self.kv_heads] * 2])
+            q, k = turned(q, q_norm, position, **rope), turned(k, k_norm, position, **rope)
+            caches[:, table[position // self.page], position % self.page] = torch.stack([k, v])
+            context = caches[:, table].flatten(1, 2)[:, : position + 1].double()
+            keys, values = context.repeat_interleave(self.heads // self.kv_heads, dim=2)
+            scores = (keys * q.double()).sum(-1) * (scale or self.size**-0.5)
+            y[row] = (scores.softmax(0)[..., None] * values).sum(0)
+        return y.flatten(1), caches
+
+    def assert_agrees(self, sequences, positions, **options):
+        qkv = self.qkv(len(positions))
+        y, caches = self.run(qkv, sequences, positions, **options)
+        expected, expected_caches = self.oracle(qkv, sequences, positions, **options)
+        # Shares and results are rounded to bf16 (2⁻⁹ each), and a query may round the other way.
+        assert ((y - expected).norm(dim=1) <= 2**-7 * expected.norm(dim=1)).all()
+        # A float32 angle is off by up to position × 2⁻²³ radians.
+        slack = 1e-5 + 4 * max(positions) * 2**-23
+        torch.testing.assert_close(caches, expected_caches, rtol=2**-7, atol=slack, equal_nan=True)
+
+
+def noise(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def turned(heads, gain, position, rope_theta=1e4, rope_factor=1.0, rope_original_context=8192):
+    heads, half = heads.double(), heads.shape[-1] // 2
+    if gain is not None:
+        heads = heads / (heads.square().mean(-1, keepdim=True) + 1e-6).sqrt() * gain
+    angles = []
+    for pair in range(half):
+        frequency = rope_theta ** (-pair / half)
+        cycles = rope_original_context * frequency / math.tau
+        blend = min(1, max(0, (cycles - 1) / 3))
+        angles.append(position * frequency * (blend + (1 - blend) / rope_factor))
+    turn = torch.exp(1j * torch.tensor(angles, dtype=torch.float64))
+    result = torch.complex(heads[:, :half], heads[:, half:]) * turn
+    return torch.cat([result.real, result.imag], dim=-1).bfloat16()
+
+
+@pytest.mark.parametrize("position", [0, 1, 15, 16, 127, 128, 129, 1023, 1024, 5000])
+def test_one_row_agrees_at_any_length_of_context(device, position):
+    Scene(device, [position], room=5001).assert_agrees([0], [position], **LLAMA3)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "page"),
+    [(9, 3, 64, 16), (32, 4, 128, 32), (4, 4, 16, 1), (14, 2, 80, 5), (12, 1, 256, 256)],
+)
+def test_any_grouping_head_size_and_block_size_agree(device, heads, kv_heads, size, page):
+    lengths = [300, 0, 41]
+    Scene(device, lengths, heads, kv_heads, size, page).assert_agrees([0, 1, 2], lengths)
+
+
+@pytest.mark.parametrize("names", [("q_norm",), ("k_norm",), ("q_norm", "k_norm")])
+def test_heads_are_normalised_before_they_are_rotated(device, names):
+    gains = {name: 1 + noise(128) / 4 for name in names}
+    Scene(device, [70], size=128).assert_agrees([0], [70], scale=0.05, **gains)
+
+
+@pytest.mark.parametrize("rows", [2, 40, 64, 65, 200])
+def test_rows_of_one_sequence_see_each_other_causally(device, rows):
+    positions = (torch.randperm(rows) + 23).tolist()
+    Scene(device, [23], room=300).assert_agrees([0] * rows, positions, k_norm=1 + noise(64) / 4)
+
+
+def test_a_batch_may_mix_prompts_decoding_and_padding(device):
+    scene = Scene(device, [5, 90, 0], room=128)
+    scene.assert_agrees([0, 1, 0, 2, 1, 0, 2], [5, 90, 6, 0, -1, 7, 1])
+
+
+@pytest.mark.parametrize("position", [-1, -7, 48, 2**40])
+def test_padding_and_positions_past_the_table_write_nothing_and_give_zeros(device, position):
+    scene = Scene(device, [40])
+    y, caches = scene.run(scene.qkv(1).fill_(math.nan), [0], [position])
+    assert not y.any()
+    assert torch.equal(caches.view(torch.int16), scene.caches.view(torch.int16))
+
+
+@pytest.mark.parametrize("block", [-1, 3, 2**31 - 1])
+def test_a_block_id_out_of_range_is_never_written(device, block):
+    scene = Scene(device, [40])
+    scene.tables[0, 2] = block
+    _, caches = scene.run(scene.qkv(1), [0], [40])
+    assert torch.equal(caches.view(torch.int16), scene.caches.view(torch.int16))
+
+
+def test_interleaved_caches_and_strided_arguments_give_the_same_bits(device):
+    scene = Scene(device, [50, 20])
+    qkv = scene.qkv(2)
+    expected, expected_caches = scene.run(qkv, [0, 1], [50, 20])
+    both = scene.caches.transpose(0, 1).contiguous().to(device)
+    wide = torch.cat([noise(2, 3), qkv], dim=1).to(device)
+    positions = torch.tensor([50, 0, 20], dtype=torch.int32, device=device)[::2]
+    tables = scene.tables.long().to(device)
+    y = gp.ops.attention(wide[:, 3:], both[:, 0], both[:, 1], positions, tables)
+    assert torch.equal(y.cpu(), expected)
+    torch.testing.assert_close(both.transpose(0, 1).cpu(), expected_caches, equal_nan=True)
+
+
+def test_no_rows_give_no_rows(device):
+    scene = Scene(device, [3])
+    nothing = torch.zeros(0, 1, dtype=torch.int32, device=device)
+    y = gp.ops.attention(scene.qkv(0).to(device), *scene.caches.to(device), nothing[:, 0], nothing)
+    assert y.shape == (0, 8 * 64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3, 70])
+def test_a_slow_producer_changes_no_bit(rows):
+    scene = Scene("cuda", [200], room=300)
+    k_cache, v_cache = scene.caches.nan_to_num().cuda()
+    step = gp.wrap(lambda qkv, at, tables: gp.ops.attention(qkv, k_cache, v_cache, at, tables))
+    arguments = scene.qkv(rows), torch.arange(rows) + 200, scene.tables.repeat(rows, 1)
+    report = gp.check(step, *(tensor.cuda() for tensor in arguments))
+    assert report.ok, report.findings
+    assert set(report.passed) == {"attention"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"qkv": noise(1, 700)}, r"qkv has 700 columns; expected \(heads \+ 2 × 2\) × 64"),
+        ({"qkv": noise(1, 7 * 64)}, "heads a multiple of the caches' 2 kv heads"),
+        ({"v_cache": noise(2, 16, 2, 64)}, r"v_cache has shape \[2, 16, 2, 64\]"),
+        ({"v_cache": noise(1, 2, 16, 64).transpose(1, 2)}, "v_cache has strides"),
+        ({"k_cache": noise(1, 4, 1, 24), "v_cache": noise(1, 4, 1, 24)}, "head size of 24"),
+        ({"positions": torch.zeros(1)}, "positions is float32; convert it to int32 or int64"),
+        ({"block_tables": torch.zeros(2, 1).int()}, r"block_tables has shape \[2, 1\]"),
+        ({"q_norm": noise(32)}, r"q_norm has shape \[32\]; expected \[64\]"),
+        ({"rope_theta": 0}, "rope_theta is 0"),
+        ({"rope_high_freq_factor": 1}, "expected more than rope_low_freq_factor"),
+    ],
+)
+def test_a_bad_argument_is_named(change, message):
+    good = {
+        "qkv": noise(1, 12 * 64),
+        "k_cache": noise(1, 16, 2, 64),
+        "v_cache": noise(1, 16, 2, 64),
+        "positions": torch.zeros(1).int(),
+        "block_tables": torch.zeros(1, 1).int(),
+    }
+    with pytest.raises(ArgumentError, match=message):
+        gp.ops.attention(**good | change)
