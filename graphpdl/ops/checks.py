@@ -83,6 +83,8 @@ class Checks:
             stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)
         ):
             raise self.error("out is an expanded view whose elements share memory; pass a real one")
+        if not torch.compiler.is_dynamo_compiling() and _is_frozen(out):
+            raise self.error("out was made in inference mode; call the op in that mode too")
 
     def number(self, name: str, value: object, least: float = 0, most: float = math.inf) -> float:
         if not _is_number(value) or not least <= value <= most:
@@ -104,9 +106,16 @@ class Checks:
             raise self.error(f"{name} is {value!r}; expected 0 to 1, or -1 for never")
 
 
+def _is_frozen(tensor: torch.Tensor) -> bool:
+    return tensor.is_inference() and not torch.is_inference_mode_enabled()
+
+
 def _is_number(value: object) -> TypeGuard[float]:
-    # Unlike math.isfinite, a comparison cannot overflow on a huge integer.
-    return isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= _LARGEST
+    return _is_real(value) and abs(value) <= _LARGEST
+
+
+def _is_real(value: object) -> TypeGuard[float]:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def _is_whole(value: object) -> TypeGuard[int]:

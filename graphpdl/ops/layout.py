@@ -46,6 +46,7 @@ def rows_to_write(
         others = [*inputs, None if same else in_place]
         if not any(other is not None and _overlap(rows, data_of(other)) for other in others):
             yield rows
+            torch.autograd.graph.increment_version(out)  # How `wrap` and autograd see a write.
             return
     scratch = out.new_empty(out.shape)
     yield scratch.view(-1, out.shape[-1])

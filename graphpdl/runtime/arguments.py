@@ -38,6 +38,7 @@ _ELEMENTS = {
 
 _INTEGER = re.compile(r"((un)?signed )?(char|short|int|long|long long)|bool")
 _POINTER = re.compile(r"(?:unsigned )?(.*?)(?: const| volatile)*\*|.*\(\*\) ?(?:\[\d+\])+")
+_TO_CONST = re.compile(r".* const(?: volatile)?(?:\*| ?\(\*\).*)")
 
 
 def bind(kernel: str, parameters: Sequence[Parameter], values: Sequence[object]) -> list[Argument]:
@@ -50,6 +51,15 @@ def bind(kernel: str, parameters: Sequence[Parameter], values: Sequence[object])
     return [
         _convert(f"{kernel}: argument {number} ({parameter.type})", parameter, value)
         for number, (parameter, value) in enumerate(zip(parameters, values, strict=True), 1)
+    ]
+
+
+def writable(parameters: Sequence[Parameter], arguments: Sequence[Argument]) -> list[torch.Tensor]:
+    """The tensors that the kernel takes through pointers that are not to const."""
+    return [
+        argument
+        for parameter, argument in zip(parameters, arguments, strict=True)
+        if isinstance(argument, torch.Tensor) and not _TO_CONST.fullmatch(parameter.type)
     ]
 
 

@@ -7,7 +7,7 @@ import torch
 from graphpdl import _core
 from graphpdl.errors import ArgumentError, CaptureError, CompileError, DeviceError
 from graphpdl.runtime import sass
-from graphpdl.runtime.arguments import bind, geometry_of
+from graphpdl.runtime.arguments import bind, geometry_of, writable
 from graphpdl.runtime.compiler import Binary
 from graphpdl.runtime.device import gpu_of, is_capturing, resolve
 from graphpdl.runtime.program import Argument, Geometry, Program, memory_of, most_shared_bytes
@@ -72,6 +72,7 @@ class Kernel:
         A pointer takes a tensor (its first element's address), a `Weight` or None; a scalar takes
         a number; a struct takes bytes or a `ctypes.Structure`. `smem` is in bytes. `pdl=False`
         keeps this launch from starting early. On meta tensors the launch is only checked.
+        A tensor counts as written, for `wrap` and autograd, unless its pointer is to const.
         """
         _require_bool(self.name, cooperative=cooperative, pdl=pdl)
         geometry = geometry_of(self.name, grid, block, smem, cluster, cooperative)
@@ -88,6 +89,7 @@ class Kernel:
                 f"cluster={cluster}, cooperative={cooperative}: {error}. A block must fit an SM's "
                 "registers and shared memory, and a cooperative grid must fit the GPU at once"
             ) from error
+        torch.autograd.graph.increment_version(writable(self._parameters, arguments))
 
     def __repr__(self) -> str:
         types = ", ".join(parameter.type for parameter in self._parameters)

@@ -176,3 +176,11 @@ def test_a_waiting_kernel_gets_programmatic_edges_unless_it_opts_out():
     with gp.pdl(True):
         assert [edge.kind for edge in step.graph(x).edges] == ["programmatic", "plain"]
         assert torch.equal(step(x), x * 2 + w.data + w.data)
+
+
+def test_torch_sees_a_write_through_every_pointer_that_is_not_to_const():
+    parameters = "const float*, const volatile float*, const float (*)[2], float*, void* const"
+    kernel = gp.Kernel(f"__global__ void touch({parameters}) {{}}", "touch")
+    tensors = [torch.empty(2, device="meta") for _ in range(5)]
+    kernel.launch(1, 1, *tensors)
+    assert [tensor._version for tensor in tensors] == [0, 0, 0, 1, 1]
