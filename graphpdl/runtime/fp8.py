@@ -9,6 +9,12 @@ LARGEST = 448.0
 SMALLEST_PEAK = 1e-4
 """A floor under a block's peak, so that a block of zeros gets a scale that can be divided by."""
 
+_FLOAT_PAIRS = (
+    torch.arange(1 << 16, device="cpu").to(torch.uint16).view(FP8).float().view(torch.int64)
+)
+"""For the bits of each pair of FP8 values, the two floats as one word."""
+_PAIRS_AT_ONCE = 1 << 17  # Keeps the temporaries in cache.
+
 
 def blocks(size: int, block: int = BLOCK) -> int:
     """How many blocks cover `size`."""
@@ -34,6 +40,26 @@ def dequantize(values: torch.Tensor, scales: torch.Tensor, block_rows: int) -> t
     """Float32 values of [..., rows, columns]. One column of scales covers whole rows."""
     rows, columns = values.shape[-2:]
     spread = scales.repeat_interleave(block_rows, dim=-2)[..., :rows, :]
-    if scales.shape[-1] > 1:
-        spread = spread.repeat_interleave(BLOCK, dim=-1)[..., :columns]
-    return values.float() * spread
+    wide = _widened(values)
+    if scales.shape[-1] == 1:
+        return wide.mul_(spread)
+    whole = columns // BLOCK
+    wide[..., : whole * BLOCK].unflatten(-1, (whole, BLOCK)).mul_(spread[..., :whole, None])
+    if columns % BLOCK:
+        wide[..., whole * BLOCK :].mul_(spread[..., whole:])
+    return wide
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    """A float32 copy. On a CPU, a table is several times faster than torch's own conversion."""
+    in_pairs = values.numel() > 0 and values.numel() % 2 == 0
+    if not values.is_cpu or torch.compiler.is_compiling() or not in_pairs:
+        return values.float()
+    codes = values.view(torch.uint8).flatten()
+    wide = codes.new_empty(len(codes) // 2, dtype=torch.int64)
+    for part, its_wide in zip(
+        codes.split(2 * _PAIRS_AT_ONCE), wide.split(_PAIRS_AT_ONCE), strict=True
+    ):
+        pairs = part.clone().view(torch.uint16)  # The copy starts on an even address.
+        torch.index_select(_FLOAT_PAIRS, 0, pairs.int(), out=its_wide)
+    return wide.view(torch.float32).view(values.shape)

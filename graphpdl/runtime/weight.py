@@ -102,6 +102,9 @@ class Weight:
                 f"Weight.copy_: the new values have {_scales_in_words(given)} but the weight has "
                 f"{_scales_in_words(held)}; pass the same kind, or make a new Weight"
             )
+        for name, part in {"tensor": tensor, "scales": scales}.items():
+            if part is not None and part.is_meta and not self._data.is_meta:
+                raise ArgumentError(f"Weight.copy_: {name} is on the meta device; expected values")
         _synchronize(self.device)
         with torch.inference_mode():  # Which may write to tensors made in any mode.
             self._data.copy_(tensor)
@@ -211,6 +214,8 @@ def _scales_in_words(grid: tuple[int, ...] | None) -> str:
 def _require_tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise ArgumentError(f"Weight: {name} is a {type(value).__name__}; expected a torch.Tensor")
+    if value.layout != torch.strided:
+        raise ArgumentError(f"Weight: {name} has layout {value.layout}; expected a dense tensor")
 
 
 def _refuse_in_capture(action: str) -> None:
