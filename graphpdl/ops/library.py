@@ -120,6 +120,33 @@ def _linear_result(
     return x.new_empty(*x.shape[:-1], weight.shape[0] // (1 if activation is None else 2))
 
 
+def _attention_result(qkv: torch.Tensor, k_cache: torch.Tensor, **_: Any) -> torch.Tensor:
+    return qkv.new_empty(qkv.shape[0], qkv.shape[1] - 2 * k_cache.shape[2] * k_cache.shape[3])
+
+
+_register(
+    "attention",
+    {
+        "qkv": "Tensor",
+        "k_cache": "Tensor(a!)",
+        "v_cache": "Tensor(b!)",
+        "positions": "Tensor",
+        "block_tables": "Tensor",
+        "q_norm": _WEIGHT,
+        "k_norm": _WEIGHT,
+        "eps": "float",
+        "rope_theta": "float",
+        "rope_factor": "float",
+        "rope_low_freq_factor": "float",
+        "rope_high_freq_factor": "float",
+        "rope_original_context": "float",
+        "scale": "float?",
+        "pdl": "bool",
+        "overlap_ratio": "float?",
+    },
+    _attention_result,
+    mutates=("k_cache", "v_cache"),
+)
 _register(
     "linear",
     {

@@ -133,3 +133,15 @@ def test_a_compiled_step_replays_with_its_weights_read_early():
     with gp.pdl(True):
         assert all(torch.equal(step(x), expected) for _ in range(3))
         assert "programmatic" in [edge.kind for edge in step.graph(x).edges]
+
+
+def test_a_compiled_attention_writes_its_caches():
+    qkv, positions, tables = bf16(2, 64), torch.arange(2), torch.zeros(2, 1, dtype=torch.int32)
+    gain, caches = gp.Weight(bf16(16)), [bf16(1, 4, 1, 16) for _ in range(2)]
+    copies = [cache.clone() for cache in caches]
+
+    def attend(k_cache, v_cache):
+        return gp.ops.attention(qkv, k_cache, v_cache, positions, tables, k_norm=gain, scale=0.5)
+
+    assert torch.equal(compiled(attend)(*caches), attend(*copies))
+    assert all(map(torch.equal, caches, copies))
