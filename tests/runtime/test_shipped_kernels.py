@@ -1,0 +1,98 @@
+"""The machine code of every op keeps the rule about its wait. No GPU is needed."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import graphpdl as gp
+from graphpdl.runtime import launches, sass
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def linear(tokens, rows, columns, scales="blocks", fused=False):
+    weight = gp.Weight(meta(rows, columns))
+    if scales == "blocks":
+        weight = gp.Weight.quantize(weight.data)
+    elif scales is not None:
+        values = meta(rows, columns, dtype=torch.float8_e4m3fn)
+        weight = gp.Weight(values, meta(*scales, dtype=torch.float32))
+    options = {
+        "bias": gp.Weight(meta(rows)),
+        "norm": gp.Weight(meta(columns)),
+        "activation": "swiglu",
+        "residual": meta(tokens, rows // 2),
+    }
+    gp.ops.linear(meta(tokens, columns), weight, **options if fused else {})
+
+
+def rmsnorm(columns):
+    gp.ops.rmsnorm(meta(3, columns), gp.Weight(meta(columns)))
+
+
+def embedding(columns, dtype):
+    gp.ops.embedding(meta(3, dtype=dtype), gp.Weight(meta(1000, columns)))
+
+
+def sample(vocab, **options):
+    gp.ops.sample(meta(3, vocab), positions=meta(3, dtype=torch.int64), **options)
+
+
+def attention(rows, heads, kv_heads, size, normed=False):
+    caches = [meta(64, 16, kv_heads, size) for _ in range(2)]
+    indices = meta(rows, dtype=torch.int64), meta(rows, 64, dtype=torch.int32)
+    gain = gp.Weight(meta(size)) if normed else None
+    qkv = meta(rows, (heads + 2 * kv_heads) * size)
+    gp.ops.attention(qkv, *caches, *indices, q_norm=gain, k_norm=gain)
+
+
+def moe(tokens, make):
+    gate_up, down = make(meta(128, 1536, 2048)), make(meta(128, 2048, 768))
+    x, router, norm = meta(tokens, 2048), gp.Weight(meta(128, 2048)), gp.Weight(meta(2048))
+    gp.ops.moe(x, router, gate_up, down, norm=norm, residual=x)
+
+
+CASES = [
+    partial(linear, 1, 2048, 8192),
+    partial(linear, 4, 16384, 2048, fused=True),
+    partial(linear, 16, 1000, 576, scales=(1000, 1), fused=True),
+    partial(linear, 32, 3072, 2048, scales=()),
+    partial(linear, 64, 4096, 14336, fused=True),
+    partial(linear, 300, 192, 16),
+    partial(linear, 2048, 4096, 7168),
+    partial(linear, 1, 128256, 2048, scales=None),
+    partial(linear, 33, 576, 192, scales=None, fused=True),
+    partial(rmsnorm, 576),
+    partial(rmsnorm, 1001),
+    partial(rmsnorm, 14336),
+    partial(embedding, 2048, torch.int64),
+    partial(embedding, 1001, torch.int32),
+    partial(sample, 128256),
+    partial(sample, 50257),
+    partial(sample, 7, temperature=1.0, seed=0),
+    partial(sample, 49152, temperature=1.0, top_k=50, top_p=0.9),
+    partial(attention, 1, 32, 8, 64),
+    partial(attention, 16, 16, 8, 128, normed=True),
+    partial(attention, 300, 9, 3, 64),
+    partial(moe, 1, make=gp.Weight.quantize),
+    partial(moe, 16, make=gp.Weight),
+]
+
+
+def test_every_op_has_a_case():
+    assert {case.func.__name__ for case in CASES} == set(gp.ops.__all__)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.func.__name__}{case.args}")
+def test_a_kernel_waits_and_touches_only_weights_before(case):
+    with launches.recording() as record:
+        case()
+    assert record
+    for launch in record:
+        assert launch.program.waits
+        report = sass.inspect(launch.program.binary())
+        assert report.waits, launch.program.source
+        assert not report.early_accesses, launch.program.source
