@@ -22,8 +22,8 @@ __device__ __forceinline__ void early_prefetch_map(const TensorMap& map) {
 }
 
 // Copies the box at (row, byte) to shared memory, and counts its bytes on `barrier`.
-__device__ __forceinline__ void early_copy_box(void* target, const TensorMap& map, int row, int byte,
-                                               Barrier& barrier, u64 policy) {
+__device__ __forceinline__ void early_copy_box(void* target, const TensorMap& map, int row,
+                                               int byte, Barrier& barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;"
@@ -33,7 +33,8 @@ __device__ __forceinline__ void early_copy_box(void* target, const TensorMap& ma
       : "memory");
 }
 
-__device__ __forceinline__ void early_prefetch_box(const TensorMap& map, int row, int byte, u64 policy) {
+__device__ __forceinline__ void early_prefetch_box(const TensorMap& map, int row, int byte,
+                                                   u64 policy) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;"
                :
                : "l"(&map), "r"(byte), "r"(row), "l"(policy)
@@ -66,16 +67,21 @@ __device__ __forceinline__ uint4 load_vector(const bf16* source) {
 
 __device__ __forceinline__ bf16 load_value(const bf16* source) { return {__ldcg(&source->bits)}; }
 
-__device__ __forceinline__ void store_value(bf16* target, bf16 value) { __stwb(&target->bits, value.bits); }
+__device__ __forceinline__ void store_value(bf16* target, bf16 value) {
+  __stwb(&target->bits, value.bits);
+}
 
 // Copies 16 bytes to shared memory without holding the thread up.
 __device__ __forceinline__ void copy_vector(void* target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)),
+               "l"(source)
                : "memory");
 }
 
 // Makes a group of the thread's copies since the last call.
-__device__ __forceinline__ void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void close_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits until the warp has no more than its newest kPending groups under way.
 template <int kPending>

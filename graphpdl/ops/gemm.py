@@ -93,7 +93,7 @@ def contiguous(
         layout = _Groups(Grouping.CONTIGUOUS, groups, alignment)
         return _launch(a, weight, layout, out, scheduling, swiglu)
     result = out
-    for group in range(_shape_of(weight)[0]):
+    for group in range(shape_of(weight)[0]):
         chosen = groups == group
         if out.is_cuda or chosen.any():  # Looking at a GPU's values would ruin a capture.
             product = reference(a, _expert(weight, group), swiglu=swiglu)
@@ -144,15 +144,15 @@ def reference(
     return (y if residual is None else y + residual).detach().bfloat16()
 
 
+def shape_of(weight: Matrix) -> torch.Size:
+    return _parts(weight)[0].shape
+
+
 def _parts(weight: Matrix) -> tuple[Weight | torch.Tensor, torch.Tensor | None, int]:
     """The values, the scales as [..., down, across], and the rows that each scale covers."""
     if isinstance(weight, Scaled):
         return weight.values, weight.scales, weight.scale_rows
     return weight, *scale_grid(weight)
-
-
-def _shape_of(weight: Matrix) -> torch.Size:
-    return _parts(weight)[0].shape
 
 
 def _expert(weight: Matrix, group: int) -> Matrix:
@@ -170,7 +170,7 @@ def _widened(
 
 
 def _new_result(a: Operand, weight: Matrix, swiglu: bool) -> torch.Tensor:
-    outputs = _shape_of(weight)[-2] // (2 if swiglu else 1)
+    outputs = shape_of(weight)[-2] // (2 if swiglu else 1)
     return a.values.new_empty(len(a.values), outputs, dtype=torch.bfloat16)
 
 

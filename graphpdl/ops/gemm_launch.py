@@ -104,7 +104,7 @@ def configure(problem, height, width, depth=1, split=1, paired=False, budget=_SM
         run = run if run >= 8 else 1
     passes = 2 if width > 192 else 1
     partial = depth * (width // passes // 2 + 2 + min(width // run, width // 4) // passes) if problem.fp8 else 0
-    held = width // 4 if problem.residual and width <= 128 else 0
+    held = width // 4 if problem.residual else 0
     registers = min(_MOST_REGISTERS, max(88, 8 * blocks(width // 2 + partial + held + 32, 8)))
     config = Config(**asdict(problem), height=height, width=width, depth=depth, split=split, paired=paired, scale_run=run, math_registers=registers, stages=most, **kw)
     while config.bytes_needed > budget and config.stages > 1:
