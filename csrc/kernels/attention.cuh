@@ -13,11 +13,13 @@ namespace graphpdl {
 template <class S>
 class AttentionBlock {
  public:
-  __device__ __forceinline__ AttentionBlock(typename S::Shared& shared, const bf16* qkv, i64 qkv_stride,
-                                            const Pages<S>& pages, const HeadMaker<S>& maker)
+  __device__ __forceinline__ AttentionBlock(typename S::Shared& shared, const bf16* qkv,
+                                            i64 qkv_stride, const Pages<S>& pages,
+                                            const HeadMaker<S>& maker)
       : shared_(shared), qkv_(qkv), qkv_stride_(qkv_stride), pages_(pages), maker_(maker) {
 #pragma unroll
-    for (int i = 0; i < kWarpHeads; ++i) sources_[i] = settled(source_of(row, warp + i * S::kWarps));
+    for (int i = 0; i < kWarpHeads; ++i)
+      sources_[i] = settled(source_of(row, warp + i * S::kWarps));
   }
 
   const int row = blockIdx.x / S::kSplits, rank = blockIdx.x % S::kSplits;
@@ -48,7 +50,8 @@ class AttentionBlock {
     if (rank || first_query() || warp != S::kWarps - 1 || !pages_.holds(page)) return;
     for (int i = threadIdx.x % 32; i < S::kSize / 4; i += 32) {
       const int head = S::kBlockHeads + i / (S::kSize / 8), vector = i % (S::kSize / 8);
-      cache_of(head)[pages_.slot_in(page, position) + vector] = reinterpret_cast<const uint4*>(shared_.heads[head])[vector];
+      cache_of(head)[pages_.slot_in(page, position) + vector] =
+          reinterpret_cast<const uint4*>(shared_.heads[head])[vector];
     }
   }
 
@@ -65,12 +68,13 @@ class AttentionBlock {
 #pragma unroll 1
     for (int other = warp; other < rows; other += S::kWarps) {
       const int its_position = pages_.checked(pages_.stated_position(other));
-      if (!follows(other, its_position, position) || its_position / kChunkKeys % S::kSplits != rank) continue;
+      if (!follows(other, its_position, position) || its_position / kChunkKeys % S::kSplits != rank)
+        continue;
       const u32 slot = pages_.slot_in(pages_.page_of(other, its_position), its_position);
 #pragma unroll
       for (int head = S::kBlockHeads; head < S::kBlockHeads + 2; ++head)
-        maker_.finish(maker_.load(source_of(other, head), kind_of(head)), kind_of(head), its_position,
-                      reinterpret_cast<bf16*>(cache_of(head) + slot));
+        maker_.finish(maker_.load(source_of(other, head), kind_of(head)), kind_of(head),
+                      its_position, reinterpret_cast<bf16*>(cache_of(head) + slot));
     }
   }
 
@@ -85,10 +89,12 @@ class AttentionBlock {
     if constexpr (S::kSplits == 1) {
       for_each_quad([&](int head, int column) { store(y, head, column, of_warps(head, column)); });
     } else {
-      for_each_quad([&](int head, int column) { send_to_first_block(head, column, of_warps(head, column)); });
+      for_each_quad(
+          [&](int head, int column) { send_to_first_block(head, column, of_warps(head, column)); });
       if (rank) return;
       if (threadIdx.x == 0)
-        shared_.inbox_filled.arrive_expecting(busy_blocks * S::kBlockHeads * sizeof(typename S::Partial));
+        shared_.inbox_filled.arrive_expecting(busy_blocks * S::kBlockHeads *
+                                              sizeof(typename S::Partial));
       shared_.inbox_filled.await(0);
       for_each_quad([&](int head, int column) {
         const auto partial_at = [&](int i) -> auto& { return shared_.inbox[i][head]; };
@@ -104,12 +110,16 @@ class AttentionBlock {
  private:
   static constexpr int kWarpHeads = blocks(S::kBlockHeads + 2, S::kWarps);
 
-  static __device__ __forceinline__ int first_query() { return blockIdx.y % S::kTeams * S::kBlockHeads; }
+  static __device__ __forceinline__ int first_query() {
+    return blockIdx.y % S::kTeams * S::kBlockHeads;
+  }
   static __device__ __forceinline__ bool makes(int head) {
     return head < S::kBlockHeads ? S::kAttends : head < S::kBlockHeads + 2;
   }
   static __device__ __forceinline__ HeadKind kind_of(int head) {
-    return head < S::kBlockHeads ? HeadKind::kQuery : head == S::kBlockHeads ? HeadKind::kKey : HeadKind::kValue;
+    return head < S::kBlockHeads    ? HeadKind::kQuery
+           : head == S::kBlockHeads ? HeadKind::kKey
+                                    : HeadKind::kValue;
   }
 
   __device__ __forceinline__ uint4* cache_of(int head) const {
@@ -133,19 +143,23 @@ class AttentionBlock {
     }
   }
 
-  __device__ __forceinline__ void send_to_first_block(int head, int column, const Merged& merged) const {
+  __device__ __forceinline__ void send_to_first_block(int head, int column,
+                                                      const Merged& merged) const {
     auto& partial = shared_.inbox[rank][head];
-    send(reinterpret_cast<float4*>(partial.values + column), 0, merged.values, shared_.inbox_filled);
+    send(reinterpret_cast<float4*>(partial.values + column), 0, merged.values,
+         shared_.inbox_filled);
     if (column == 0)
-      send(reinterpret_cast<float4*>(&partial.peak), 0, {merged.peak, merged.total, 0, 0}, shared_.inbox_filled);
+      send(reinterpret_cast<float4*>(&partial.peak), 0, {merged.peak, merged.total, 0, 0},
+           shared_.inbox_filled);
   }
 
   __device__ __forceinline__ void store(bf16* y, int head, int column, const Merged& merged) const {
     if (first_query() + head >= S::kGroup) return;
     const float share = reciprocal(merged.total);
     const float4 v = merged.values;
-    *reinterpret_cast<uint2*>(y + (kv_head() * S::kGroup + first_query() + head) * S::kSize + column) = {
-        to_bf16_pair(v.x * share, v.y * share), to_bf16_pair(v.z * share, v.w * share)};
+    *reinterpret_cast<uint2*>(y + (kv_head() * S::kGroup + first_query() + head) * S::kSize +
+                              column) = {to_bf16_pair(v.x * share, v.y * share),
+                                         to_bf16_pair(v.z * share, v.w * share)};
   }
 
   typename S::Shared& shared_;
@@ -177,8 +191,11 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 104 : 208)
   }
 
   const int head_start = AttentionBlock<S>::kv_head() * S::kSize / 8;
-  const Pages<S> pages{k_cache + head_start, v_cache + head_start, page_count, page_stride, token_stride,
-                       positions, position_stride, tables, table_stride, table_length};
+  const Pages<S> pages{k_cache + head_start, v_cache + head_start,
+                       page_count,           page_stride,
+                       token_stride,         positions,
+                       position_stride,      tables,
+                       table_stride,         table_length};
   const HeadMaker<S> maker(rope, q_gain, k_gain, eps);
   AttentionBlock<S> block(shared, qkv, qkv_stride, pages, maker);
   ChunkWalker<S> walker(shared, pages, block.row, block.warp, block.warp * S::kSplits + block.rank);

@@ -19,7 +19,11 @@ class ChunkWalker {
 
   __device__ __forceinline__ ChunkWalker(typename S::Shared& shared, const Pages<S>& pages, int row,
                                          int warp, int first_chunk)
-      : shared_(shared), own_(shared.warps[warp]), pages_(pages), row_(row), first_chunk_(first_chunk) {}
+      : shared_(shared),
+        own_(shared.warps[warp]),
+        pages_(pages),
+        row_(row),
+        first_chunk_(first_chunk) {}
 
   __device__ __forceinline__ void prefetch_by_guess() const {
 #pragma unroll
@@ -28,7 +32,9 @@ class ChunkWalker {
   }
 
   // The page of this lane's key in the first chunk, which does not depend on the position.
-  __device__ __forceinline__ Id first_page() const { return pages_.page_of(row_, key_in(first_chunk_)); }
+  __device__ __forceinline__ Id first_page() const {
+    return pages_.page_of(row_, key_in(first_chunk_));
+  }
 
   __device__ __forceinline__ void start(Id page, int position) const {
     copy_chunk(own_.keys, pages_.keys, page, first_chunk_, position);
@@ -38,9 +44,11 @@ class ChunkWalker {
   // Follows `start`, once the row's heads are in shared memory. It leaves the warp's partials.
   __device__ __forceinline__ void run(int position, float scale) {
     uint2 queries[kTiles];
-    const u32* query = reinterpret_cast<const u32*>(shared_.heads[least(lane() / 4, S::kBlockHeads - 1)]);
+    const u32* query =
+        reinterpret_cast<const u32*>(shared_.heads[least(lane() / 4, S::kBlockHeads - 1)]);
 #pragma unroll
-    for (int t = 0; t < kTiles; ++t) queries[t] = {query[8 * t + lane() % 4], query[8 * t + 4 + lane() % 4]};
+    for (int t = 0; t < kTiles; ++t)
+      queries[t] = {query[8 * t + lane() % 4], query[8 * t + 4 + lane() % 4]};
 
 #pragma unroll 1
     for (int chunk = first_chunk_; chunk * kChunkKeys <= position; chunk += S::kChunkStride) {
@@ -63,7 +71,9 @@ class ChunkWalker {
 
  private:
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
-  static __device__ __forceinline__ int key_in(int chunk) { return chunk * kChunkKeys + lane() % kChunkKeys; }
+  static __device__ __forceinline__ int key_in(int chunk) {
+    return chunk * kChunkKeys + lane() % kChunkKeys;
+  }
 
   // Starts to copy a chunk's keys or values from before `position`, as one group of copies.
   __device__ __forceinline__ void copy_chunk(typename S::Head* target, const uint4* cache, Id page,
@@ -79,19 +89,24 @@ class ChunkWalker {
   }
 
   // Keys past the row's own also read its own, which is finite where the cache may not be.
-  __device__ __forceinline__ const bf16* source_of(int key, int own_key, const typename S::Head* chunk, int own_head) const {
+  __device__ __forceinline__ const bf16* source_of(int key, int own_key,
+                                                   const typename S::Head* chunk,
+                                                   int own_head) const {
     return key < own_key ? chunk[key] : shared_.heads[own_head];
   }
 
   // Each key's share, scaled to the new peak, in the form that `add_values` multiplies by.
-  __device__ __forceinline__ uint2 weigh_keys(const uint2 (&queries)[kTiles], int own_key, float scale) {
+  __device__ __forceinline__ uint2 weigh_keys(const uint2 (&queries)[kTiles], int own_key,
+                                              float scale) {
     const bf16* keys = source_of(lane() % 16, own_key, own_.keys, S::kBlockHeads) + lane() / 16 * 8;
     float halves[2][4] = {}, scores[4];
 #pragma unroll
-    for (int t = 0; t < kTiles; ++t) multiply_tile(halves[t % 2], load_tile(keys + 16 * t), queries[t]);
+    for (int t = 0; t < kTiles; ++t)
+      multiply_tile(halves[t % 2], load_tile(keys + 16 * t), queries[t]);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      scores[i] = lane() / 4 + i / 2 * 8 <= own_key ? (halves[0][i] + halves[1][i]) * scale : kNoScore;
+      scores[i] =
+          lane() / 4 + i / 2 * 8 <= own_key ? (halves[0][i] + halves[1][i]) * scale : kNoScore;
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
       float peak = fmaxf(peaks_[head], fmaxf(scores[head], scores[2 + head]));
@@ -105,14 +120,17 @@ class ChunkWalker {
 #pragma unroll
       for (auto& tile : sums_) tile[head] *= fade, tile[2 + head] *= fade;
     }
-    return {transposed(to_bf16_pair(scores[0], scores[1])), transposed(to_bf16_pair(scores[2], scores[3]))};
+    return {transposed(to_bf16_pair(scores[0], scores[1])),
+            transposed(to_bf16_pair(scores[2], scores[3]))};
   }
 
   __device__ __forceinline__ void add_values(uint2 shares, int own_key) {
     const int key = lane() % 8 + lane() / 16 * 8;
-    const bf16* values = source_of(key, own_key, own_.values, S::kBlockHeads + 1) + lane() / 8 % 2 * 8;
+    const bf16* values =
+        source_of(key, own_key, own_.values, S::kBlockHeads + 1) + lane() / 8 % 2 * 8;
 #pragma unroll
-    for (int t = 0; t < kTiles; ++t) multiply_tile(sums_[t], load_tile_transposed(values + 16 * t), shares);
+    for (int t = 0; t < kTiles; ++t)
+      multiply_tile(sums_[t], load_tile_transposed(values + 16 * t), shares);
     __syncwarp();
   }
 
@@ -152,7 +170,8 @@ template <int kMost, class PartialAt>
 __device__ __forceinline__ Merged merge(PartialAt partial_at, int count, int column) {
   Merged merged{{0, 0, 0, 0}, kNoScore, 0};
 #pragma unroll
-  for (int i = 0; i < kMost; ++i) merged.peak = fmaxf(merged.peak, i < count ? partial_at(i).peak : kNoScore);
+  for (int i = 0; i < kMost; ++i)
+    merged.peak = fmaxf(merged.peak, i < count ? partial_at(i).peak : kNoScore);
 #pragma unroll
   for (int i = 0; i < kMost; ++i) {
     // An unused place repeats the first with no weight, which keeps the loop free of branches.

@@ -13,7 +13,8 @@ struct Rope {
   __device__ __forceinline__ float frequency(int pair, int size) const {
     const double plain = exp2(log2_theta * (-2. * pair / size));
     const double turns = plain * original_context * 0.15915494309189535;
-    const float kept = __saturatef(__fdividef(turns - low_freq_factor, high_freq_factor - low_freq_factor));
+    const float kept =
+        __saturatef(__fdividef(turns - low_freq_factor, high_freq_factor - low_freq_factor));
     return plain * (kept + (1. - kept) * double{1.f / float(factor)});
   }
 };
@@ -37,7 +38,8 @@ class HeadMaker {
     bf16 values[kPairs][2], gains[kPairs][2];
   };
 
-  __device__ __forceinline__ HeadMaker(const Rope& rope, const bf16* q_gain, const bf16* k_gain, float eps)
+  __device__ __forceinline__ HeadMaker(const Rope& rope, const bf16* q_gain, const bf16* k_gain,
+                                       float eps)
       : q_gain_(q_gain), k_gain_(k_gain), eps_(eps) {
 #pragma unroll
     for (int p = 0; p < kPairs; ++p) frequencies_[p] = settled(rope.frequency(index(p), S::kSize));
@@ -64,7 +66,8 @@ class HeadMaker {
   }
 
   // Writes the finished head to `target`. The whole warp calls it.
-  __device__ __forceinline__ void finish(const Raw& raw, HeadKind kind, int position, bf16* target) const {
+  __device__ __forceinline__ void finish(const Raw& raw, HeadKind kind, int position,
+                                         bf16* target) const {
     float inverse_rms = 1;
     if (is_normed(kind)) {
       float squares = 0;
@@ -84,14 +87,17 @@ class HeadMaker {
                               to_bf16(normed(1) * by.x + normed(0) * by.y)};
 #pragma unroll
       for (int side = 0; side < 2 && holds(p); ++side) {
-        target[side * kHalf + index(p)] = kind == HeadKind::kValue ? raw.values[p][side] : turned[side];
+        target[side * kHalf + index(p)] =
+            kind == HeadKind::kValue ? raw.values[p][side] : turned[side];
       }
     }
   }
 
  private:
   static __device__ __forceinline__ int index(int p) { return 32 * p + threadIdx.x % 32; }
-  static __device__ __forceinline__ bool holds(int p) { return kHalf % 32 == 0 || index(p) < kHalf; }
+  static __device__ __forceinline__ bool holds(int p) {
+    return kHalf % 32 == 0 || index(p) < kHalf;
+  }
   static __device__ __forceinline__ bool is_normed(HeadKind kind) {
     return (S::kQNorm && kind == HeadKind::kQuery) || (S::kKNorm && kind == HeadKind::kKey);
   }

@@ -30,7 +30,9 @@ struct Pages {
     return position >= 0 && position < table_length * S::kPage ? position : -1;
   }
 
-  __device__ __forceinline__ Id page_of(int row, u32 position) const { return __ldcg(entry(row, position)); }
+  __device__ __forceinline__ Id page_of(int row, u32 position) const {
+    return __ldcg(entry(row, position));
+  }
 
   __device__ __forceinline__ bool holds(Id page) const { return page >= 0 && page < Id(count); }
 

@@ -10,7 +10,7 @@ namespace graphpdl {
 // block of the cluster owns an equal share of a tile's quads, and one thread finishes each.
 template <class S>
 class Epilogue {
-  static constexpr int kOwnPairs = S::kTileOutputs / 2 / S::kSplit;  // Pairs of outputs.
+  static constexpr int kOwnPairs = S::kTileOutputs / 2 / S::kOwners;  // Pairs of outputs.
   static constexpr int kAdjacent = least(4, S::kTokenPairs);  // Token pairs in adjacent lanes.
   static constexpr int kOwnQuads = kOwnPairs * S::kTokenPairs;
   static constexpr int kSources = S::kSplit * S::kStepSlabs * S::kFold;
@@ -19,15 +19,17 @@ class Epilogue {
   static constexpr int kFinishingWarps = least(kMathWarps, blocks(kOwnQuads, 32));
 
  public:
-  static constexpr int kSentArrivals = S::kSplit > 1 ? 1 : kMathWarps;
-  static constexpr int kReadArrivals = S::kSplit * kFinishingWarps;
+  static constexpr int kSentArrivals = kMathWarps + (S::kSplit > 1);
+  static constexpr int kReadArrivals = S::kOwners * kFinishingWarps;
 
-  __device__ __forceinline__ Epilogue(typename S::Shared& shared, const LinearWork<S>& work, u32 warp,
-                                      const bf16* bias, Rows<const bf16> residual, Rows<bf16> y)
+  __device__ __forceinline__ Epilogue(typename S::Shared& shared, const LinearWork<S>& work,
+                                      u32 warp, const bf16* bias, Rows<const bf16> residual,
+                                      Rows<bf16> y)
       : shared_(shared), work_(work), warp_(warp), bias_(bias) {
     const u32 own_pair = work.rank * kOwnPairs + threadIdx.x / kAdjacent % kOwnPairs;
     output_ = work.first_tile * S::kTileOutputs + own_pair / 8 * 16 + own_pair % 8;
-    token_ = settled(2 * (threadIdx.x / kAdjacent / kOwnPairs * kAdjacent + threadIdx.x % kAdjacent));
+    token_ =
+        settled(2 * (threadIdx.x / kAdjacent / kOwnPairs * kAdjacent + threadIdx.x % kAdjacent));
     y_ = {settled(y.at(work.first_token + token_, output_)), y.stride};
     if constexpr (S::kResidual)
       residual_ = {settled(residual.at(work.first_token + token_, output_)), residual.stride};
@@ -38,20 +40,28 @@ class Epilogue {
     fold_ = box / S::kHalves;
     const u32 source = (work.rank * S::kStepSlabs + group - row_group) * S::kFold + fold_;
     owner_ = S::kSplit > 1 ? settled(pair / kOwnPairs) : 0;
-    first_quad_ = settled((source * S::kHalves + box % S::kHalves) * kOwnQuads + pair % kOwnPairs * kAdjacent);
+    first_quad_ = settled((source * S::kHalves + box % S::kHalves) * kOwnQuads +
+                          pair % kOwnPairs * kAdjacent);
   }
 
   // Starts the loads that `finish` needs, so that they are not on the path to the last store.
   __device__ __forceinline__ void prepare(int tile) {
+    if (!owns()) return;
     addends_ = load_addends(tile, 0);
     __syncwarp();  // Or the compiler moves these loads down, behind those of the activations.
-    if (S::kSplit > 1 && threadIdx.x == 0) shared_.partials_sent.arrive_expecting(sizeof(shared_.partials));
+    if (S::kSplit > 1 && threadIdx.x == 0)
+      shared_.partials_sent.arrive_expecting(sizeof(shared_.partials) / S::kSplit *
+                                             (S::kSplit - 1));
   }
 
-  __device__ __forceinline__ void finish(int tile, const float (&sums)[S::kWidth / 2]) {
+  // Hands this thread's sums to their owners, once those have finished the tile before.
+  __device__ __forceinline__ void send_sums(int tile, const float (&sums)[S::kWidth / 2]) {
     if (tile > 0) shared_.partials_read.await(tile - 1);
     scatter(sums);
-    if (warp_ >= kFinishingWarps) return;
+  }
+
+  __device__ __forceinline__ void finish(int tile) {
+    if (!owns() || warp_ >= kFinishingWarps) return;
     if constexpr (S::kNorm) shared_.rms_known.await(0);
     shared_.partials_sent.await(tile);
 #pragma unroll 1
@@ -76,9 +86,14 @@ class Epilogue {
     bf16 bias[S::kHalves][2], residual[2][2];
   };
 
+  __device__ __forceinline__ bool owns() const {
+    return S::kOwners == S::kSplit || work_.rank < S::kOwners;
+  }
+
   // Whether y has the value that lies this far from the thread's first.
   __device__ __forceinline__ bool holds(int token, int output) const {
-    return token_ + token < work_.tokens && (S::kOutputs % S::kTileOutputs == 0 || output_ + output < S::kOutputs);
+    return token_ + token < work_.tokens &&
+           (S::kOutputs % S::kTileOutputs == 0 || output_ + output < S::kOutputs);
   }
 
   __device__ __forceinline__ Addends load_addends(int tile, int round) const {
@@ -102,8 +117,9 @@ class Epilogue {
   __device__ __forceinline__ void scatter(const float (&sums)[S::kWidth / 2]) {
     const u32 column_pair = threadIdx.x % 4;
     const auto put = [&](u32 token_pair, float4 quad) {
-      float4* place = shared_.partials + first_quad_ + token_pair / kAdjacent * kAdjacent * kOwnPairs + token_pair % kAdjacent;
-      if constexpr (S::kSplit == 1)
+      float4* place = shared_.partials + first_quad_ +
+                      token_pair / kAdjacent * kAdjacent * kOwnPairs + token_pair % kAdjacent;
+      if (S::kSplit == 1 || owner_ == work_.rank)
         *place = quad;
       else
         send(place, owner_, quad, shared_.partials_sent);
@@ -116,10 +132,11 @@ class Epilogue {
       for (int j = 0; j < S::kWidth / 8; ++j) {
         const u32 lane_pair = 4 * j + column_pair;
         if (lane_pair / S::kTokenPairs == fold_)
-          put(lane_pair % S::kTokenPairs, {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]});
+          put(lane_pair % S::kTokenPairs,
+              {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]});
       }
     }
-    if constexpr (S::kSplit == 1) shared_.partials_sent.arrive_as_warp();
+    if (owns()) shared_.partials_sent.arrive_as_warp();
   }
 
   __device__ __forceinline__ void store(int tile, int round, const Addends& addends) const {
@@ -130,7 +147,8 @@ class Epilogue {
       const float values[4] = {part.x, part.y, part.z, part.w};
 #pragma unroll
       for (int v = 0; v < 4; ++v)
-        totals[i % S::kHalves][v] = i < S::kHalves ? values[v] : totals[i % S::kHalves][v] + values[v];
+        totals[i % S::kHalves][v] =
+            i < S::kHalves ? values[v] : totals[i % S::kHalves][v] + values[v];
     }
 #pragma unroll
     for (int t = 0; t < kQuadTokens; ++t) {

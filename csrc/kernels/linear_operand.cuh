@@ -17,20 +17,38 @@ class OperandLoader {
  public:
   __device__ __forceinline__ OperandLoader(typename S::Shared& shared, const LinearWork<S>& work,
                                            Rows<const bf16> x, const bf16* gain)
-      : shared_(shared), has_token_(token() < work.tokens) {
-    const int column = (work.first_block(0) + block()) * S::kBlockColumns + 8 * member();
+      : shared_(shared),
+        has_token_(token() < work.tokens),
+        first_column_(work.first_block(0) * S::kBlockColumns),
+        end_column_(least(S::kColumns, work.first_block(S::kSteps) * S::kBlockColumns)),
+        gain_(gain) {
+    const int column = first_column_ + block() * S::kBlockColumns + 8 * member();
     const u32 slab = block() / S::kFold, lane = block() % S::kFold * S::kTokens + token();
     const u32 chunk = slab * 8 * S::kPitch + lane + member() / kChunkVectors * S::kPitch;
     x_ = settled(x.at(work.first_token + token(), column));
-    gain_ = S::kNorm ? settled(gain + column) : nullptr;
-    columns_left_ = least(S::kColumns, work.first_block(S::kSteps) * S::kBlockColumns) - column;
+    gain_index_ = S::kNorm ? settled(block() * (S::kBlockColumns / 8) + member()) : 0;
+    columns_left_ = end_column_ - column;
     operand_byte_ = settled(16 * chunk + 8 * (member() % kChunkVectors));
     scale_index_ = settled(slab * S::kWidth + lane);
   }
 
+  // Every token meets the same gains, so they are read once, into shared memory.
+  __device__ __forceinline__ void load_gain(int panel) const {
+    if constexpr (S::kNorm) {
+#pragma unroll
+      for (int first = 0; first < S::kPanelColumns / 8; first += kMathThreads) {
+        const int i = first + threadIdx.x,
+                  column = first_column_ + panel * S::kPanelColumns + 8 * i;
+        if (i < S::kPanelColumns / 8)
+          shared_.gain[i] = column < end_column_ ? early_load_vector(gain_ + column) : uint4{};
+      }
+      MathBarrier::sync();
+    }
+  }
+
   // Fills the operand with a panel. Every math thread calls it, and then meets MathBarrier.
   __device__ __forceinline__ void load(int panel) {
-    const int first_column = panel * kBlocks * S::kBlockColumns;
+    const int first_column = panel * S::kPanelColumns;
     Vectors queue[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) queue[i] = fetch(i, first_column);
@@ -47,7 +65,8 @@ class OperandLoader {
 
   // Hands the squares of all the panels loaded so far to `find_inverse_rms`.
   __device__ __forceinline__ void report_squares() const {
-    shared_.thread_squares[token() * (kMathThreads / S::kTokens) + block() * kTeam + member()] = squares_;
+    shared_.thread_squares[token() * (kMathThreads / S::kTokens) + block() * kTeam + member()] =
+        squares_;
     SquaresBarrier::arrive();
   }
 
@@ -61,13 +80,14 @@ class OperandLoader {
   static constexpr bool kRagged =
       S::kSteps % S::kPanelSteps || S::kColumns % (S::kSplit * S::kStepBlocks * S::kBlockColumns);
   // Rounds fetched ahead: as many as the registers hold, beside the sums if those are in use.
-  static constexpr int kSpareVectors = S::kPanels > 1 && S::kWidth >= 32 ? 8 : 12;
-  static constexpr int kMostAhead = most(1, kSpareVectors / S::kVectors / (S::kNorm ? 2 : 1));
+  static constexpr int kSpareVectors =
+      (S::kBallast ? 8 : 12) - (S::kPanels > 1 && S::kWidth == 32 ? 4 : 0);
+  static constexpr int kMostAhead = most(1, kSpareVectors / S::kVectors);
   static constexpr int kAhead = kRounds <= kMostAhead ? kRounds : 1 << log2(kMostAhead);
   static_assert(kRoundSlabs > 0 && kTeam >= kChunkVectors);
 
   struct Vectors {
-    uint4 x[S::kVectors], gain[S::kVectors];
+    uint4 x[S::kVectors];
   };
 
   static __device__ __forceinline__ u32 member() { return threadIdx.x % kTeam; }
@@ -82,11 +102,8 @@ class OperandLoader {
 #pragma unroll
     for (int i = 0; i < S::kVectors; ++i) {
       const int column = first_column + round * kRoundBlocks * S::kBlockColumns + 8 * kTeam * i;
-      if (has_token_ && in_panel(round) && (!kRagged || column < columns_left_)) {
+      if (has_token_ && in_panel(round) && (!kRagged || column < columns_left_))
         vectors.x[i] = load_vector(x_ + column);
-        // Every token reads the same gains, so these go through L1.
-        if constexpr (S::kNorm) vectors.gain[i] = __ldca(reinterpret_cast<const uint4*>(gain_ + column));
-      }
     }
     return vectors;
   }
@@ -95,16 +112,20 @@ class OperandLoader {
     float values[S::kVectors][8], peaks[S::kVectors];
 #pragma unroll
     for (int i = 0; i < S::kVectors; ++i) {
-      float(&v)[8] = values[i];
+      float (&v)[8] = values[i];
       widen(vectors.x[i], v);
       if constexpr (S::kNorm) {
         float gains[8];
-        widen(vectors.gain[i], gains);
+        widen(
+            shared_
+                .gain[in_panel(round)
+                          ? gain_index_ + round * kRoundBlocks * (S::kBlockColumns / 8) + kTeam * i
+                          : 0],
+            gains);
 #pragma unroll
         for (int e = 0; e < 8; ++e) squares_ = fmaf(v[e], v[e], squares_), v[e] *= gains[e];
       }
-      peaks[i] = fmaxf(fmaxf(fmaxf(fabsf(v[0]), fabsf(v[1])), fmaxf(fabsf(v[2]), fabsf(v[3]))),
-                       fmaxf(fmaxf(fabsf(v[4]), fabsf(v[5])), fmaxf(fabsf(v[6]), fabsf(v[7]))));
+      peaks[i] = S::kNorm ? peak_of(v) : peak_of(vectors.x[i]);
     }
     const auto place = [&](int i) {
       const int chunk = (8 * round * kRoundSlabs + i * kTeam / kChunkVectors) * S::kPitch;
@@ -118,20 +139,26 @@ class OperandLoader {
       if (!in_panel(round)) return;
       const float factor = reciprocal(peak) * kLargestFp8;
 #pragma unroll
-      for (int i = 0; i < S::kVectors; ++i) *reinterpret_cast<uint2*>(place(i)) = to_fp8(values[i], factor);
+      for (int i = 0; i < S::kVectors; ++i)
+        *reinterpret_cast<uint2*>(place(i)) = to_fp8(values[i], factor);
       if (member() == 0)
-        shared_.operand_scales[round * kRoundSlabs * S::kWidth + scale_index_] = peak * (1 / kLargestFp8);
+        shared_.operand_scales[round * kRoundSlabs * S::kWidth + scale_index_] =
+            peak * (1 / kLargestFp8);
     } else if (in_panel(round)) {
 #pragma unroll
-      for (int i = 0; i < S::kVectors; ++i) *reinterpret_cast<uint4*>(place(i)) = to_bf16(values[i]);
+      for (int i = 0; i < S::kVectors; ++i)
+        *reinterpret_cast<uint4*>(place(i)) = to_bf16(values[i]);
     }
   }
 
   typename S::Shared& shared_;
   const bool has_token_;
-  const bf16 *x_, *gain_;  // At this thread's first vector.
+  const int first_column_, end_column_;  // Of the block's part of K.
+  const bf16* gain_;
+  // The rest are of this thread's first vector.
+  const bf16* x_;
   int columns_left_;
-  u32 operand_byte_, scale_index_;
+  u32 gain_index_, operand_byte_, scale_index_;
   float squares_ = 0;
 };
 

@@ -14,8 +14,10 @@ class Product {
   __device__ __forceinline__ Product(typename S::Shared& shared, u32 warp)
       : shared_(shared),
         weights_(swizzled_rows(shared.ring[0][warp / 4])),
-        operand_(chunked_rows<S::kPitch>(shared.operand + warp / 4 % S::kStepSlabs * 8 * S::kPitch)),
-        row_scale_(settled(warp / 4 * 64 + (S::kWarpScales ? warp % 4 : warp % 4 * 16 + threadIdx.x % 32 / 4))),
+        operand_(
+            chunked_rows<S::kPitch>(shared.operand + warp / 4 % S::kStepSlabs * 8 * S::kPitch)),
+        row_scale_(settled(warp / 4 * 64 +
+                           (S::kWarpScales ? warp % 4 : warp % 4 * 16 + threadIdx.x % 32 / 4))),
         column_scale_(settled(warp / 4 % S::kStepSlabs * S::kWidth + threadIdx.x % 4 * 2)) {}
 
   // Adds kBatch stages from `stage` on, which meet the panel's steps from `step` on. Each slab is
@@ -58,11 +60,13 @@ class Product {
     return {scales[0], scales[S::kWarpScales ? 0 : 8]};
   }
 
-  __device__ __forceinline__ void accumulate(const Sums& product, float2 rows, u32 step, Sums& sums) const {
+  __device__ __forceinline__ void accumulate(const Sums& product, float2 rows, u32 step,
+                                             Sums& sums) const {
     const float* scales = shared_.operand_scales + step * S::kStepSlabs * S::kWidth + column_scale_;
 #pragma unroll
     for (int j = 0; j < S::kWidth / 8; ++j) {
-      const float2 columns = S::kFp8 ? reinterpret_cast<const float2*>(scales)[4 * j] : float2{1, 1};
+      const float2 columns =
+          S::kFp8 ? reinterpret_cast<const float2*>(scales)[4 * j] : float2{1, 1};
       sums[4 * j] += product[4 * j] * (rows.x * columns.x);
       sums[4 * j + 1] += product[4 * j + 1] * (rows.x * columns.y);
       sums[4 * j + 2] += product[4 * j + 2] * (rows.y * columns.x);

@@ -38,17 +38,19 @@ struct LinearShape : Config {
   // Activations are held a *panel* of steps at a time; usually one panel covers all of them.
   static constexpr int kPanels = blocks(kSteps, C::kPanelSteps);
   static constexpr int kPanelSlabs = C::kPanelSteps * kStepSlabs;
+  static constexpr int kPanelColumns = kPanelSlabs * C::kFold * kBlockColumns;
   static constexpr int kLanes = C::kFold * C::kTokens;  // wgmma's columns, ordered [fold][token].
   static constexpr int kWidth = 8 * blocks(kLanes, 8);
   static constexpr int kPitch = kLanes | 1;  // Odd, to spread stores over the banks.
   static constexpr int kTokenPairs = blocks(C::kTokens, 2);
+  static constexpr int kOwners = 1 << log2(C::kSplit);  // Blocks of a cluster that store y.
 
   // A slab needs one weight scale for each warp's 16 rows if they share it, and else one a row.
   static constexpr bool kWarpScales =
       C::kScaleRows >= C::kRows || (C::kScaleRows % 16 == 0 && (!C::kSwiglu || kOutputs % 16 == 0));
   static constexpr int kSlabScales = kWarpScales ? 4 : 64;
 
-  static_assert(kBoxRows >= 16 && kWidth <= 64 && C::kBatch <= C::kStages);
+  static_assert(kBoxRows >= 16 && kWidth <= 32 && C::kBatch <= C::kStages);
   static_assert(kSteps % C::kBatch == 0 && C::kPanelSteps % C::kBatch == 0);
 
   struct Shared {
@@ -56,13 +58,14 @@ struct LinearShape : Config {
     float weight_scales[C::kStages][2 * 64];
     // wgmma reads columns in eights, so the last chunk needs room for what it reads and we ignore.
     uint4 operand[kPanelSlabs * 8 * kPitch + 8];
-    float4 partials[64 * kTokenPairs];
+    uint4 gain[C::kNorm ? kPanelColumns / 8 : 1];
+    float4 partials[64 * kTokenPairs * C::kSplit / kOwners];
     float operand_scales[kPanelSlabs * kWidth];
     float thread_squares[kMathThreads];
     float block_squares[C::kSplit][2 * kTokenPairs];
     float inverse_rms[2 * kTokenPairs];
     Barrier filled[C::kStages], emptied[C::kStages];
-    Barrier partials_sent, partials_read, squares_sent, rms_known;
+    Barrier waited, partials_sent, partials_read, squares_sent, rms_known;
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
 };
@@ -89,25 +92,22 @@ struct LinearWork {
 
 // When to load and when to trigger; these change time and never values. Counts are of stages.
 struct Pacing {
-  int early;            // May be fetched before the wait.
-  int in_flight;        // Asked of memory and not yet arrived.
-  int run_ahead;        // Sent to L2 beyond the ring, while the ring is full.
-  int cycles_per_stage; // Between two that are sent to L2.
+  int early;            // May be loaded before the wait.
+  int early_gain;       // Whether the gain may be too.
+  int early_in_flight;  // Asked of memory and not yet arrived, before the wait.
+  int in_flight;        // The same, after it.
   int trigger_unasked;  // Trigger once no more than these are still to be asked for; -1: never.
   int trigger_unused;   // The same, of those still to be multiplied.
-  int early_in_flight;
-  int flags;
-  u64* stamps;
 };
-
-#define STAMP(i) if (S::kTrace && threadIdx.x % 256 == 0) { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); pacing.stamps[blockIdx.x * 16 + (i)] = t; }
 
 // A matrix with adjacent columns.
 template <class T>
 struct Rows {
   T* data;
   i64 stride;
-  __device__ __forceinline__ T* at(int row, int column) const { return data + row * stride + column; }
+  __device__ __forceinline__ T* at(int row, int column) const {
+    return data + row * stride + column;
+  }
 };
 
 }  // namespace graphpdl

@@ -20,22 +20,19 @@ class WeightStream {
       : shared_(shared), work_(work), map_(map), scales_(scales), pacing_(pacing) {}
 
   __device__ __forceinline__ void run() {
-    const Pacing& pacing = pacing_;
     const int stages = work_.stages();
+    bool yielding = true;
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
       if (stage == pacing_.early) wait();
-      const int in_flight = stage < S::kStages ? pacing_.early_in_flight : pacing_.in_flight;
-      if (stage >= in_flight) await(shared_.filled, stage - in_flight, stage, prefetched_ > stage);
+      if (yielding && stage >= pacing_.early_in_flight)
+        yielding = stage < S::kStages && yield(stage);
+      if (stage >= pacing_.in_flight) await(shared_.filled, stage - pacing_.in_flight);
       if (stages - stage <= pacing_.trigger_unasked) trigger();
-      if (stage >= S::kStages) await(shared_.emptied, stage - S::kStages, stage, true);
+      if (stage >= S::kStages) await(shared_.emptied, stage - S::kStages);
       copy(stage);
-      if (stage == 0) STAMP(8);
-      if (stage == least(stages, S::kStages) - 1) STAMP(9);
-      if (prefetched_ <= stage) prefetched_ = stage + 1, last_fetch_ = clock();
     }
     if (pacing_.trigger_unasked >= 0) trigger();
-    STAMP(10);
     await_words();
   }
 
@@ -48,8 +45,9 @@ class WeightStream {
   __device__ __forceinline__ Corner corner(u32 stage, int slab, int box) const {
     const int tile = work_.first_tile + stage / S::kSteps;
     const int row_group = S::kRowGroups == 2 ? slab : 0;
-    return {box % S::kHalves * S::kOutputs + tile * S::kTileOutputs + row_group * S::kBoxRows,
-            work_.first_block(stage % S::kSteps) + (slab - row_group) * S::kFold + box / S::kHalves};
+    return {
+        box % S::kHalves * S::kOutputs + tile * S::kTileOutputs + row_group * S::kBoxRows,
+        work_.first_block(stage % S::kSteps) + (slab - row_group) * S::kFold + box / S::kHalves};
   }
 
   __device__ __forceinline__ void copy(u32 stage) {
@@ -87,45 +85,22 @@ class WeightStream {
     }
   }
 
-  // Waits for the barrier of `stage`. Meanwhile, with `run_ahead`, it keeps memory busy by sending
-  // the stages from `next` on to L2. Nothing reports their arrival, so the clock paces them.
-  __device__ __forceinline__ void await(const Barrier* ring, u32 stage, int next, bool run_ahead) {
-    const Barrier& barrier = ring[stage % S::kStages];
-    const int phase = stage / S::kStages;
-    if constexpr (S::kRingWraps) {
-      int limit = least(work_.stages(), next + pacing_.run_ahead);
-      // Once a stage has been emptied, the math warps have passed the wait.
-      if (next <= S::kStages && next < pacing_.early) limit = least(limit, pacing_.early);
-      while (run_ahead && prefetched_ < limit) {
-        const u32 now = clock();
-        if (now - last_fetch_ >= pacing_.cycles_per_stage) {
-          prefetch(prefetched_++);
-          last_fetch_ = now;
-        }
-        if (__all_sync(~0u, barrier.has_passed(phase))) return;
-      }
-    }
-    barrier.await(phase);
+  // Holds `stage` back while the kernel before needs the bandwidth; says whether it still does.
+  __device__ __forceinline__ bool yield(int stage) const {
+    while (!__all_sync(~0u, shared_.filled[stage - pacing_.early_in_flight].has_passed(0)))
+      if (__all_sync(~0u, shared_.waited.has_passed(0))) return false;
+    return true;
   }
 
-  __device__ __forceinline__ void prefetch(u32 stage) {
-    if (!elect_one()) return;
-#pragma unroll
-    for (int i = 0; i < 2 * S::kBoxes; ++i) {
-      const Corner at = corner(stage, i / S::kBoxes, i % S::kBoxes);
-      early_prefetch_box(map_, at.row, at.block * 128);
-    }
+  static __device__ __forceinline__ void await(const Barrier* ring, u32 stage) {
+    ring[stage % S::kStages].await(stage / S::kStages);
   }
-
-  static __device__ __forceinline__ u32 clock() { return uniform(::clock()); }
 
   typename S::Shared& shared_;
   const LinearWork<S>& work_;
   const TensorMap& map_;
   const float* scales_;
   const Pacing& pacing_;
-  int prefetched_ = 0;  // Stages asked of memory so far, for the ring or for L2.
-  u32 last_fetch_ = 0;
 };
 
 }  // namespace graphpdl

@@ -50,15 +50,15 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #define GRAPHPDL_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define GRAPHPDL_SUMS_8(i) GRAPHPDL_SUMS_4(i), GRAPHPDL_SUMS_4(i + 4)
 #define GRAPHPDL_SUMS_16(i) GRAPHPDL_SUMS_8(i), GRAPHPDL_SUMS_8(i + 8)
-#define GRAPHPDL_WGMMA(shape, operands, ...)                                               \
-  if constexpr (kFp8)                                                                      \
+#define GRAPHPDL_WGMMA(shape, operands, ...)                                                   \
+  if constexpr (kFp8)                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned." shape "k32.f32.e4m3.e4m3 " operands ", 1, 1;" \
-                 : __VA_ARGS__                                                             \
-                 : "l"(a.bits()), "l"(b.bits()), "n"(int{kAdd}));                                        \
-  else                                                                                     \
-    asm volatile("wgmma.mma_async.sync.aligned." shape "k16.f32.bf16.bf16 " operands       \
-                 ", 1, 1, 0, 0;"                                                           \
-                 : __VA_ARGS__                                                             \
+                 : __VA_ARGS__                                                                 \
+                 : "l"(a.bits()), "l"(b.bits()), "n"(int{kAdd}));                              \
+  else                                                                                         \
+    asm volatile("wgmma.mma_async.sync.aligned." shape "k16.f32.bf16.bf16 " operands           \
+                 ", 1, 1, 0, 0;"                                                               \
+                 : __VA_ARGS__                                                                 \
                  : "l"(a.bits()), "l"(b.bits()), "n"(int{kAdd}))
 
 // Starts sums = a × bᵀ (plus sums, with kAdd) over 32 bytes of each row.

@@ -18,7 +18,9 @@ __host__ __device__ constexpr int most(int a, int b) { return a > b ? a : b; }
 
 __host__ __device__ constexpr int log2(int value) { return value > 1 ? 1 + log2(value / 2) : 0; }
 
-__device__ __forceinline__ float widen(bf16 value) { return __uint_as_float(u32{value.bits} << 16); }
+__device__ __forceinline__ float widen(bf16 value) {
+  return __uint_as_float(u32{value.bits} << 16);
+}
 
 __device__ __forceinline__ bf16 to_bf16(float value) {
   bf16 result;

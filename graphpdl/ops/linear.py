@@ -76,17 +76,16 @@ def linear(
         swiglu=activation is not None,
         residual=residual is not None,
     )
-    plan = linear_launch.plan(problem, gpu.sm_count)
-    pacing = linear_launch.pace(
-        plan, overlap_ratio, prefetch_ratio if isinstance(weight, Weight) else -1
-    )
+    config = linear_launch.configure(problem, gpu.sm_count)
+    early = isinstance(weight, Weight), not isinstance(norm, torch.Tensor)
+    pacing = linear_launch.pacing(config, overlap_ratio, prefetch_ratio, *early)
     with rows_to_write(result, False, [rows, weight, bias, norm], in_place=residual) as y:
         arguments = [
-            *(TensorMap(weight, plan.box_rows), ScalesOf(weight), norm, bias),
+            *(TensorMap(weight, config.box_rows), ScalesOf(weight), norm, bias),
             *(rows, rows.stride(0), residual, 0 if residual is None else residual.stride(0)),
             *(y, y.stride(0), len(rows), eps, pacing),
         ]
-        specialised("linear", plan.config).launch(x.device, plan.geometry, arguments, pdl)
+        specialised("linear", config).launch(x.device, config.geometry(len(rows)), arguments, pdl)
     return result
 
 

@@ -1,18 +1,25 @@
 """How `linear` divides a shape among blocks, and when it loads and triggers. All pure."""
 
 import functools
+import itertools
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
 from graphpdl.ops.checks import NEVER
+from graphpdl.runtime.device import H100
 from graphpdl.runtime.fp8 import blocks
 from graphpdl.runtime.program import Geometry
 
-_TOKEN_TILES = (1, 2, 4, 8, 16, 32, 64)
-_THREADS = 320
+MOST_TOKENS = 32
+"""In one tile. Each further tile of tokens would stream the weights again."""
+
 _STAGE_BYTES = 16 << 10
+_MOST_STAGES = 6
 _BLOCK_BYTES = 113 << 10  # Half an SM's shared memory, so that two kernels overlap on it.
+_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 6: 17, 8: 15}
+"""Clusters of each size that an H100 holds at one block an SM; none spans two groups of SMs."""
 
 
 @dataclass(frozen=True)
@@ -22,101 +29,179 @@ class Problem:
     columns: int
     fp8: bool
     scale_rows: int
+    """The rows that one scale covers; 0 without scales."""
     scale_columns: int
     norm: bool
     bias: bool
     swiglu: bool
     residual: bool
 
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * (1 if self.fp8 else 2)
+
 
 @dataclass(frozen=True)
 class Config(Problem):
-    """The kernel's constants; linear_shape.cuh explains them. `tokens` is here one tile's."""
+    """The kernel's constants, which linear_shape.cuh explains. `tokens` is here one tile's."""
 
     split: int
     fold: int
     row_groups: int
-    stages: int = 1
-    batch: int = 1
-    panel_steps: int = 1
+    ballast: bool
     cluster_tiles: int = 1
+    stages: int = 1
+    panel_steps: int = 1
+    batch: int = 1
     vectors: int = 1
     shared_bytes: int = 0
-    min_blocks: int = 2
-    trace: int = 0
 
     @property
-    def tile_rows(self) -> int:
-        return 64 * self.row_groups // self.fold
+    def box_rows(self) -> int:
+        return 64 // self.fold // (2 if self.swiglu else 1)
 
     @property
     def tiles(self) -> int:
-        return blocks(self.rows, self.tile_rows)
+        return blocks(self.rows, 64 * self.row_groups // self.fold)
 
     @property
     def step_bytes(self) -> int:
         """The bytes of each row that one stage holds."""
-        return _STAGE_BYTES // self.tile_rows
+        return 256 * self.fold // self.row_groups
 
     @property
     def steps(self) -> int:
         """The stages that one block spends on a tile."""
-        return blocks(self.columns * (1 if self.fp8 else 2), self.step_bytes * self.split)
+        return blocks(self.row_bytes, self.step_bytes * self.split)
 
     @property
-    def bytes_needed(self) -> int:
-        """The size of `Shared` in linear_shape.cuh, which the kernel asserts."""
-        slabs = self.panel_steps * 2 // self.row_groups
-        lanes = self.fold * self.tokens
-        pairs = blocks(self.tokens, 2)
-        ring = self.stages * (_STAGE_BYTES + 512 + 16)
-        operand = slabs * (128 * (lanes | 1) + 32 * blocks(lanes, 8)) + 128
-        return ring + operand + 1024 * pairs + 1024 + 8 * pairs * (self.split + 1) + 48
+    def block_stages(self) -> int:
+        return self.cluster_tiles * self.steps
 
+    @property
+    def step_columns(self) -> int:
+        return self.step_bytes // (1 if self.fp8 else 2)
 
-@dataclass(frozen=True)
-class Plan:
-    config: Config
-    geometry: Geometry
-    box_rows: int
-    block_stages: int
-    """The most stages that one block streams."""
-
-
-def build(problem, sm_count, split, fold, row_groups, stages=6, batch=2, most_blocks=None, vectors=None, min_blocks=2, trace=0, least_stages=4, budget=_BLOCK_BYTES):
-    tokens = next((t for t in _TOKEN_TILES if t >= problem.tokens), _TOKEN_TILES[-1])
-    config = Config(**{**asdict(problem), "tokens": tokens}, split=split, fold=fold, row_groups=row_groups, min_blocks=min_blocks, trace=trace)
-    per_cluster = blocks(config.tiles, (most_blocks or sm_count) // split)
-    clusters = blocks(config.tiles, per_cluster)
-    block_stages = per_cluster * config.steps
-    stages = min(stages, block_stages)
-    config = replace(config, stages=stages, panel_steps=config.steps, cluster_tiles=per_cluster)
-    while config.bytes_needed > budget and config.stages > least_stages:
-        config = replace(config, stages=config.stages - 1)
-    panels = 1
-    while config.bytes_needed > budget:
-        panels += 1
-        if config.panel_steps == 1:
-            config = replace(config, stages=config.stages - 1)
-        config = replace(config, panel_steps=blocks(config.steps, panels))
-    while batch > 1 and (batch > config.stages or config.panel_steps % batch or config.steps % batch or batch * fold * tokens > 64):
-        batch -= 1
-    per_thread = config.panel_steps * config.step_bytes * tokens // (8 if problem.fp8 else 16) // 256
-    vectors = min(vectors or 2, 2 if per_thread > 1 else 1) if vectors != 4 else 4
-    vectors = max(vectors, fold * tokens * (16 if problem.fp8 else 8) // 256)
-    config = replace(config, batch=batch, vectors=vectors, shared_bytes=config.bytes_needed)
-    geometry = Geometry(
-        (clusters * split, blocks(problem.tokens, tokens), 1), (_THREADS, 1, 1),
-        config.shared_bytes, (split, 1, 1) if split > 1 else None,
-    )
-    return Plan(config, geometry, 64 // fold // (2 if problem.swiglu else 1), block_stages)
+    def geometry(self, tokens: int) -> Geometry:
+        clusters = blocks(self.tiles, self.cluster_tiles)
+        return Geometry(
+            (clusters * self.split, blocks(tokens, self.tokens), 1),
+            (512 if self.ballast else 320, 1, 1),
+            self.shared_bytes,
+            (self.split, 1, 1) if self.split > 1 else None,
+        )
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(problem: Problem, sm_count: int) -> Plan:
-    return build(problem, sm_count, 2, 1, 1)
+def configure(problem: Problem, sm_count: int) -> Config:
+    """The cheapest way to cut up a problem, by an estimate that depends on its shape alone."""
+    return min(candidates(problem, sm_count), key=_cost_us)
 
 
-def pace(plan: Plan, overlap_ratio: float | None, prefetch_ratio: float | None) -> bytes:
-    n = min(3, plan.config.stages)
-    return struct.pack("8iQ", 0 if prefetch_ratio == -1 else 1 << 30, n, 0, 1000, 3, -1, n, 0, 0)
+def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
+    tokens = min(MOST_TOKENS, 1 << (problem.tokens - 1).bit_length())
+    shape = asdict(problem) | {"tokens": tokens}
+    for split, fold, row_groups in itertools.product(_CLUSTERS, (1, 2, 4), (1, 2)):
+        config = Config(**shape, split=split, fold=fold, row_groups=row_groups, ballast=True)
+        if fold * tokens > MOST_TOKENS or config.box_rows < 16:
+            continue
+        if fold > 1 and (split > 2 or row_groups > 1):
+            continue
+        # The ways that spare the loading of activations pay only where there are many.
+        if tokens < 8 and (row_groups > 1 or split not in (1, 2, 4)):
+            continue
+        yield _sized(config, max(1, _CLUSTERS[split] * sm_count // H100.sm_count))
+        if tokens >= 16 and split in (4, 8):
+            # Without ballast more clusters fit, though some of their blocks share an SM.
+            yield _sized(replace(config, ballast=False), max(1, sm_count // split))
+
+
+def pacing(
+    config: Config,
+    overlap_ratio: float | None,
+    prefetch_ratio: float | None,
+    early_weight: bool,
+    early_gain: bool,
+) -> bytes:
+    """The kernel's `Pacing`. Only a `Weight` may be read early, whatever the ratio."""
+    stages = config.block_stages
+    short = stages <= min(4, config.stages)
+    # With few tokens the path after the wait is short, and the next kernel needs a head start.
+    lead = 3 if config.tokens <= 4 and not short else 2
+    if overlap_ratio is None:
+        unasked, unused = (NEVER, stages) if short and config.tokens == 32 else (lead, NEVER)
+    elif overlap_ratio == 0:
+        unasked, unused = stages, NEVER
+    else:
+        unasked, unused = (
+            NEVER,
+            NEVER if overlap_ratio == NEVER else stages - int(overlap_ratio * stages),
+        )
+    share = 1 if prefetch_ratio is None else max(0, prefetch_ratio)
+    early = math.ceil(share * stages) if early_weight else 0
+    in_flight = (min(count, config.stages) for count in (lead, 4))
+    return struct.pack("6i", early, early_gain and share > 0, *in_flight, unasked, unused)
+
+
+def _sized(config: Config, clusters: int) -> Config:
+    """Deals out the tiles, and fits the ring and the activations into a block's shared memory."""
+    config = replace(config, cluster_tiles=blocks(config.tiles, clusters))
+    ring = min(_MOST_STAGES, config.block_stages)
+    # A ring of fewer than four stages costs more than loading the activations in panels does.
+    for stages in range(ring, min(ring, 4) - 1, -1):
+        bare = _shared_bytes(config, stages, 0)
+        room = (_BLOCK_BYTES - bare) // (_shared_bytes(config, stages, 1) - bare)
+        if room >= config.steps:
+            break
+    panel_steps = blocks(config.steps, blocks(config.steps, room))
+
+    lanes = config.fold * config.tokens
+    # Stages multiplied together save a wait each, but hold up the ring and a late epilogue.
+    most = 1 if config.cluster_tiles > 1 and config.tokens > 4 else 4 if ring <= 4 else 2
+    whole = math.gcd(config.steps, panel_steps)
+    batch = max(n for n in range(1, min(most, stages, 64 // lanes) + 1) if whole % n == 0)
+    one_round = panel_steps * config.step_columns * config.tokens <= 8 * 256
+    return replace(
+        config,
+        stages=stages,
+        panel_steps=panel_steps,
+        batch=batch,
+        vectors=1 if one_round else 2,
+        shared_bytes=_shared_bytes(config, stages, panel_steps),
+    )
+
+
+def _shared_bytes(config: Config, stages: int, panel_steps: int) -> int:
+    """The size of `Shared` in linear_shape.cuh, which the kernel asserts."""
+    lanes, pairs = config.fold * config.tokens, blocks(config.tokens, 2)
+    owners = 1 << config.split.bit_length() - 1
+    ring = stages * (_STAGE_BYTES + 512 + 16)
+    operand = panel_steps * 2 // config.row_groups * (128 * (lanes | 1) + 32 * blocks(lanes, 8))
+    gain = 2 * panel_steps * config.step_columns if config.norm else 0
+    partials = 1024 * pairs * config.split // owners
+    squares = 1024 + 8 * pairs * (config.split + 1)
+    return ring + operand + gain + partials + squares + 208
+
+
+def _cost_us(config: Config) -> float:
+    """What a launch adds to the time that memory needs anyway. The factors were fitted to chains
+    of GEMMs of six models on an H100; only the order of the results matters."""
+    stages, tiles = config.block_stages, config.cluster_tiles
+    panels = blocks(config.steps, config.panel_steps)
+    reloads = tiles if panels > 1 else 1
+    operand_kb = config.tokens * config.steps * config.step_columns * 2 * reloads / 1024
+    exchanged_kb = config.tokens / 2 * (config.split - 1) / config.split
+    # One SM keeps up about 27 bytes a nanosecond, and memory 3130.
+    too_few_blocks = stages * _STAGE_BYTES / 27e3 - config.rows * config.row_bytes / 3130e3
+    return (
+        0.017 * operand_kb
+        + 0.3 * (panels * reloads - 1)
+        + 0.024 * min(stages, _MOST_STAGES) * (0.8 + max(8, config.fold * config.tokens) / 40)
+        + (0.04 * min(stages, 12) if config.steps % 2 and stages > 1 else 0)
+        + (0.03 + 0.008 * exchanged_kb) * tiles**0.5
+        + (0 if config.split == 1 else 0.1 if config.split == 2 else 0.13)
+        + (0.004 * stages if config.row_groups > 1 else 0)
+        + 0.08 * (min(stages, _MOST_STAGES) - config.stages)
+        + (0 if config.ballast else 1)
+        + (max(0, too_few_blocks) if stages > _MOST_STAGES else 0)
+    )

@@ -17,7 +17,9 @@ class Scene:
         self.device = device
         pages = max(room, max(lengths) + 1) // page + 1
         self.tables = torch.randperm(len(lengths) * pages).view(-1, pages).int()
-        self.caches = torch.full((2, self.tables.numel(), page, kv_heads, size), math.nan).bfloat16()
+        self.caches = torch.full(
+            (2, self.tables.numel(), page, kv_heads, size), math.nan
+        ).bfloat16()
         for table, length in zip(self.tables, lengths, strict=True):
             at = torch.arange(length)
             self.caches[:, table[at // page], at % page] = noise(2, length, kv_heads, size)
