@@ -70,30 +70,31 @@ def llama() -> None:
     cache = StaticCache(config=config, max_cache_len=CONTEXT)
     token = torch.ones(1, 1, dtype=torch.long, device="cuda")
 
-    def decode_us(decode: Callable[[], object]) -> float:
-        """The median over fresh starts, each too short to run past the end of the cache."""
-        times = []
+    def decode_us(*decoders: Callable[[], object]) -> list[float]:
+        """Medians over fresh starts, taken in turn, each too short to run past the cache's end."""
+        times: list[list[float]] = [[] for _ in decoders]
         for _ in range(3):
-            cache.reset()
-            times.append(replay_us(decode))
-        return statistics.median(times)
+            for decode, its_times in zip(decoders, times, strict=True):
+                cache.reset()
+                its_times.append(replay_us(decode))
+        return [statistics.median(its_times) for its_times in times]
 
-    def wrapped_us() -> float:
+    def wrapped() -> Callable[[], object]:
         cache.reset()
-        with gp.wrap(model, static=["past_key_values"]) as step:
-            step.capture(token, past_key_values=cache)
-            return decode_us(lambda: step(token, past_key_values=cache))
+        step = gp.wrap(model, static=["past_key_values"])
+        step.capture(token, past_key_values=cache)
+        return lambda: step(token, past_key_values=cache)
 
     graph, _ = by_hand(lambda: model(token, past_key_values=cache).logits)
-    hand, wrapped = decode_us(graph.replay), wrapped_us()
+    hand, ours = decode_us(graph.replay, wrapped())
     print(
         f"Llama-3.2-1B step: torch.cuda.graph {hand:.0f} µs, "
-        f"wrap {wrapped:.0f} µs ({wrapped / hand - 1:+.1%})"
+        f"wrap {ours:.0f} µs ({ours / hand - 1:+.1%})"
     )
     del graph
     gp.accelerate(model, precision="fp8")
     with gp.pdl(True):
-        accelerated = wrapped_us()
+        (accelerated,) = decode_us(wrapped())
     print(f"  after accelerate, PDL on: {accelerated:.0f} µs ({hand / accelerated:.2f}× faster)")
 
 

@@ -21,7 +21,7 @@ _CHUNK_KEYS = 16
 _BLOCK_HEADS = 8
 _MOST_SPLITS = 8
 _MOST_FUSED_ROWS = 64
-"""Rows of one sequence redo each other's cache writes; past this a launch of their own is cheaper."""
+"""Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
 
 
 @dataclass(frozen=True)
@@ -236,15 +236,15 @@ def _query_heads(
     _, _, kv_heads, size = k_cache.shape
     if size % 16 or size > _LARGEST_HEAD:
         raise check.error(
-            f"the caches have a head size of {size}; expected a multiple of 16 up to {_LARGEST_HEAD}"
+            f"the caches have head size {size}; expected a multiple of 16 up to {_LARGEST_HEAD}"
         )
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         steps = cache.stride()[:2]
         aligned = not any(n % _VECTOR for n in (*steps, cache.storage_offset()))
         if not (cache[0, 0].is_contiguous() and aligned and steps == k_cache.stride()[:2]):
             raise check.error(
-                f"{name} has strides {list(cache.stride())} at offset {cache.storage_offset()}, and "
-                "is written in place; expected both caches laid out alike, with each token's "
+                f"{name} has strides {list(cache.stride())} at offset {cache.storage_offset()}, "
+                "and is written in place; expected both caches laid out alike, with each token's "
                 "heads contiguous and aligned to 16 bytes"
             )
     if len(k_cache) * k_cache.stride(0) >= _VECTOR << 32:

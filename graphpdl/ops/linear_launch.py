@@ -197,7 +197,7 @@ def _cost_us(config: Config) -> float:
         0.017 * operand_kb
         + 0.3 * (panels * reloads - 1)
         + 0.024 * min(stages, _MOST_STAGES) * (0.8 + max(8, config.fold * config.tokens) / 40)
-        + (0.04 * min(stages, 12) if config.steps % 2 and stages > 1 else 0)
+        + (0.04 * min(stages, 12) if config.steps % 2 and config.batch == 1 < stages else 0)
         + (0.03 + 0.008 * exchanged_kb) * tiles**0.5
         + (0 if config.split == 1 else 0.1 if config.split == 2 else 0.13)
         + (0.004 * stages if config.row_groups > 1 else 0)

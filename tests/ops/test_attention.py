@@ -167,7 +167,7 @@ def test_a_slow_producer_changes_no_bit(rows):
         ({"qkv": noise(1, 7 * 64)}, "heads a multiple of the caches' 2 kv heads"),
         ({"v_cache": noise(2, 16, 2, 64)}, r"v_cache has shape \[2, 16, 2, 64\]"),
         ({"v_cache": noise(1, 2, 16, 64).transpose(1, 2)}, "v_cache has strides"),
-        ({"k_cache": noise(1, 4, 1, 24), "v_cache": noise(1, 4, 1, 24)}, "head size of 24"),
+        ({"k_cache": noise(1, 4, 1, 24), "v_cache": noise(1, 4, 1, 24)}, "head size 24"),
         ({"positions": torch.zeros(1)}, "positions is float32; convert it to int32 or int64"),
         ({"block_tables": torch.zeros(2, 1).int()}, r"block_tables has shape \[2, 1\]"),
         ({"q_norm": noise(32)}, r"q_norm has shape \[32\]; expected \[64\]"),
