@@ -1,0 +1,57 @@
+"""What FP8 costs in perplexity, against bf16. It runs on a GPU or a CPU.
+
+The default text, alice.txt, is the first two chapters of Alice's Adventures in Wonderland by
+Lewis Carroll (1865), which is in the public domain.
+"""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import graphpdl as gp
+from graphpdl.models import files
+from graphpdl.models.text import Codec
+
+WINDOW = 1024
+CHUNK = 32  # Larger ones are slower on a CPU, where attention copies the cache for each row.
+LEAST_TOKENS = 3000  # With fewer, the noise is as large as the difference.
+
+
+def perplexity(decoder: gp.Decoder, ids: list[int]) -> float:
+    """Every token but the first is scored once, from the tokens before it in its window."""
+    loss = 0.0
+    for first in range(0, len(ids) - 1, WINDOW):
+        window = ids[first : first + WINDOW + 1]
+        logits = decoder.logits(window[:-1], chunk=CHUNK).float()
+        targets = torch.tensor(window[1:], device=decoder.device)
+        loss += F.cross_entropy(logits, targets, reduction="sum").item()
+    return math.exp(loss / (len(ids) - 1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path, default=Path(__file__).with_name("alice.txt"))
+    options = parser.parse_args()
+    codec = Codec(files.folder_of(options.model, files.SMALL_FILES))
+    ids = codec.encode(options.text.read_text(encoding="utf-8"))
+    if len(ids) <= LEAST_TOKENS:
+        sys.exit(f"{options.text} has {len(ids)} tokens; expected more than {LEAST_TOKENS}")
+
+    found = {}
+    for precision in ("bf16", "fp8"):
+        decoder = gp.Decoder.from_pretrained(options.model, precision, max_context=WINDOW)
+        found[precision] = perplexity(decoder, ids)
+    print(
+        f"{options.model} on {decoder.device}, {len(ids) - 1:,} tokens of {options.text.name}: "
+        f"bf16 {found['bf16']:.3f}, FP8 {found['fp8']:.3f} "
+        f"({found['fp8'] / found['bf16'] - 1:+.2%})"
+    )
+
+
+if __name__ == "__main__":
+    main()
