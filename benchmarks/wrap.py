@@ -91,11 +91,14 @@ def llama() -> None:
         f"Llama-3.2-1B step: torch.cuda.graph {hand:.0f} µs, "
         f"wrap {ours:.0f} µs ({ours / hand - 1:+.1%})"
     )
-    del graph
+    originals = [parameter.data for parameter in model.parameters()]  # Which `graph` reads.
     gp.accelerate(model, precision="fp8")
     with gp.pdl(True):
-        (accelerated,) = decode_us(wrapped())
-    print(f"  after accelerate, PDL on: {accelerated:.0f} µs ({hand / accelerated:.2f}× faster)")
+        hand, ours = decode_us(graph.replay, wrapped())
+    del originals
+    print(
+        f"  after accelerate, PDL on: {ours:.0f} µs against {hand:.0f} ({hand / ours:.2f}× faster)"
+    )
 
 
 def reserved_bytes() -> int:
