@@ -31,6 +31,7 @@ class WeightStream {
       if (stages - stage <= pacing_.trigger_unasked) trigger();
       if (stage >= S::kStages) await(shared_.emptied, stage - S::kStages);
       copy(stage);
+      if (stage + 1 == least(stages, S::kStages)) end_prefetch();
     }
     if (pacing_.trigger_unasked >= 0) trigger();
     await_words();

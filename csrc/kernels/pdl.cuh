@@ -24,6 +24,14 @@ __device__ __forceinline__ void trigger() {
 #endif
 }
 
+// Tells a trace that this thread has asked for all that it can load early. Reaching the wait says
+// the same, so only a thread that never waits needs it. Outside a trace it compiles to nothing.
+__device__ __forceinline__ void end_prefetch() {
+#ifdef GRAPHPDL_TRACE
+  asm volatile("graphpdl.end_prefetch;");  // runtime/stamps.py replaces it.
+#endif
+}
+
 // Reads one value of a Weight.
 template <class T>
 __device__ __forceinline__ T early_load(const T* weight) {

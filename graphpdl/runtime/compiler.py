@@ -22,10 +22,10 @@ HOPPER = "sm_90a"
 SOURCE_FILE = "kernel.cu"
 """What messages call the source that was given."""
 
-# Line information costs no speed, and lets sass.py tell where an access was inlined from.
-_OPTIONS = ("-std=c++20", "-lineinfo", f"-include={signature.PROBE_FILE}")
+_OPTIONS = ("-std=c++20", f"-include={signature.PROBE_FILE}")
 _VERSIONED_HEADERS = ("cuda_runtime_api.h", "cuda/std/__cccl/version.h", "crt/host_defines.h")
 _INCLUDE = re.compile(r'#\s*include\s*[<"]([^>"\n]+)')
+_PTX_PREAMBLE = re.compile(r"^\.(version|target|address_size)\b.*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,31 @@ def headers() -> dict[str, str]:
 
 def compile_kernel(source: str, name: str, architecture: str = HOPPER) -> Binary:
     """From the disk cache if it is there. `name` is a C++ expression, such as `linear<Shape>`."""
-    options = (f"-arch={architecture}", *_OPTIONS)
+    # Line information costs no speed, and lets sass.py tell where an access was inlined from.
+    return _compile(source, name, (f"-arch={architecture}", "-lineinfo", *_OPTIONS))
+
+
+def compile_ptx(source: str, name: str, architecture: str) -> str:
+    """The PTX from which `compile_kernel` makes its machine code, without line information."""
+    options = (f"-arch={architecture.replace('sm_', 'compute_')}", *_OPTIONS)
+    return _compile(source, name, options).cubin.decode().rstrip("\0")
+
+
+def assemble(ptx: str, architecture: str) -> bytes:
+    """The cubin for a module of PTX.
+
+    nvJitLink would make relocatable code, which differs from `compile_kernel`'s. NVRTC takes only
+    C++, so the module goes in as inline assembly that closes one empty kernel and opens another.
+    """
+    text = f"}}\n{_PTX_PREAMBLE.sub('', ptx)}\n.entry graphpdl_after() {{"
+    source = (
+        "struct Carrier {};\n"
+        f"__global__ void graphpdl_before(Carrier) {{ asm volatile({json.dumps(text)}); }}"
+    )
+    return compile_kernel(source, "graphpdl_before", architecture).cubin
+
+
+def _compile(source: str, name: str, options: tuple[str, ...]) -> Binary:
     inputs = [source, name, options, headers(), _toolchain_identity()]
     key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
     # The key would not follow changes to a header of the user's own.
@@ -112,8 +136,11 @@ def _run_nvrtc(source: str, name: str, options: tuple[str, ...]) -> Binary:
             log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
             raise CompileError(_explain(name, log.decode(errors="replace") or status.name))
         symbol, probe = (_call(nvrtc.nvrtcGetLoweredName, program, e).decode() for e in expressions)
-        cubin = _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
-        return Binary(cubin, symbol, signature.parameters_in(probe))
+        # A virtual architecture has no machine code, and gives its PTX.
+        code = _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program) or _fetch(
+            nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program
+        )
+        return Binary(code, symbol, signature.parameters_in(probe))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

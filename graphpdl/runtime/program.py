@@ -100,7 +100,7 @@ class Program:
             architecture = architecture_of(gpu_of(device).capability)
         with self._lock:
             if architecture not in self._binaries:
-                self._binaries[architecture] = compile_kernel(self.source, self.entry, architecture)
+                self._binaries[architecture] = self._compile(architecture)
             return self._binaries[architecture]
 
     def launch(
@@ -147,6 +147,9 @@ class Program:
                 has_pdl = gpu_of(device).capability >= (9, 0)
                 self._loaded[device.index] = _Loaded(int(function), binary, has_pdl)
             return self._loaded[device.index]
+
+    def _compile(self, architecture: str) -> Binary:
+        return compile_kernel(self.source, self.entry, architecture)
 
     def _enqueue(
         self, device: torch.device, geometry: Geometry, arguments: Sequence[Argument], early: bool
