@@ -9,7 +9,7 @@ import torch
 from graphpdl.graph.buckets import Layout
 from graphpdl.graph.buffers import copy_back, differs, padded
 from graphpdl.graph.call import Call
-from graphpdl.graph.results import take_apart, trimmed
+from graphpdl.graph.results import arrive_late, take_apart, trimmed
 from graphpdl.graph.watch import Watch
 from graphpdl.runtime.device import is_capturing
 
@@ -54,6 +54,9 @@ def run_eagerly(
         or inputs[index]._version != version
         or (not is_capturing() and differs(inputs[index], call.tensors[index]))
     }
+    if not is_capturing() and arrive_late(outputs):
+        for gpu in {None, *(t.device for t in (*inputs, *watch.tensors) if t.is_cuda)}:
+            torch.cuda.current_stream(gpu).synchronize()
     copies = [output.clone() for output in trimmed(outputs, layout)]
     for index in changed:
         copy_back(inputs[index], call.tensors[index])

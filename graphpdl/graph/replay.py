@@ -13,7 +13,7 @@ from graphpdl.graph.buckets import Layout
 from graphpdl.graph.buffers import copy_back, corner, margins
 from graphpdl.graph.capture import Captured
 from graphpdl.graph.pool import Pool, queue_up
-from graphpdl.graph.results import Template, trimmed
+from graphpdl.graph.results import Template, arrive_late, trimmed
 from graphpdl.graph.watch import Watch
 
 _FUSED_COPY_DTYPES = {torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64}
@@ -77,6 +77,7 @@ class Route:
                 for margin in margins(buffer, tensor.shape)
             ]
         self._outputs = trimmed(self.graph.outputs, layout)
+        self._arrive_late = arrive_late(self._outputs)
         self._copy = _copier(self._targets)
 
     def load(self, tensors: list[Tensor]) -> None:
@@ -98,6 +99,8 @@ class Route:
         self.load(tensors)
         graph.captured.replay()
         if self._copy_outputs:
+            if self._arrive_late:
+                torch.cuda.current_stream(self._gpu).synchronize()
             outputs = [output.clone() for output in outputs]
         for index in signature.written:
             copy_back(graph.inputs[index], tensors[index])

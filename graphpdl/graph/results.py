@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
+from graphpdl.errors import ArgumentError
 from graphpdl.graph.buckets import Layout
 from graphpdl.graph.call import ALWAYS_STATIC
 from graphpdl.graph.tree import Branch, flatten, rebuild
@@ -42,10 +43,16 @@ def take_apart(
     known |= {id(value): (_STATIC, index) for index, value in enumerate(watch.objects)}
 
     def is_leaf(value: Any) -> bool:
-        return id(value) in known or isinstance(value, (Tensor, *ALWAYS_STATIC))
+        return id(value) in known or isinstance(value, (Tensor, Size, *ALWAYS_STATIC))
 
     leaves: list[Any] = []
-    outline = flatten(result, leaves, is_leaf, holds_tensors)
+    try:
+        outline = flatten(result, leaves, is_leaf, holds_tensors)
+    except RecursionError:
+        raise ArgumentError(
+            f"wrap: the step's result, a {type(result).__name__}, has an object that refers back "
+            "to itself, so it cannot be copied. Return its tensors, or name it in watch=[...]"
+        ) from None
     outputs: list[Tensor] = []
     constants: list[Any] = []
     for leaf in leaves:
@@ -64,3 +71,8 @@ def trimmed(outputs: Sequence[Tensor], layout: Layout) -> list[Tensor]:
     if layout.rows == layout.bucket:
         return list(outputs)
     return [out[: layout.rows] if out.shape[:1] == (layout.bucket,) else out for out in outputs]
+
+
+def arrive_late(outputs: Sequence[Tensor]) -> bool:
+    """Whether the GPU may still be copying one to the CPU, whose own copies do not wait."""
+    return any(output.is_cpu and output.is_pinned() for output in outputs)

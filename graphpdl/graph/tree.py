@@ -1,6 +1,7 @@
 """Nested arguments and results, as a flat list of leaves and a hashable outline."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -8,7 +9,11 @@ from typing import Any
 
 from torch.utils import _pytree
 
+from graphpdl.graph.watch import slots_of
+
 Test = Callable[[Any], bool]
+Opened = tuple[list[Any], Any, Callable[[list[Any]], Any]]
+"""A container's members, what names them, and how to build its like from other members."""
 
 
 @dataclass(frozen=True)
@@ -40,22 +45,32 @@ def rebuild(outline: Branch | None, leaves: Iterator[Any]) -> Any:
     return outline.build([rebuild(child, leaves) for child in outline.children])
 
 
-def _open(value: Any, is_record: Test) -> tuple[list[Any], Any, Callable[[list[Any]], Any]] | None:
+def _open(value: Any, is_record: Test) -> Opened | None:
     if node := _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value)):
         children, context = node.flatten_fn(value)
         return children, context, lambda items: node.unflatten_fn(items, context)
-    if hasattr(value, "__dict__") and (isinstance(value, SimpleNamespace) or is_record(value)):
-        names = list(vars(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [each.name for each in dataclasses.fields(value)]
-    else:
-        return None
-    kind: Any = type(value)
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    if is_dataclass or isinstance(value, SimpleNamespace) or is_record(value):
+        return _open_record(value)
+    return None
 
-    def build(items: list[Any]) -> Any:
-        record = kind.__new__(kind)
-        for name, item in zip(names, items, strict=True):
-            object.__setattr__(record, name, item)
+
+def _open_record(value: Any) -> Opened:
+    """Its attributes, and then its items if it derives from a built-in container."""
+    kind: Any = type(value)
+    names = [*getattr(value, "__dict__", ()), *(n for n in slots_of(kind) if hasattr(value, n))]
+    keys = list(value) if isinstance(value, dict) else []
+    items = list(value) if isinstance(value, list | tuple | deque) else [value[key] for key in keys]
+
+    def build(members: list[Any]) -> Any:
+        contents = members[len(names) :]
+        record = tuple.__new__(kind, contents) if issubclass(kind, tuple) else kind.__new__(kind)
+        for name, member in zip(names, members, strict=False):
+            object.__setattr__(record, name, member)
+        if isinstance(record, list | deque):
+            record.extend(contents)
+        for key, item in zip(keys, contents, strict=False):
+            record[key] = item
         return record
 
-    return [getattr(value, name) for name in names], names, build
+    return [*(getattr(value, name) for name in names), *items], (names, keys), build

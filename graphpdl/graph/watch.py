@@ -125,9 +125,8 @@ class Watch:
         if hasattr(value, "__dict__"):
             self._sized.append(vars(value))
             yield vars(value), list(vars(value)), ".{}"
-        if hasattr(type(value), "__slots__"):
-            slots = _Slots(value)
-            yield slots, slots.names(), ".{}"
+        if names := slots_of(type(value)):
+            yield _Slots(value), names, ".{}"
 
 
 class _Slots:
@@ -136,12 +135,15 @@ class _Slots:
     def __init__(self, owner: Any) -> None:
         self._owner = owner
 
-    def names(self) -> list[str]:
-        members = (item for kind in type(self._owner).__mro__ for item in vars(kind).items())
-        return [name for name, member in members if isinstance(member, MemberDescriptorType)]
-
     def __getitem__(self, name: str) -> Any:
         return getattr(self._owner, name, None)
+
+
+def slots_of(kind: type) -> list[str]:
+    """The attributes that a class and its bases declare in `__slots__`."""
+    tables = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    members = (item for table in tables for item in table.items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
 def holds_tensors(value: Any) -> bool:

@@ -359,3 +359,15 @@ def test_prepare_exposes_the_graph_and_its_buffers(x):
     padded = torch.cat([x, torch.zeros_like(x)])
     assert_close([*prepared.outputs, prepared.run()], [padded, padded])
     assert [id(tensor) for tensor in prepared.static] == [id(cache)]
+
+
+def test_a_result_on_its_way_to_the_cpu_is_this_calls(x):
+    host = torch.zeros(x.shape, dtype=x.dtype, pin_memory=True)
+
+    def function(x):
+        torch.cuda._sleep(10_000_000)
+        return host.copy_(x + 1, non_blocking=True)
+
+    step = gp.wrap(function)
+    inputs = [x * scale for scale in range(4)]
+    assert_close([step(each) for each in inputs], [(each + 1).cpu() for each in inputs])

@@ -367,3 +367,60 @@ def test_steps_given_one_of_torchs_handles_share_a_pool():
     first, second, other = (gp.wrap(torch.neg, pool=handle) for handle in [(0, 1), (0, 1), (0, 2)])
     assert first.pool is second.pool
     assert first.pool is not other.pool
+
+
+class Slotted:
+    __slots__ = ("tensor", "unset")
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict, list, tuple, collections.deque])
+def test_a_result_of_a_containers_subclass_keeps_its_items_and_attributes(device, base):
+    kind = type("Output", (base,), {})
+
+    def function(x):
+        result = kind({0: x + 1} if issubclass(base, dict) else [x + 1])
+        result.extra = x + 2
+        return result
+
+    step = gp.wrap(function, buckets=[4])
+    inputs = [torch.randn(3, device=device) for _ in CALLS]
+    for x, result in zip(inputs, [step(x) for x in inputs], strict=True):
+        assert (type(result), len(result)) == (kind, 1)
+        assert_close((result[0], result.extra), (x + 1, x + 2))
+
+
+def test_a_result_with_slots_is_trimmed_and_the_callers(device):
+    step = gp.wrap(lambda x: Slotted(x + 1), buckets=[4])
+    inputs = [torch.randn(3, device=device) for _ in CALLS]
+    assert_close([each.tensor for each in [step(x) for x in inputs]], [x + 1 for x in inputs])
+
+
+def test_a_dataclass_argument_keeps_what_it_computed_for_itself(device):
+    @dataclass
+    class Request:
+        x: torch.Tensor
+
+        def __post_init__(self):
+            self.doubled = self.x * 2
+
+    step = gp.wrap(lambda request: request.x + request.doubled, buckets=[4])
+    for _ in CALLS:
+        x = torch.randn(3, device=device)
+        assert_close(step(Request(x)), 3 * x)
+
+
+def test_a_shape_comes_back_as_a_shape():
+    assert gp.wrap(lambda x: x.shape)(torch.ones(2, 3)).numel() == 6
+
+
+def test_a_result_that_refers_to_itself_is_explained():
+    def function(x):
+        box = Box(x + 1)
+        box.owner = box
+        return box
+
+    with pytest.raises(ArgumentError, match="a Box, has an object that refers back"):
+        gp.wrap(function)(torch.ones(1))
