@@ -81,6 +81,8 @@ class Kernel:
         self._require_fit(geometry, device)
         if 0 in geometry.grid:
             return
+        if is_capturing():
+            _show_to_torch(arguments)
         try:
             self._program.launch(device, geometry, arguments, pdl)
         except _core.DriverError as error:
@@ -122,6 +124,13 @@ class Kernel:
             raise ArgumentError(
                 f"{self.name}: smem is {geometry.shared_bytes}; expected at most {most} bytes"
             )
+
+
+def _show_to_torch(arguments: Sequence[Argument]) -> None:
+    """A graph keeps alive only the memory that its capture saw pass through torch's dispatcher."""
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            argument.detach()
 
 
 def _first_binary(program: Program) -> Binary:

@@ -184,3 +184,20 @@ def test_torch_sees_a_write_through_every_pointer_that_is_not_to_const():
     tensors = [torch.empty(2, device="meta") for _ in range(5)]
     kernel.launch(1, 1, *tensors)
     assert [tensor._version for tensor in tensors] == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_a_workspace_that_only_a_kernel_saw():
+    x, w = torch.randn(128, device="cuda"), gp.Weight(torch.randn(128, device="cuda"))
+    workspace = [torch.empty_like(x)]
+
+    def function(x):
+        planted.kernel("sound").launch(1, planted.THREADS, x, w, workspace[0])
+        return planted.add("sound", workspace[0], w)
+
+    step = gp.wrap(function)
+    step.capture(x)
+    address = workspace.pop().data_ptr()
+    bystanders = [torch.zeros_like(x) for _ in range(4096)]
+    assert torch.equal(step(x), x + w.data + w.data)
+    assert address not in [tensor.data_ptr() for tensor in bystanders]
