@@ -232,6 +232,7 @@ def _require_all_captured(graph: torch.cuda.CUDAGraph, launches: list[Launch]) -
 def _read_links(graph: int, launches: list[Launch]) -> dict[tuple[int, int], Link]:
     nodes = {node.handle: node for node in _core.read_nodes(graph)}
     ours = {launch.node: launch for launch in launches}
+    fixed = any(node.kind == "allocation" for node in nodes.values())
     links = {}
     for edge in _core.read_edges(graph):
         source, target, launch = nodes[edge.source], nodes[edge.target], ours.get(edge.target)
@@ -241,6 +242,7 @@ def _read_links(graph: int, launches: list[Launch]) -> dict[tuple[int, int], Lin
             waits=launch.program.waits if launch else declares_wait(target.symbol),
             opted_out=launch is not None and not launch.pdl,
             foreign=edge.programmatic,
+            fixed=fixed,
         )
     return links
 

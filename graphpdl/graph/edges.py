@@ -20,6 +20,8 @@ class Link:
     """The consumer's call said `pdl=False`."""
     foreign: bool = False
     """The edge was programmatic as captured, which only another library's launch can cause."""
+    fixed: bool = False
+    """The graph has allocation nodes, so the driver lets none of its edges be removed."""
 
 
 def decide(link: Link, flag: bool, capability: tuple[int, int]) -> tuple[Kind, str]:
@@ -36,6 +38,8 @@ def decide(link: Link, flag: bool, capability: tuple[int, int]) -> tuple[Kind, s
         return "plain", "the consumer does not declare that it waits"
     if link.opted_out:
         return "plain", "the consumer's call said pdl=False"
+    if link.fixed:
+        return "plain", "the graph allocates with cudaMallocAsync, which fixes its edges"
     if not flag:
         return "plain", "the PDL flag is off"
     return "programmatic", "the PDL flag is on and the consumer waits"

@@ -22,6 +22,7 @@ def test_an_edge_is_programmatic_only_when_every_condition_holds():
         ({"target_kind": "memcpy"}, "consumer is not a kernel (memcpy)"),
         ({"waits": False}, "does not declare that it waits"),
         ({"opted_out": True}, "pdl=False"),
+        ({"fixed": True}, "cudaMallocAsync"),
     ],
 )
 @pytest.mark.parametrize("flag", [False, True])
