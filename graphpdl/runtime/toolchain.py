@@ -1,8 +1,10 @@
 """Finds NVRTC, the CUDA headers and nvdisasm, in wheels or else in a CUDA toolkit."""
 
+import ctypes
 import functools
 import os
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +25,7 @@ class Nvrtc:
 @functools.cache
 def find_nvrtc() -> Nvrtc:
     try:
-        path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or ""
+        path = _load_nvrtc()
         _, major, minor = nvrtc.nvrtcVersion()
     except (RuntimeError, OSError) as error:
         raise CompileError(
@@ -55,5 +57,24 @@ def include_directories() -> tuple[Path, ...]:
     return tuple(dict.fromkeys(path.resolve() for path in directories if path.is_dir()))
 
 
+def _load_nvrtc() -> str:
+    try:
+        return pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or ""
+    except pathfinder.DynamicLibNotFoundError:
+        if (path := _in_wheel("lib/libnvrtc.so.13")) is None:
+            raise
+    # NVRTC asks for its builtins, and cuda-bindings for NVRTC, by name: each finds what is loaded.
+    for library in (*Path(path).parent.glob("libnvrtc-builtins.so.*"), path):
+        ctypes.CDLL(str(library))
+    return path
+
+
 def _nvdisasm() -> str | None:
-    return pathfinder.find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm")
+    found = pathfinder.find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm")
+    return found or _in_wheel("bin/nvdisasm")
+
+
+def _in_wheel(name: str) -> str | None:
+    """pathfinder looks in site-packages, and not along PYTHONPATH or where a .pth file points."""
+    paths = (os.path.join(folder, "nvidia", "cu13", name) for folder in sys.path)
+    return next(filter(os.path.isfile, paths), None)
