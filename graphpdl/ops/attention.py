@@ -1,6 +1,7 @@
 """Attention over a paged KV cache, with the head norms, RoPE and the cache write fused in."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -185,15 +186,45 @@ def reference(
     for cache, fresh in ((k_cache, prepared(k, k_norm)), (v_cache, v)):
         _write_rows(cache.detach(), block.clamp(0, count - 1), positions % page, fresh, writes)
 
-    if not qkv.is_cuda:
-        tables = tables[:, : int(positions.max()) // page + 1]
-    hidden = torch.arange(tables.shape[1] * page, device=qkv.device) > positions[:, None]
-    keys, values = (c[tables.clamp(0, count - 1)].flatten(1, 2).float() for c in (k_cache, v_cache))
     queries = prepared(q, q_norm).float().unflatten(1, (kv_heads, -1))
-    scores = torch.einsum("rhgd,rthd->rhgt", queries, keys) * scale
-    shares = scores.masked_fill(hidden[:, None, None], -math.inf).softmax(dim=-1)
-    mixed = torch.einsum("rhgt,rthd->rhgd", shares, values.masked_fill(hidden[..., None, None], 0))
+    mixed = torch.empty_like(queries)
+    for members, pages in _sequences(tables.clamp(0, count - 1), positions // page):
+        keys, values = (cache[pages].flatten(1, 2).float() for cache in (k_cache, v_cache))
+        mixed[members] = _attend(queries[members], keys, values, positions[members], scale)
     return mixed.flatten(1).where(real[:, None], 0).bfloat16()
+
+
+def _sequences(
+    tables: torch.Tensor, last_pages: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Batches of sequences: their rows [sequences, rows] and their blocks [sequences, blocks].
+
+    Off a CPU every row counts as a sequence, since comparing tables would synchronise.
+    """
+    if not tables.is_cpu:
+        yield torch.arange(len(tables), device=tables.device)[:, None], tables
+        return
+    distinct, owners = tables[:, : int(last_pages.max()) + 1].unique(dim=0, return_inverse=True)
+    for sequence, table in enumerate(distinct):
+        members = (owners == sequence).nonzero().T
+        yield members, table[None, : int(last_pages[members].max()) + 1]
+
+
+def _attend(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    positions: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    """Over sequences s, their rows r and tokens t, kv heads h, their groups g, and columns d."""
+    hidden = torch.arange(keys.shape[1], device=keys.device) > positions[..., None]
+    scores = torch.einsum("srhgd,sthd->shgrt", queries * scale, keys)
+    shares = scores.masked_fill_(hidden[:, None, None], -math.inf).softmax(dim=-1)
+    # A share of 0 would not hide a NaN, so it is taken out, and given to the rows that see it.
+    mixed = torch.einsum("shgrt,sthd->srhgd", shares, values.nan_to_num(0, 0, 0))
+    spoilt = (values * 0).sum(-1).cumsum(1).take_along_dim(positions[..., None], dim=1)
+    return mixed + spoilt[..., None, None]
 
 
 def _write_rows(
