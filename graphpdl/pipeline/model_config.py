@@ -27,6 +27,8 @@ _QUANTIZED_WEIGHTS: dict[str, list[Any]] = {
     "strategy": ["tensor", "channel", "block"],
     "block_structure": [[BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"],
 }
+_WINDOWED_BY_LAYER = ("qwen2", "qwen3")
+"""The models that obey max_window_layers. Qwen3-MoE's configs have that key to no effect."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -85,7 +87,8 @@ def _modernised(config: Config) -> Config:
     modern = {**config, "rope_parameters": {**scaling, **shared, "rope_type": kind}}
     first, layers = config.get("max_window_layers"), config.get("num_hidden_layers")
     past_the_last = isinstance(first, int) and isinstance(layers, int) and first >= layers
-    if past_the_last or config.get("sliding_window", True) is None:
+    by_layer = config.get("model_type") in _WINDOWED_BY_LAYER
+    if (by_layer and past_the_last) or config.get("sliding_window", True) is None:
         modern["use_sliding_window"] = False
     return modern
 

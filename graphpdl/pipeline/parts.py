@@ -34,6 +34,14 @@ class Part:
         values = self.values.detach().to(device)
         return Weight.quantize(values) if self.scales is None else Weight(values, self.scales)
 
+    def matrices(self) -> list["Part"]:
+        """A stack's experts, so that each can be converted alone. Anything else stays whole."""
+        if self.values.dim() != 3:
+            return [self]
+        if self.scales is None or self.scales.numel() == 1:
+            return [Part(values, self.scales) for values in self.values]
+        return list(map(Part, self.values, self.scales))
+
 
 def scales_of(key: str, given: Mapping[str, object]) -> torch.Tensor | None:
     """The multipliers stored beside the FP8 tensor `key`. Bytes are ue8m0 exponents."""
@@ -49,6 +57,7 @@ def joined(
 ) -> torch.Tensor:
     """The parts' real values, one after another."""
     whole = torch.empty(shape, dtype=dtype, device=device)
+    parts = [matrix for part in parts for matrix in part.matrices()]
     pieces = whole.view(-1).split([part.values.numel() for part in parts])
     for piece, part in zip(pieces, parts, strict=True):
         if part.scales is None:
@@ -56,6 +65,23 @@ def joined(
         else:
             _dequantize(part.quantized(device), piece.view(part.values.shape))
     return whole
+
+
+def quantized(
+    parts: Sequence[Part], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Weight:
+    """Each matrix is joined in `dtype` first, since a block may span two parts."""
+    if len(shape) == 2:
+        return Weight.quantize(joined(parts, shape, dtype, device))
+    parts = [matrix for part in parts for matrix in part.matrices()]
+    experts, each = shape[0], len(parts) // shape[0]
+    values = torch.empty(shape, dtype=fp8.FP8, device=device)
+    scales = values.new_empty(experts, *map(fp8.blocks, shape[1:]), dtype=torch.float32)
+    for expert in range(experts):
+        matrix = quantized(parts[expert * each : (expert + 1) * each], shape[1:], dtype, device)
+        assert matrix.scales is not None
+        values[expert], scales[expert] = matrix.data, matrix.scales
+    return Weight(values, scales, copy=False)
 
 
 def _dequantize(weight: Weight, out: torch.Tensor) -> None:

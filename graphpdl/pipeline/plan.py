@@ -89,6 +89,9 @@ def _add_round(plan: Plan, block: Block, suffixes: tuple[str, ...], index: int) 
     def full(ref: Ref) -> str:
         return ref.name + suffixes[ref.depth]
 
+    def numbered(keys: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(key.replace("$i", str(index)) for key in keys)
+
     for table, section in [(plan.weights, block.weights), (plan.state, block.state)]:
         for declared in section:
             name = declared.name + suffixes[-1]
@@ -97,7 +100,8 @@ def _add_round(plan: Plan, block: Block, suffixes: tuple[str, ...], index: int) 
             table[name] = replace(
                 declared,
                 name=name,
-                keys=tuple(key.replace("$i", str(index)) for key in declared.keys),
+                keys=numbered(declared.keys),
+                other_keys=numbered(declared.other_keys),
                 fallback=declared.fallback and Ref(full(declared.fallback), "weight"),
             )
     for entry in block.steps:

@@ -22,7 +22,11 @@ from graphpdl.runtime.fp8 import FP8
 Role = Literal["input", "weight", "state", "result"]
 
 _MOST_DIMENSIONS = 8
-_OPTIONAL_KEYS = {"input": ["pad", "example"], "weight": ["from", "else", "when"], "state": []}
+_OPTIONAL_KEYS = {
+    "input": ["pad", "example"],
+    "weight": ["from", "or", "else", "when"],
+    "state": [],
+}
 _NOTHING = Node("", Place("", 0))
 
 
@@ -52,6 +56,8 @@ class Declared:
     """Whether a weight's `dtype`, FP8 until then, is settled on loading."""
     keys: tuple[str, ...] = ()
     """A weight's `from`."""
+    other_keys: tuple[str, ...] = ()
+    """A weight's `or`: how other checkpoints store it."""
     fallback: Ref | None = None
     """A weight's `else`."""
 
@@ -205,9 +211,9 @@ class _Reader:
                 f"{what} is {'auto' if auto else 'fp8'} with shape {list(shape)}; "
                 "expected [N, K] or [E, N, K], or bf16"
             )
-        keys = [_key(item, declared, depth) for item in fields.get("from", _NOTHING).items()]
-        if len({"$e" in key for key in keys}) > 1:
-            raise fields["from"].place.error(f"{what}: write $e in every key of `from`, or in none")
+        keys, other_keys = (_keys(fields, field, declared, depth) for field in ("from", "or"))
+        if other_keys and not keys:
+            raise fields["or"].place.error(f"{what}: `or` is an alternative to `from`; add one")
         fallback = self._ref(fields["else"], f"{what}: else") if "else" in fields else None
         if fallback is not None and (fallback.role != "weight" or fallback.name == name):
             raise fields["else"].mismatch(f"{what}: else", "the name of another weight")
@@ -215,7 +221,7 @@ class _Reader:
             raise fields["when"].place.error(f"{what}: `when` is a condition on `else`; add one")
         if "when" in fields and not self._argument(fields["when"], f"{what}: when", Kind.FLAG):
             fallback = None
-        return replace(declared, keys=tuple(keys), fallback=fallback)
+        return replace(declared, keys=keys, other_keys=other_keys, fallback=fallback)
 
     def _example(self, node: Node, what: str) -> int | Literal["arange"]:
         return "arange" if node.value == "arange" else self._dims.size(node, f"example of {what}")
@@ -296,10 +302,20 @@ class _Reader:
         return self._scope[name]
 
 
-def _key(node: Node, weight: Declared, depth: int) -> str:
-    key = re.sub(r"\$\{([ie])\}", r"$\1", node.text("from"))
+def _keys(fields: dict[str, Node], field: str, weight: Declared, depth: int) -> tuple[str, ...]:
+    node = fields.get(field, _NOTHING)
+    keys = tuple(_key(item, field, weight, depth) for item in node.items())
+    if len({"$e" in key for key in keys}) > 1:
+        raise node.place.error(
+            f"weight {weight.name!r}: write $e in every key of `{field}`, or in none"
+        )
+    return keys
+
+
+def _key(node: Node, field: str, weight: Declared, depth: int) -> str:
+    key = re.sub(r"\$\{([ie])\}", r"$\1", node.text(field))
     if re.search(r"\$(?![ie])", key):
-        raise node.mismatch("from", "no $ but in $i, the round, and $e, the expert")
+        raise node.mismatch(field, "no $ but in $i, the round, and $e, the expert")
     if "$i" in key and depth == 0:
         raise node.place.error(f"{key!r} uses $i outside a repeat; move the weight into one")
     if "$e" in key and len(weight.shape) < 2:

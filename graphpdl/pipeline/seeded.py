@@ -18,6 +18,7 @@ from graphpdl.runtime.weight import Weight
 
 _FP8_SPREAD = 96.0  # Of the stored values: 448 is then 4.7 deviations out.
 _VECTOR_SPREAD = 0.1
+_INNER_MATRICES = ("router", "gate_up", "shared_gate_up")  # Whose products reach no residual.
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,21 @@ def distributions(plan: Plan) -> dict[str, Normal]:
     """For each weight, what keeps activations near 1 however deep the pipeline is.
 
     A matrix keeps the size of what it multiplies, and those that add to a residual together add
-    that much once. A vector is a gain near 1, unless it is used as a bias.
+    that much once. A vector is a gain near 1, unless it is used as a bias. An embedding's rows
+    are activations themselves, unless it is a head too.
     """
     branches = [call for call in plan.calls if "residual" in call.tensors]
-    damped = {name for call in branches for name in call.tensors.values()}
+    uses = [use for call in branches for use in call.tensors.items()]
+    damped = {name for key, name in uses if key not in _INNER_MATRICES}
+    tables = {call.tensors["table"] for call in plan.calls if call.step.op.name == "embedding"}
+    tables -= {weight.fallback.name for weight in plan.weights.values() if weight.fallback}
     biases = {name for call in plan.calls for key, name in call.tensors.items() if "bias" in key}
 
     def distribution(weight: Declared) -> Normal:
         if len(weight.shape) < 2:
             return Normal(0 if weight.name in biases else 1, _VECTOR_SPREAD)
+        if weight.name in tables:
+            return Normal(0, 1)
         terms = weight.shape[-1] * (len(branches) if weight.name in damped else 1)
         return Normal(0, terms**-0.5)
 

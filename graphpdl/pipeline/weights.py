@@ -12,7 +12,7 @@ import torch
 from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.pipeline.checkpoint import Checkpoint
 from graphpdl.pipeline.dtypes import name_of
-from graphpdl.pipeline.parts import SCALE_SUFFIXES, Part, joined, joined_fp8, scales_of
+from graphpdl.pipeline.parts import SCALE_SUFFIXES, Part, joined, joined_fp8, quantized, scales_of
 from graphpdl.pipeline.plan import Plan
 from graphpdl.pipeline.rehearse import meta_like
 from graphpdl.pipeline.schema import Declared
@@ -45,6 +45,7 @@ def choose_recipes(
 ) -> dict[str, Recipe]:
     """A checkpoint must hold every weight, whereas the seed fills in what a dict of names lacks."""
     given = _open(source)
+    plan = replace(plan, weights={name: _as_stored(w, given) for name, w in plan.weights.items()})
     complete = isinstance(given, Checkpoint) or _uses_checkpoint_keys(plan, given)
     if not complete:
         for name in given:
@@ -92,6 +93,12 @@ def _open(source: WeightSource) -> Given:
             f"weights is a {type(source).__name__}; expected a dict, or a path to safetensors"
         )
     return source or {}
+
+
+def _as_stored(weight: Declared, given: Given) -> Declared:
+    """With `or` in the place of `from`, if only that is there."""
+    other = replace(weight, keys=weight.other_keys)
+    return other if _has_keys(other, given) and not _has_keys(weight, given) else weight
 
 
 def _uses_checkpoint_keys(plan: Plan, given: Given) -> bool:
@@ -186,7 +193,6 @@ def _part(weight: Declared, key: str, given: Given) -> Part:
 
 
 def _from_parts(weight: Declared, parts: list[Part], device: torch.device) -> Recipe:
-    """Wider values are quantised after they are joined, since a block may span two parts."""
     shape, scaled = weight.shape, [part.scales is not None for part in parts]
     dtype = torch.bfloat16 if weight.auto and not all(scaled) else weight.dtype
     meta, elements = _meta(shape, dtype), math.prod(shape)
@@ -197,9 +203,7 @@ def _from_parts(weight: Declared, parts: list[Part], device: torch.device) -> Re
     def kept() -> Weight:
         return joined_fp8([part.quantized(device) for part in parts], shape)
 
-    def quantized() -> Weight:
-        return Weight.quantize(joined(parts, shape, widest, device))
-
+    make: Callable[[], Weight]
     if dtype != fp8.FP8:
         make, staging = converted, 0
     elif any(scaled):
@@ -207,7 +211,8 @@ def _from_parts(weight: Declared, parts: list[Part], device: torch.device) -> Re
         meta = joined_fp8([part.meta() for part in parts], shape)
     else:
         widest = functools.reduce(torch.promote_types, (part.values.dtype for part in parts))
-        make, staging = quantized, elements * widest.itemsize
+        make = functools.partial(quantized, parts, shape, widest, device)
+        staging = math.prod(shape[-2:]) * (widest.itemsize + 1)
     return Recipe(meta, functools.partial(_named, weight, make), meta.nbytes, staging)
 
 

@@ -6,13 +6,23 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import models
-from support.models import distance, edit_config, edit_tensors, logits_of, oracle, tokens
+from support.models import (
+    BLOCKS,
+    CONVENTIONS,
+    compressed,
+    distance,
+    edit_config,
+    edit_tensors,
+    logits_of,
+    oracle,
+    quantise,
+    tokens,
+)
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, PipelineError
 
 FP8 = torch.float8_e4m3fn
-BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 JOINED = {
     "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "o": ["self_attn.o_proj"],
@@ -28,48 +38,6 @@ def opened(folder, precision="auto", device="cpu"):
 def error_of(folder):
     ids = tokens(48)
     return distance(opened(folder).logits(ids, 48), logits_of(oracle(folder), ids))
-
-
-def compressed(**weights):
-    group = {"weights": {"type": "float", "num_bits": 8, "symmetric": True, **weights}}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "config_groups": {"group_0": group},
-    }
-
-
-# For each: the config, the scales' suffix, the rows and columns under one, and how they are stored.
-CONVENTIONS = {
-    "block": (BLOCKS, "_scale_inv", (128, 128), lambda s: s),
-    "block, bf16": (BLOCKS, "_scale_inv", (128, 128), lambda s: s.bfloat16()),
-    "block, ue8m0": (BLOCKS, "_scale_inv", (128, 128), lambda s: s.to(torch.float8_e8m0fnu)),
-    "block, bytes": (BLOCKS, "_scale_inv", (128, 128), lambda s: (s.log2() + 127).byte()),
-    "tensor": (compressed(strategy="tensor"), "_scale", (999, 999), lambda s: s.reshape(())),
-    "channel": (compressed(strategy="channel"), "_scale", (1, 999), lambda s: s.bfloat16()),
-    "compressed block": (compressed(strategy="block"), "_scale", (128, 128), lambda s: s),
-}
-
-
-def quantise(folder, convention, skip="nothing"):
-    """Rewrite the checkpoint in FP8, with scales that differ. Returns what its tensors mean."""
-    config, suffix, (height, width), stored = CONVENTIONS[convention]
-    meant = {}
-
-    def change(tensors):
-        for key, matrix in list(tensors.items()):
-            meant[key] = matrix.float()
-            if key.endswith("proj.weight") and skip not in key:
-                rows, columns = (torch.arange(size) for size in matrix.shape)
-                grid = (rows[-1] // height + 1, columns[-1] // width + 1)
-                scales = 2.0 ** torch.randint(-9, -4, grid)
-                spread = scales[rows[:, None] // height, columns // width]
-                tensors[key], tensors[key + suffix] = (matrix / spread).to(FP8), stored(scales)
-                meant[key] = tensors[key].float() * spread
-
-    edit_tensors(folder, change)
-    edit_config(folder, quantization_config=config)
-    return meant
 
 
 @pytest.mark.parametrize("convention", CONVENTIONS)

@@ -61,6 +61,8 @@ def test_a_seeded_auto_weight_follows_the_precision(tmp_path, precision, dtype):
             ":5: .* no dim or param 'hiden'; did you mean 'hidden'",
         ),
         ("else: w, ", "", ":13: .*`when` is a condition on `else`"),
+        ("dtype: auto", "dtype: auto, or: a", ":12: .*`or` is an alternative to `from`"),
+        ("dtype: auto", "dtype: auto, from: a, or: [b$e, c]", ":12: .*every key of `or`"),
         ("dtype: int32", "dtype: auto", ":9: there is no dtype 'auto'"),
         ("max(tokens)", "max(most)", r":2: dim 'slots' is '3 \* max\(most\)'"),
         ("most: 4", "most: slots", ":2: dim '.*' depends on itself"),
@@ -87,3 +89,11 @@ def test_joined_fp8_parts_mean_what_they_meant_apart(lengths, columns, experts, 
     shape = (*experts, sum(lengths), columns)
     apart = torch.cat([part.dequantize() for part in parts]).view(shape)
     assert joined_fp8(parts, shape).dequantize().equal(apart)
+
+
+def test_or_is_read_only_where_from_is_absent(tmp_path):
+    text = edited("dtype: auto", "dtype: auto, from: a, or: [b, c]", MODEL)
+    a, b, c = (torch.randn(rows, 32).bfloat16() for rows in (16, 8, 8))
+    for tensors, expected in [({"a": a}, a), ({}, torch.cat([b, c]))]:
+        pipe = load_text(tmp_path, text, weights=tensors | {"b": b, "c": c})
+        assert pipe.weights["w"].data.equal(expected)
