@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from graphpdl.graph.wrap import wrap as wrap
     from graphpdl.measure.check import check as check
     from graphpdl.measure.latency import measure as measure
+    from graphpdl.measure.trace import trace as trace
+    from graphpdl.measure.trace_report import Trace as Trace
     from graphpdl.models.accelerate import accelerate as accelerate
     from graphpdl.models.decoder import Decoder as Decoder
     from graphpdl.pipeline import Pipeline as Pipeline
@@ -35,6 +37,7 @@ _HOMES = {
     "Kernel": "runtime.kernel",
     "Pool": "graph.pool",
     "Step": "graph.wrap",
+    "Trace": "measure.trace_report",
     "Weight": "runtime.weight",
     "check": "measure.check",
     "declare_waits": "runtime.declared",
@@ -45,6 +48,7 @@ _HOMES = {
     "pdl": "runtime.flag",
     "register_op": "pipeline",
     "set_pdl": "runtime.flag",
+    "trace": "measure.trace",
     "wrap": "graph.wrap",
 }
 

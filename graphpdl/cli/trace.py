@@ -1,0 +1,114 @@
+"""`graphpdl trace`."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from graphpdl.cli import common
+from graphpdl.errors import ArgumentError, DeviceError
+
+if TYPE_CHECKING:
+    from graphpdl.measure.trace_report import Trace
+
+SourceArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="PIPELINE",
+        help="A YAML file, a shipped pipeline's name, module:function, or a saved trace (.json).",
+    ),
+]
+OutputOption = Annotated[
+    Path | None,
+    typer.Option("--output", metavar="FILE", help="The trace. Default: NAME.trace.json."),
+]
+PictureOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--picture", metavar="FILE", help="A .png, .svg or .pdf. Default: beside a new trace."
+    ),
+]
+KernelsOption = Annotated[
+    str | None,
+    typer.Option("--kernels", metavar="FROM:TO", help="The kernels to draw, as a Python slice."),
+]
+
+
+def trace(
+    pipeline: SourceArgument,
+    dim: common.DimOption = None,
+    weights: common.WeightsOption = None,
+    device: common.DeviceOption = None,
+    seed: common.SeedOption = 0,
+    output: OutputOption = None,
+    picture: PictureOption = None,
+    kernels: KernelsOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Show where kernels overlap and which steps lose time, for Perfetto and as a picture."""
+    from graphpdl.measure.trace_report import Trace
+
+    window = _parse_window(kernels)
+    _require_writable(output, picture)
+    if pipeline.lower().endswith(".json"):
+        for option, value in {"--dim": dim, "--weights": weights, "--device": device}.items():
+            if value:
+                raise ArgumentError(f"{option} does not apply to a saved trace; leave it out")
+        if kernels and not picture:
+            raise ArgumentError("--kernels chooses what to draw; add --picture FILE")
+        found = Trace.load(pipeline)
+    else:
+        found = _record(common.open_step(pipeline, dim, weights, device, seed))
+        output = output or Path(re.sub(r"\W+", "_", found.name) + ".trace.json")
+        picture = picture or output.with_suffix(".png")
+    if output:
+        found.save(output)
+    if picture:
+        found.draw(picture, window)
+
+    written = {"saved": output and str(output), "picture": picture and str(picture)}
+    if as_json:
+        common.print_json({**found.to_dict(), **written})
+    else:
+        files = [f"{name:<15}{path}" for name, path in written.items() if path]
+        common.stdout.print("\n".join([str(found), *files]))
+
+
+def _record(subject: common.Subject) -> Trace:
+    import torch
+
+    from graphpdl.measure.trace import trace as trace_step
+
+    pipe = subject.pipeline
+    if not (torch.cuda.is_available() if pipe is None else pipe.device.type == "cuda"):
+        raise DeviceError(
+            "recording a trace takes a CUDA GPU. Without one, `graphpdl trace FILE.json` shows a "
+            "saved trace, and `graphpdl graph` the planned edges"
+        )
+    with common.progress("Compiling and tracing"):
+        found = trace_step(subject.step, *subject.args, **subject.kwargs)
+    dims = {} if pipe is None else pipe.dims
+    smallest = {name: size if isinstance(size, int) else min(size) for name, size in dims.items()}
+    return dataclasses.replace(found, name=subject.name, dims=smallest)
+
+
+def _parse_window(kernels: str | None) -> slice | None:
+    if kernels is None:
+        return None
+    if not (ends := re.fullmatch(r"(-?\d{1,9})?:(-?\d{1,9})?", kernels.strip())):
+        raise ArgumentError(f"--kernels is {kernels!r}; expected FROM:TO, as in 6:11")
+    return slice(*(end and int(end) for end in ends.groups()))
+
+
+def _require_writable(output: Path | None, picture: Path | None) -> None:
+    """Before the recording, so that a slip costs nothing and overwrites no pipeline."""
+    wanted = [("--output", output, [".json"]), ("--picture", picture, [".png", ".svg", ".pdf"])]
+    for option, path, suffixes in wanted:
+        if path is not None and path.suffix.lower() not in suffixes:
+            raise ArgumentError(f"{option} is {path}; expected a {' or '.join(suffixes)} file")
+        if path is not None and not path.parent.is_dir():
+            raise ArgumentError(f"{option} is {path}, but there is no folder {path.parent}")

@@ -1,0 +1,126 @@
+"""A trace as its user holds it: the summary, the file and the picture. No GPU is needed."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from graphpdl.errors import ArgumentError
+from graphpdl.measure import trace_format
+from graphpdl.measure.trace_timeline import Loss, Timeline, losses, title
+
+_MOST_ROWS = 24
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What `trace` recorded; docs/tracing.md explains each field."""
+
+    name: str
+    dims: dict[str, int]
+    gpu: str
+    ceiling_bytes_per_second: float
+    clock_resolution_ns: int
+    missing_nodes: int
+    plain: Timeline
+    programmatic: Timeline
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Trace:
+        """Read a file that this release or an earlier one saved."""
+        try:
+            return trace_format.parse(cls, json.loads(_as_path(path).read_bytes()))
+        except OSError as error:
+            raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise ArgumentError(f"cannot read {path} as a trace: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON that Perfetto and `Trace.load` open."""
+        document = trace_format.document(asdict(self), self._timelines())
+        _write(_as_path(path), json.dumps(document, separators=(",", ":")).encode() + b"\n")
+
+    def draw(self, path: str | os.PathLike[str], kernels: slice | None = None) -> None:
+        """Draw a .png, .svg or .pdf, of the first 17 kernels unless `kernels` picks others."""
+        from graphpdl.measure.trace_picture import picture  # matplotlib is slow to import.
+
+        path = _as_path(path)
+        heading = f"{self.name} on {self.gpu}"
+        _write(path, picture(heading, self._timelines(), kernels, path.suffix))
+
+    def losses(self) -> list[Loss]:
+        """The steps, from the most time lost against bytes / ceiling to the least."""
+        return losses(self.plain, self.programmatic, self.ceiling_bytes_per_second)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The summary as JSON data: everything but the spans, and the losses."""
+        modes = {
+            mode: {"replay_us": t.replay_us, "traced_replay_us": t.traced_replay_us, "cost": t.cost}
+            for mode, t in self._timelines().items()
+        }
+        return {**vars(self), **modes, "losses": [asdict(loss) for loss in self.losses()]}
+
+    def __str__(self) -> str:
+        modes = self._timelines().items()
+        facts = {
+            "replay": ", ".join(f"{t.replay_us:.1f} µs {mode}" for mode, t in modes),
+            "tracing costs": ", ".join(f"{t.cost:+.1%} {mode}" for mode, t in modes),
+            "clock": f"ticks every {self.clock_resolution_ns} ns",
+            "read ceiling": f"{self.ceiling_bytes_per_second / 1e9:.0f} GB/s on {self.gpu}",
+        }
+        if foreign := sum(not span.blocks for span in self.programmatic.spans):
+            facts["profiled"] = f"{foreign} from other libraries, whose bytes are unknown"
+        if self.missing_nodes:
+            facts["missing"] = (
+                f"{self.missing_nodes} of the graph's nodes, which neither the stamps nor torch's "
+                "profiler saw; their time is charged to the next"
+            )
+        heading = " ".join([self.name, *(f"{name}={size}" for name, size in self.dims.items())])
+        lines = [f"{name:<15}{fact}" for name, fact in facts.items()]
+        return "\n".join([heading, "", *_table(self.losses()), "", *lines])
+
+    def _timelines(self) -> dict[str, Timeline]:
+        return {"plain": self.plain, "programmatic": self.programmatic}
+
+
+def _table(ranked: list[Loss]) -> list[str]:
+    rows = [(title(loss.step, loss.name), [loss]) for loss in ranked[:_MOST_ROWS]]
+    if rest := ranked[_MOST_ROWS:]:
+        rows.append((f"{len(rest)} more", rest))
+    table = [
+        ["step", "count", "MB", "ideal µs", "plain µs", "PDL µs", "lost µs"],
+        *([name, *_cells(group)] for name, group in [*rows, ("all", ranked)]),
+    ]
+    width = max(len(name) for name, *_ in table)
+    return [name.ljust(width) + "".join(f"{cell:>10}" for cell in cells) for name, *cells in table]
+
+
+def _cells(group: list[Loss]) -> list[str]:
+    def total(field: str) -> float:
+        return sum(getattr(loss, field) for loss in group)
+
+    times = (total(field) for field in ("ideal_us", "plain_us", "programmatic_us", "lost_us"))
+    return [f"{total('count')}", f"{total('weight_bytes') / 1e6:.1f}", *(f"{t:.2f}" for t in times)]
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise ArgumentError(f"path is {path!r}; expected a file's name")
+    return Path(path)
+
+
+def _write(path: Path, content: bytes) -> None:
+    """A write that fails leaves the old file whole."""
+    draft = path.parent / f".{uuid.uuid4().hex}.draft"
+    try:
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
