@@ -2,18 +2,60 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import torch
 
 from graphpdl.runtime.device import H100, Gpu, gpu_of, runs_kernels
 from graphpdl.runtime.program import Program
 
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Steering:
+    settings: Mapping[str, object]
+    gpu: Gpu
+    offered: dict[str, list[Any]]
+
+
+_steering: ContextVar[_Steering | None] = ContextVar("steering", default=None)
+
+
+@contextmanager
+def steered(settings: Mapping[str, object], gpu: Gpu = H100) -> Iterator[dict[str, list[Any]]]:
+    """Give launch settings to the op called in the block, which on meta tensors plans for `gpu`.
+
+    Yields the values that the op then offers for each of its knobs.
+    """
+    steering = _Steering(settings, gpu, {})
+    token = _steering.set(steering)
+    try:
+        yield steering.offered
+    finally:
+        _steering.reset(token)
+
+
+def choose(knob: str, options: Mapping[Any, T]) -> T:
+    """The option that a tuning names, or else the first. Give the most promising next.
+
+    Tuned files hold `knob` and the keys, which are integers or text. So one that changes its
+    meaning must change its name; the old name then falls back to the default.
+    """
+    default = next(iter(options.values()))
+    if (steering := _steering.get()) is None:
+        return default
+    steering.offered[knob] = list(options)
+    return options.get(steering.settings.get(knob), default)
+
 
 def target_of(device: torch.device) -> Gpu | None:
     """The GPU to launch for (or, on meta tensors, to plan for); None where the reference runs."""
     if device.type == "meta":
-        return H100
+        return steering.gpu if (steering := _steering.get()) else H100
     return gpu_of(device) if runs_kernels(device) else None
 
 

@@ -1,4 +1,7 @@
-"""How `linear` divides a shape among blocks, and when it loads and triggers. All pure."""
+"""How `linear` divides a shape among blocks, and when it loads and triggers.
+
+The defaults are pure functions of the shape. A tuning may `choose` others among the options.
+"""
 
 import functools
 import itertools
@@ -6,8 +9,10 @@ import math
 import struct
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from graphpdl.ops.checks import NEVER
+from graphpdl.ops.dispatch import choose
 from graphpdl.runtime.device import H100
 from graphpdl.runtime.fp8 import blocks
 from graphpdl.runtime.program import Geometry
@@ -20,6 +25,10 @@ _MOST_STAGES = 6
 _BLOCK_BYTES = 113 << 10  # Half an SM's shared memory, so that two kernels overlap on it.
 _CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 6: 17, 8: 15}
 """Clusters of each size that an H100 holds at one block an SM; none spans two groups of SMs."""
+_TRIGGERS = {
+    **{f"{count} unasked": (count, NEVER) for count in (2, 3, 1, 4, 0, 5)},
+    **{f"{count} unused": (NEVER, count) for count in (2, 4)},
+}
 
 
 @dataclass(frozen=True)
@@ -92,15 +101,14 @@ class Config(Problem):
         )
 
 
-@functools.lru_cache(maxsize=4096)
 def configure(problem: Problem, sm_count: int) -> Config:
     """The cheapest way to cut up a problem, by an estimate that depends on its shape alone."""
-    return min(candidates(problem, sm_count), key=_cost_us)
+    return choose("batch", _batches(choose("tiling", _tilings(problem, sm_count))))
 
 
 def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
     tokens = min(MOST_TOKENS, 1 << (problem.tokens - 1).bit_length())
-    shape = asdict(problem) | {"tokens": tokens}
+    shape: dict[str, Any] = asdict(problem) | {"tokens": tokens}
     for split, fold, row_groups in itertools.product(_CLUSTERS, (1, 2, 4), (1, 2)):
         config = Config(**shape, split=split, fold=fold, row_groups=row_groups, ballast=True)
         if fold * tokens > MOST_TOKENS or config.box_rows < 16:
@@ -129,7 +137,8 @@ def pacing(
     # With few tokens the path after the wait is short, and the next kernel needs a head start.
     lead = 3 if config.tokens <= 4 and not short else 2
     if overlap_ratio is None:
-        unasked, unused = (NEVER, stages) if short and config.tokens == 32 else (lead, NEVER)
+        usual = (NEVER, stages) if short and config.tokens == 32 else (lead, NEVER)
+        unasked, unused = choose("trigger", {"default": usual, **_TRIGGERS})
     elif overlap_ratio == 0:
         unasked, unused = stages, NEVER
     else:
@@ -139,8 +148,36 @@ def pacing(
         )
     share = 1 if prefetch_ratio is None else max(0, prefetch_ratio)
     early = math.ceil(share * stages) if early_weight else 0
-    in_flight = (min(count, config.stages) for count in (lead, 4))
+    in_flight = (
+        choose("early_in_flight", _depths(config, lead, 2, 3, 1, _MOST_STAGES)),
+        choose("in_flight", _depths(config, 4, 3, _MOST_STAGES)),
+    )
     return struct.pack("6i", early, early_gain and share > 0, *in_flight, unasked, unused)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tilings(problem: Problem, sm_count: int) -> dict[str, Config]:
+    return {
+        f"split {c.split} fold {c.fold} groups {c.row_groups}{'' if c.ballast else ' packed'}": c
+        for c in sorted(candidates(problem, sm_count), key=_cost_us)
+    }
+
+
+@functools.lru_cache(maxsize=4096)
+def _batches(config: Config) -> dict[int, Config]:
+    sizes = (config.batch, *_batch_sizes(config, config.stages, config.panel_steps, most=4))
+    return {size: replace(config, batch=size) for size in sizes}
+
+
+def _batch_sizes(config: Config, stages: int, panel_steps: int, most: int) -> list[int]:
+    """A batch divides a tile and a panel, and fits the ring and the registers."""
+    whole, lanes = math.gcd(config.steps, panel_steps), config.fold * config.tokens
+    return [n for n in range(1, min(most, stages, 64 // lanes) + 1) if whole % n == 0]
+
+
+def _depths(config: Config, *counts: int) -> dict[int, int]:
+    """No more stages can be in flight than the ring has."""
+    return {depth: depth for depth in (min(count, config.stages) for count in counts)}
 
 
 def _sized(config: Config, clusters: int) -> Config:
@@ -155,17 +192,14 @@ def _sized(config: Config, clusters: int) -> Config:
             break
     panel_steps = blocks(config.steps, blocks(config.steps, room))
 
-    lanes = config.fold * config.tokens
     # Stages multiplied together save a wait each, but hold up the ring and a late epilogue.
     most = 1 if config.cluster_tiles > 1 and config.tokens > 4 else 4 if ring <= 4 else 2
-    whole = math.gcd(config.steps, panel_steps)
-    batch = max(n for n in range(1, min(most, stages, 64 // lanes) + 1) if whole % n == 0)
     one_round = panel_steps * config.step_columns * config.tokens <= 8 * 256
     return replace(
         config,
         stages=stages,
         panel_steps=panel_steps,
-        batch=batch,
+        batch=max(_batch_sizes(config, stages, panel_steps, most)),
         vectors=1 if one_round else 2,
         shared_bytes=_shared_bytes(config, stages, panel_steps),
     )
