@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,17 +11,37 @@ from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.pipeline.dtypes import name_of
 from graphpdl.pipeline.plan import Call, Plan
 from graphpdl.pipeline.registry import Kind, is_built_in
+from graphpdl.pipeline.schema import Step
 from graphpdl.runtime.launches import labelled
 from graphpdl.runtime.weight import Weight
 
 Values = Mapping[str, torch.Tensor | Weight]
 
 
+@dataclass(frozen=True)
+class TunedPlan(Plan):
+    tuned: Mapping[int, Mapping[Step, Step]] = field(default_factory=dict)
+    """For each tuned bucket, the steps that stand in for the file's."""
+
+
+def at_bucket(plan: Plan, bucket: int) -> Plan:
+    """The plan with that bucket's tuning, if it has one."""
+    steps = plan.tuned.get(bucket) if isinstance(plan, TunedPlan) else None
+    return with_steps(plan, steps) if steps else plan
+
+
+def with_steps(plan: Plan, steps: Mapping[Step, Step]) -> Plan:
+    """An untuned plan, in which every round of these steps is replaced."""
+    calls = [replace(call, step=steps.get(call.step, call.step)) for call in plan.calls]
+    return Plan(plan.spec, plan.weights, plan.state, calls)
+
+
 def execute(plan: Plan, given: Values) -> dict[str, torch.Tensor]:
     """The outputs, from all weights, states and inputs. None shares memory with those."""
     values: dict[str, Any] = dict(given)
+    rows = next((len(values[name]) for name, one in plan.spec.inputs.items() if one.batched), 1)
     with torch.no_grad():
-        for call in plan.calls:
+        for call in at_bucket(plan, rows).calls:
             result = perform(call, call.step.op.function, values)
             if call.out is not None:
                 values[call.out] = result

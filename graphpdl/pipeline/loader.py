@@ -16,6 +16,7 @@ from graphpdl.pipeline.plan import Plan, unroll
 from graphpdl.pipeline.rehearse import check_steps
 from graphpdl.pipeline.schema import read_spec
 from graphpdl.pipeline.sizes import Overrides
+from graphpdl.pipeline.tuning import Tuning, apply_tunings, read_tunings, split
 from graphpdl.pipeline.weights import PRECISIONS, Progress, WeightSource, choose_recipes, follow
 from graphpdl.pipeline.words import choices
 from graphpdl.runtime import shipped
@@ -44,7 +45,7 @@ def load(
     if not isinstance(seed, Integral):
         raise ArgumentError(f"seed is {seed!r}; expected a whole number")
     require_precision(precision)
-    file, plan = read_plan(pipeline, dims, weights, config)
+    file, plan, tunings = read_plan(pipeline, dims, weights, config)
     device = resolve(device)
     given_state = _checked_state(plan, state, device)
     new_state = [declared for name, declared in plan.state.items() if name not in given_state]
@@ -56,8 +57,10 @@ def load(
         "inputs": tensor_bytes(plan.spec.inputs.values(), rows),
     }
     require_memory(file, needs, device)  # Early too, so that no op plans for an absurd shape.
-    needs["results"] = check_steps(plan, {name: recipe.meta for name, recipe in recipes.items()})
+    metas = {name: recipe.meta for name, recipe in recipes.items()}
+    needs["results"] = check_steps(plan, metas)
     require_memory(file, needs, device)
+    plan = apply_tunings(file, plan, metas, tunings, device)
 
     try:
         with torch.inference_mode(False):  # Or else later calls could not write the state.
@@ -77,15 +80,15 @@ def require_precision(precision: object) -> None:
 
 def read_plan(
     pipeline: object, dims: Overrides | None, weights: WeightSource, config: Config | None
-) -> tuple[str, Plan]:
-    """What messages call the file, and its plan. No weight is opened."""
+) -> tuple[str, Plan, list[Tuning | None]]:
+    """What messages call the file, its plan and its tunings. No weight is opened."""
     if not isinstance(config, Mapping | None):
         raise ArgumentError(f"config is a {type(config).__name__}; expected config.json as a dict")
-    path, file = _locate(pipeline)
-    root = document.read(path, file)
+    path, file = locate(pipeline)
+    root, entries = split(document.read(path, file))
     if config is None and "config" in root.entries("the file"):
         config = _config_beside(weights)
-    return file, unroll(read_spec(root, dims, config))
+    return file, unroll(read_spec(root, dims, config)), read_tunings(entries)
 
 
 def _config_beside(weights: WeightSource) -> Config | None:
@@ -96,7 +99,7 @@ def _config_beside(weights: WeightSource) -> Config | None:
     return read_json(file) if file.exists() else None
 
 
-def _locate(pipeline: object) -> tuple[Path, str]:
+def locate(pipeline: object) -> tuple[Path, str]:
     """The file, and what messages call it. The user's own file goes before a shipped one."""
     if not isinstance(pipeline, str | os.PathLike):
         raise ArgumentError(f"pipeline is a {type(pipeline).__name__}; expected a path or a name")

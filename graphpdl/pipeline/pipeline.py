@@ -11,7 +11,7 @@ from graphpdl.errors import ArgumentError
 from graphpdl.graph.view import GraphView, planned
 from graphpdl.graph.wrap import Step, wrap
 from graphpdl.pipeline.dtypes import name_of
-from graphpdl.pipeline.execute import execute
+from graphpdl.pipeline.execute import at_bucket, execute
 from graphpdl.pipeline.plan import Plan, unbatched_outputs
 from graphpdl.pipeline.rehearse import planned_launches
 from graphpdl.pipeline.schema import Declared
@@ -98,7 +98,7 @@ class Pipeline:
         inputs, rows = self._complete(inputs_or_dims)
         bucket = self._bucket_for(rows)
         if self._device.type != "cuda":
-            return planned(planned_launches(self._plan, self._weights, bucket))
+            return planned(planned_launches(at_bucket(self._plan, bucket), self._weights, bucket))
         saved = [(tensor, tensor.cpu()) for tensor in self._state.values()]
         try:
             return self._step.graph(**inputs)
