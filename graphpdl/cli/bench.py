@@ -1,40 +1,136 @@
 """`graphpdl bench`."""
 
+import gc
+import io
+import math
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
 
 from graphpdl.cli import common
-from graphpdl.cli.common import Subject, print_json, progress, stdout
+from graphpdl.cli.common import Subject, progress, stdout
+from graphpdl.errors import ArgumentError, DeviceError
+from graphpdl.measure import regression
+from graphpdl.measure import sweep as sweeps
+
+_REGRESSED = 1
+
+Report = tuple[dict[str, Any], str]
+"""One point, for JSON and in words."""
 
 
 def bench(
     pipeline: common.StepArgument,
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
+    precision: common.PrecisionOption = "auto",
+    sweep: Annotated[
+        str | None, Option(metavar="NAME=SIZES", help="Measure each size, as in tokens=1,2,4.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the sweep as .png, .svg or .pdf.")
+    ] = None,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Save the result as JSON.")] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="FILE", help="Exit with 1 if slower than this saved result.")
+    ] = None,
+    tolerance: Annotated[
+        float, Option(metavar="PERCENT", help="The slowdown that always passes.")
+    ] = 2,
     device: common.DeviceOption = None,
     seed: common.SeedOption = 0,
     as_json: common.JsonOption = False,
 ) -> None:
     """Time replays with plain and with programmatic edges, against the GPU's read ceiling."""
+    swept, cases = _cases(sweep, dim or [])
+    _check_options(swept, plot, save, tolerance)
+    saved = regression.read_baseline(baseline) if baseline else None
+    needs_times = "--plot" if plot else "--save" if save else "--baseline" if baseline else None
+
+    reports = []
+    for dims in cases:
+        gc.collect()  # So that the weights of two sizes are never held at once.
+        subject = common.open_step(pipeline, dims, weights, device, seed, precision)
+        reports.append(_report(subject, needs_times))
+        del subject
+    points = [{**point, "precision": precision} for point, _ in reports]
+    document = {"sweep": swept, "points": points} if swept else points[0]
+    text = "\n\n".join(words for _, words in reports)
+    if swept and points[0]["replayed"]:
+        text = f"{points[0]['name']} on {points[0]['gpu']}\n\n{sweeps.table(swept, points)}"
+    if not as_json:
+        stdout.print(text)
+
+    if plot and swept:
+        picture = io.BytesIO()
+        sweeps.draw(swept, points).savefig(picture, format=plot.suffix[1:].lower())
+        _write(plot, picture.getvalue())
+    changes = regression.compare(points, saved, tolerance / 100) if saved else []
+    regressed = any(change.regressed for change in changes)
+    if save and not (regressed and baseline and save.resolve() == baseline.resolve()):
+        _write(save, f"{common.json_of(document)}\n".encode())
+    if as_json:
+        verdict = {"regressed": regressed, "changes": [asdict(change) for change in changes]}
+        common.print_json(document | verdict if saved else document)
+    elif saved:
+        stdout.print(f"\nAgainst {baseline}:\n{_changes_in_words(swept, points, changes)}")
+    if regressed:
+        raise typer.Exit(_REGRESSED)
+
+
+def _cases(sweep: str | None, dim: list[str]) -> tuple[str | None, list[list[str]]]:
+    """The swept dim, and the `--dim` options of each point."""
+    if sweep is None:
+        return None, [dim]
+    ((name, sizes),) = common.parse_dims([sweep], "--sweep").items()
+    if name in common.parse_dims(dim):
+        raise ArgumentError(f"both --sweep and --dim give {name!r}; keep one")
+    distinct = sorted({*sizes} if isinstance(sizes, list) else {sizes})
+    return name, [[*dim, f"{name}={size}"] for size in distinct]
+
+
+def _check_options(
+    swept: str | None, plot: Path | None, save: Path | None, tolerance: float
+) -> None:
+    if not 0 <= tolerance < math.inf:
+        raise ArgumentError(f"--tolerance is {tolerance}; expected a percentage from 0 up")
+    if plot and not swept:
+        raise ArgumentError("--plot draws a sweep; add one, such as --sweep tokens=1,2,4")
+    if plot and plot.suffix.lower() not in sweeps.FORMATS:
+        raise ArgumentError(f"{plot}: expected a name that ends in {', '.join(sweeps.FORMATS)}")
+    for path in filter(None, (plot, save)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ArgumentError(
+                f"{path}: cannot be written; expected a file in a folder that exists"
+            )
+
+
+def _report(subject: Subject, needs_times: str | None) -> Report:
     import torch
 
-    subject = common.open_step(pipeline, dim, weights, device, seed)
     pipe = subject.pipeline
-    on_gpu = torch.cuda.is_available() if pipe is None else pipe.device.type == "cuda"
-    (_measure if on_gpu else _plan)(subject, as_json)
+    if torch.cuda.is_available() if pipe is None else pipe.device.type == "cuda":
+        return _measure(subject)
+    if needs_times:
+        raise DeviceError(f"{needs_times} needs replay times, and a CPU has none; run on a GPU")
+    return _plan(subject)
 
 
-def _measure(subject: Subject, as_json: bool) -> None:
+def _measure(subject: Subject) -> Report:
     from graphpdl.measure.latency import measure
 
-    with progress("Compiling and measuring"):
+    with progress(f"Compiling and measuring {_title(subject)}"):
         found = measure(subject.step, *subject.args, **subject.kwargs)
-    if as_json:
-        print_json({**_identity(subject), "replayed": True, **found.to_dict()})
-    else:
-        stdout.print(f"{_title(subject)}\n\n{found}")
+    point = {**_identity(subject), "replayed": True, **found.to_dict()}
+    return point, f"{_title(subject)}\n\n{found}"
 
 
-def _plan(subject: Subject, as_json: bool) -> None:
+def _plan(subject: Subject) -> Report:
     """Without a GPU: run the references once, and show the edges that Hopper would get."""
     from graphpdl.runtime.flag import pdl
 
@@ -42,16 +138,35 @@ def _plan(subject: Subject, as_json: bool) -> None:
     with progress("Running the references"), pdl(True):
         subject.step(*subject.args, **kwargs)
         graph = None if subject.pipeline is None else subject.pipeline.graph()
-    if as_json:
-        planned = None if graph is None else graph.to_dict()
-        print_json({**_identity(subject), "replayed": False, "graph": planned})
-        return
-    stdout.print(f"{_title(subject)}\n\nThe torch references ran once, on the CPU.")
+    lines = [_title(subject), "", "The torch references ran once, on the CPU."]
     if graph is not None:
-        stdout.print(f"Planned for Hopper: {len(graph.nodes)} kernels, {len(graph.edges)} edges")
+        lines.append(f"Planned for Hopper: {len(graph.nodes)} kernels, {len(graph.edges)} edges")
         for (kind, reason), count in Counter((e.kind, e.reason) for e in graph.edges).items():
-            stdout.print(f"  {count} {kind}: {reason}")
-    stdout.print("Nothing was replayed, so there is no latency to show. That takes a GPU.")
+            lines.append(f"  {count} {kind}: {reason}")
+    lines.append("Nothing was replayed, so there is no latency to show. That takes a GPU.")
+    planned = None if graph is None else graph.to_dict()
+    return {**_identity(subject), "replayed": False, "graph": planned}, "\n".join(lines)
+
+
+def _changes_in_words(
+    swept: str | None, points: Sequence[regression.Point], changes: Sequence[regression.Change]
+) -> str:
+    lines = []
+    for point in points:
+        where = f"{swept}={point['dims'][swept]} " if swept else ""
+        own = [f"  {where}{change}" for change in changes if change.dims == point["dims"]]
+        lines += own or [f"  {where}is not in the baseline"]
+    return "\n".join(lines)
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Replace the file whole, or leave it as it was."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError as error:
+        raise ArgumentError(f"{path}: cannot be written: {error.strerror}") from None
 
 
 def _identity(subject: Subject) -> dict[str, object]:

@@ -18,13 +18,14 @@ def check(
     pipeline: common.StepArgument,
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
+    precision: common.PrecisionOption = "auto",
     device: common.DeviceOption = None,
     seed: common.SeedOption = 0,
     strict: StrictOption = False,
     json: common.JsonOption = False,
 ) -> None:
     """Look for PDL races, in every bucket of a pipeline. Exits with 1 if there is one."""
-    subject = common.open_step(pipeline, dim, weights, device, seed)
+    subject = common.open_step(pipeline, dim, weights, device, seed, precision)
     from graphpdl.measure.check import check as check_step
 
     target, cases = subject.pipeline or subject.step, _cases(subject)

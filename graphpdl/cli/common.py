@@ -43,6 +43,10 @@ WeightsOption = Annotated[
         "--weights", metavar="PATH", help="A safetensors file or folder. Default: seeded weights."
     ),
 ]
+PrecisionOption = Annotated[
+    str,
+    typer.Option("--precision", help="For `dtype: auto`: fp8, bf16, or auto for the checkpoint's."),
+]
 DeviceOption = Annotated[
     str | None,
     typer.Option("--device", help="cpu, cuda or cuda:N. Default: a GPU if there is one."),
@@ -57,8 +61,12 @@ stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, std
 
 
 def print_json(document: object) -> None:
-    """Print strict JSON, in which NaN and infinity are null."""
-    print(json.dumps(_finite(document), indent=2))
+    print(json_of(document))
+
+
+def json_of(document: object) -> str:
+    """Strict JSON, in which NaN and infinity are null."""
+    return json.dumps(_finite(document), indent=2)
 
 
 @contextmanager
@@ -96,13 +104,16 @@ def open_pipeline(
     weights: Path | None = None,
     device: str | None = None,
     seed: int = 0,
+    precision: str = "auto",
 ) -> Pipeline:
     """Load a pipeline from the values of the shared options."""
     dims = parse_dims(dim)
     from graphpdl.pipeline import load
 
     with progress("Loading weights") as report:
-        return load(pipeline, dims, weights, device=device, seed=seed, progress=report)
+        return load(
+            pipeline, dims, weights, device=device, seed=seed, precision=precision, progress=report
+        )
 
 
 def facts_of(pipe: Pipeline) -> dict[str, Any]:
@@ -110,14 +121,14 @@ def facts_of(pipe: Pipeline) -> dict[str, Any]:
     return {"pipeline": pipe.name, "device": str(pipe.device), "dims": pipe.dims}
 
 
-def parse_dims(dim: Sequence[str] | None) -> dict[str, int | list[int]]:
+def parse_dims(dim: Sequence[str] | None, option: str = "--dim") -> dict[str, int | list[int]]:
     dims: dict[str, int | list[int]] = {}
-    for name, text in assignments("--dim", dim, "tokens=4").items():
+    for name, text in assignments(option, dim, "tokens=4").items():
         try:
             sizes = [int(size) for size in text.strip("[]").split(",")]
         except ValueError:
             raise ArgumentError(
-                f"--dim {name} is {text!r}; expected a whole number, or buckets such as 1,2,4"
+                f"{option} {name} is {text!r}; expected a whole number, or several, as in 1,2,4"
             ) from None
         dims[name] = sizes if len(sizes) > 1 else sizes[0]
     return dims
@@ -140,14 +151,16 @@ def open_step(
     weights: Path | None = None,
     device: str | None = None,
     seed: int = 0,
+    precision: str = "auto",
 ) -> Subject:
     """Open a pipeline at its smallest bucket with seeded inputs, or call `module:function`."""
     module, _, function = target.partition(":")
     if Path(target).is_file() or not all(
         name.isidentifier() for name in (*module.split("."), function)
     ):
-        return _subject_of(open_pipeline(target, dim, weights, device, seed), {})
-    for option, value in {"--dim": dim, "--weights": weights, "--device": device}.items():
+        return _subject_of(open_pipeline(target, dim, weights, device, seed, precision), {})
+    given = {"setting a dim": dim, "--weights": weights, "--device": device}
+    for option, value in {**given, "--precision": precision != "auto"}.items():
         if value:
             raise ArgumentError(f"{option} applies to a pipeline file; set it inside {target}")
     return _subject_from(target, _import(module, function)())

@@ -20,6 +20,7 @@ def graph(
     pipeline: common.PipelineArgument,
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
+    precision: common.PrecisionOption = "auto",
     dot: Annotated[bool, typer.Option("--dot", help="Print the graph for Graphviz.")] = False,
     pdl: common.PdlOption = True,
     device: common.DeviceOption = None,
@@ -29,7 +30,7 @@ def graph(
     """Show a pipeline's nodes and edges, and why each edge is plain or programmatic."""
     if dot and as_json:
         raise ArgumentError("--dot and --json each fill stdout; choose one")
-    pipe = common.open_pipeline(pipeline, dim, weights, device, seed)
+    pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision)
     with gp.pdl(pdl), common.progress("Building the graph"):
         view = pipe.graph()
     if dot:

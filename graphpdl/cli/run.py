@@ -33,6 +33,7 @@ def run(
     pipeline: common.PipelineArgument,
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
+    precision: common.PrecisionOption = "auto",
     inputs: InputOption = None,
     output: OutputOption = None,
     pdl: common.PdlOption = True,
@@ -46,7 +47,7 @@ def run(
     from graphpdl.pipeline.pipeline import run_once
 
     given = {name: tensor_files.read_input(Path(file), name) for name, file in files.items()}
-    pipe = common.open_pipeline(pipeline, dim, weights, device, seed)
+    pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision)
     if output is not None:
         tensor_files.check_output_path(output, pipe.outputs)
     for name in given.keys() & pipe.inputs.keys():

@@ -51,3 +51,48 @@ def test_an_unknown_pipeline_exits_with_one_message(capsys):
     status, out, err = bench(capsys, "gemm_chian", "--json")
     assert (status, out) == (2, "")
     assert "gemm_chian" in err
+
+
+def test_a_sweep_has_a_point_for_each_size(capsys, device):
+    options = ["--sweep", "tokens=2,1", "--device", str(device), "--json"]
+    status, out, err = bench(capsys, *SMALL, *options)
+    assert status == 0, err
+    assert [point["dims"]["tokens"] for point in json.loads(out)["points"]] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--sweep tokens", "--sweep tokens=4"),
+        ("--sweep tokens=1,x", "--sweep tokens is '1,x'"),
+        ("--sweep hidden=128,256", "both --sweep and --dim"),
+        ("--plot p.png", "add one"),
+        ("--sweep tokens=1,2 --plot p.gif", ".png"),
+        ("--sweep tokens=1,2 --plot p.png", "a CPU has none"),
+        ("--save absent/s.json", "cannot be written"),
+        ("--baseline absent.json", "cannot be read"),
+        ("--tolerance -1", "--tolerance is -1"),
+    ],
+)
+def test_bad_options_write_nothing(capsys, tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = bench(capsys, *SMALL, "--device", "cpu", *options.split())
+    assert (status, out) == (2, "")
+    assert message in err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+def test_a_regression_fails_and_does_not_replace_its_baseline(capsys, tmp_path):
+    saved = tmp_path / "saved.json"
+    options = [*SMALL, "--sweep", "tokens=1", "--save", str(saved)]
+    status, out, err = bench(capsys, *options)
+    assert status == 0, err
+    assert "programmatic µs" in out
+    document = json.loads(saved.read_text())
+    document["points"][0]["programmatic"] |= {"median_us": 1e-3, "spread_us": 0}
+    saved.write_text(json.dumps(document))
+    status, out, err = bench(capsys, *options, "--baseline", str(saved))
+    # On a shared card the spread may exceed the whole time, and then nothing is shown.
+    assert status == ("REGRESSED" in out), err
+    assert (json.loads(saved.read_text()) == document) == (status == 1)
