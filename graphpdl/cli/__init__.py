@@ -14,6 +14,8 @@ from graphpdl.cli.doctor import doctor
 from graphpdl.cli.generate import generate
 from graphpdl.cli.graph import graph
 from graphpdl.cli.run import run
+from graphpdl.cli.trace import trace
+from graphpdl.cli.tune import tune
 from graphpdl.errors import GraphPDLError
 
 _BAD_INPUT = 2
@@ -22,6 +24,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(run)
 app.command()(bench)
 app.command()(graph)
+app.command()(trace)
+app.command()(tune)
 app.command()(check)
 app.command()(generate)
 app.command()(doctor)

@@ -1,0 +1,75 @@
+"""`graphpdl tune`: the fastest settings for a pipeline on this GPU."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from graphpdl.cli import common
+from graphpdl.cli.common import stdout
+
+if TYPE_CHECKING:
+    from graphpdl.measure.tune import Result
+
+OutputOption = Annotated[
+    Path | None,
+    typer.Option("--output", metavar="FILE", help="The tuned pipeline. Default: NAME.tuned.yaml."),
+]
+BudgetOption = Annotated[
+    float, typer.Option("--budget", metavar="SECONDS", help="How long to search each bucket.")
+]
+
+
+def tune(
+    pipeline: common.PipelineArgument,
+    dim: common.DimOption = None,
+    weights: common.WeightsOption = None,
+    precision: common.PrecisionOption = "auto",
+    output: OutputOption = None,
+    budget: BudgetOption = 30,
+    device: common.DeviceOption = None,
+    seed: common.SeedOption = 0,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Search for each step's fastest settings, and write a tuned pipeline."""
+    asked = common.parse_dims(dim)
+    from graphpdl.measure import tune_file
+    from graphpdl.measure.tune import require_tunable
+    from graphpdl.measure.tune import tune as tune_bucket
+    from graphpdl.pipeline.loader import locate
+    from graphpdl.pipeline.pipeline import plan_of
+    from graphpdl.pipeline.tuning import buckets_of
+    from graphpdl.runtime.device import resolve
+
+    source, called = locate(pipeline)
+    output = output or tune_file.default_output(source, shipped=called != pipeline)
+    tune_file.require_output(source, output)
+    require_tunable(resolve(device), budget)
+    earlier = tune_file.tunings_in(output if output.exists() else source)
+    pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision)
+    plan = plan_of(pipe)
+    buckets = buckets_of(plan) if plan.spec.dims.bucketed in asked else buckets_of(plan)[:1]
+
+    results = []
+    for bucket in buckets:
+        with common.progress(f"Tuning bucket {bucket}") as report:
+            result = tune_bucket(
+                pipe, bucket, budget, earlier, lambda share: report(round(100 * share), 100)
+            )
+        tune_file.save(source, output, result.tuning)
+        results.append(result)
+        if not as_json:
+            stdout.print(f"{pipe.name}, {result}\n")
+    if as_json:
+        found = [_facts(result) for result in results]
+        common.print_json({**common.facts_of(pipe), "saved": str(output), "buckets": found})
+    else:
+        stdout.print(f"Saved {output}")
+
+
+def _facts(result: Result) -> dict[str, Any]:
+    tuning = result.tuning.to_dict()
+    figures = {name: value for name, value in vars(result).items() if name != "tuning"}
+    return {**{key: tuning[key] for key in ("bucket", "gpu", "steps")}, **figures}

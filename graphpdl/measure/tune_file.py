@@ -1,0 +1,156 @@
+"""Writing a tuning into a pipeline file, whose other lines stay as they are, byte for byte."""
+
+import codecs
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from graphpdl.errors import ArgumentError, PipelineError
+from graphpdl.pipeline import document
+from graphpdl.pipeline.document import Node
+from graphpdl.pipeline.tuning import SECTION, Tuning, read_tunings, split
+
+_SUFFIX = ".tuned"
+_NO_CONTENT = re.compile(r"\s*(#|$)")
+
+
+def default_output(source: Path, shipped: bool) -> Path:
+    """Beside the source, or here for a shipped one. A file so named is its own output."""
+    name = f"{source.stem.removesuffix(_SUFFIX)}{_SUFFIX}{source.suffix or '.yaml'}"
+    return Path(name) if shipped else source.with_name(name)
+
+
+def tunings_in(path: Path) -> list[Tuning]:
+    return [tuning for tuning in read_tunings(split(_read(path))[1]) if tuning is not None]
+
+
+def require_output(source: Path, output: Path) -> None:
+    """Raise now whatever `save` would raise after the search."""
+    with _draft(source, output, Tuning("none", 1, {}, {})):
+        pass
+
+
+def save(source: Path, output: Path, tuning: Tuning) -> None:
+    """Add to `output`, which starts as a copy of `source`. It changes whole, or not at all."""
+    with _draft(source, output, tuning) as draft:
+        draft.replace(output.resolve())
+
+
+@contextmanager
+def _draft(source: Path, output: Path, tuning: Tuning) -> Iterator[Path]:
+    """A file beside `output`, with its next content, which has been read back and found right."""
+    draft = output.resolve().parent / f".{uuid.uuid4().hex}.draft"
+    try:
+        exists = output.exists()
+        if exists:
+            _require_same_pipeline(source, output)
+        if not _write(output if exists else source, draft, tuning):
+            if exists:
+                raise PipelineError(
+                    f"{output}: a tuning cannot be added without laying the file out anew; "
+                    "pass --output with a new name"
+                )
+            draft.write_text(_in_block_style(source), encoding="utf-8")
+            if not _write(draft, draft, tuning):
+                raise PipelineError(f"{source}: no tuning can be added; remove `{SECTION}` from it")
+        if exists:
+            shutil.copymode(output, draft)
+        yield draft
+    except OSError as error:
+        raise ArgumentError(
+            f"{output}: cannot be written: {error.strerror}; choose another with --output"
+        ) from None
+    finally:
+        if os.path.exists(draft):
+            draft.unlink()
+
+
+def _require_same_pipeline(source: Path, output: Path) -> None:
+    if not output.is_file() or not os.access(output, os.W_OK):
+        raise ArgumentError(f"{output}: is no writable file; choose another with --output")
+    pipeline = _plain(split(_read(source))[0])
+    try:
+        same = _plain(split(_read(output))[0]) == pipeline
+    except PipelineError:
+        same = False
+    if not same:
+        raise ArgumentError(
+            f"{output} exists and is not the pipeline in {source}, so it was left alone; "
+            "tune that file itself, remove it, or choose another with --output"
+        )
+
+
+def _write(base: Path, draft: Path, tuning: Tuning) -> bool:
+    """Whether `draft` now reads as `base` with the tuning. An unusual layout may prevent that."""
+    root = _read(base)
+    pipeline, entries = split(root)
+    old = read_tunings(entries)
+    replaced = [each is not None and tuning.replaces(each) for each in old]
+    text, encoding = _decode(base)
+    with draft.open("wb") as stream:
+        stream.write(_spliced(text, root, replaced, tuning).encode(encoding))
+        stream.flush()
+        os.fsync(stream.fileno())
+    expected = [tuning, *(each for each, gone in zip(old, replaced, strict=True) if not gone)]
+    try:
+        written, entries = split(_read(draft))
+        return _plain(written) == _plain(pipeline) and read_tunings(entries) == expected
+    except PipelineError:
+        return False
+
+
+def _spliced(text: str, root: Node, replaced: list[bool], tuning: Tuning) -> str:
+    """The tuning goes first in its section. Of those that it replaces, comment lines remain."""
+    newline = "\r\n" if "\r\n" in text else "\n"
+    lines = (text if text.endswith(("\n", "\r")) else text + newline).splitlines(keepends=True)
+    fields = root.entries("the file")
+    dumped = yaml.safe_dump([tuning.to_dict()], sort_keys=False, default_flow_style=None, width=96)
+
+    def entry(indent: int) -> list[str]:
+        return [" " * indent + line + newline for line in dumped.splitlines()]
+
+    if SECTION not in fields:
+        return "".join([*lines, newline, f"{SECTION}:{newline}", *entry(2)])
+    heading = fields[SECTION].place.line
+    starts = [item.place.line - 1 for item in fields[SECTION].items()]
+    later = [node.place.line - 1 for node in fields.values() if node.place.line > heading]
+    ends = [*starts[1:], min(later, default=len(lines))]
+    indent = len(lines[starts[0]]) - len(lines[starts[0]].lstrip()) if starts else 2
+    for start, end, gone in reversed(list(zip(starts, ends, replaced, strict=False))):
+        if gone:
+            lines[start:end] = filter(_NO_CONTENT.match, lines[start:end])
+    return "".join([*lines[:heading], *entry(indent), *lines[heading:]])
+
+
+def _in_block_style(path: Path) -> str:
+    """The same values without their comments, for a file in JSON, say."""
+    documents = yaml.compose_all(_decode(path)[0].replace("\xa0", " "), yaml.SafeLoader)
+    root = next(node for node in documents if isinstance(node, yaml.MappingNode))
+    root.value = [(key, value) for key, value in root.value if key.value != SECTION or value.value]
+    for node in [root, *(value for key, value in root.value if key.value == SECTION)]:
+        node.flow_style = False
+    return yaml.serialize(root)
+
+
+def _decode(path: Path) -> tuple[str, str]:
+    """The text and its encoding. A byte order mark stays in the text."""
+    raw = path.read_bytes()
+    wide = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+    encoding = wide.get(raw[:2], "utf-8")
+    return raw.decode(encoding), encoding
+
+
+def _read(path: Path) -> Node:
+    return document.read(path, str(path))
+
+
+def _plain(node: Node) -> object:
+    if isinstance(node.value, dict):
+        return {key: _plain(value) for key, value in node.value.items()}
+    return node.value if isinstance(node.value, str) else [_plain(item) for item in node.value]
