@@ -7,9 +7,11 @@ import torch.nn.functional as F
 
 from graphpdl.ops import library
 from graphpdl.ops.checks import INDICES, Checks
-from graphpdl.ops.dispatch import deliver
+from graphpdl.ops.dispatch import deliver, target_of
+from graphpdl.ops.gemm import Scheduling
 from graphpdl.ops.linear import COLUMN_MULTIPLE, linear
-from graphpdl.ops.moe_routing import MOST_CHOICES, Rule, checked_rule, choose
+from graphpdl.ops.moe_kernels import Block, launch
+from graphpdl.ops.moe_routing import MOST_CHOICES, Choices, Router, checked_rule, choose
 from graphpdl.ops.rmsnorm import reference as rmsnorm_reference
 from graphpdl.runtime import fp8
 from graphpdl.runtime.weight import Weight, data_of, scale_grid
@@ -50,17 +52,18 @@ def moe(
     routing as it stands, and an id of -1 means none. docs/experts.md explains the rest.
     """
     if torch.compiler.is_dynamo_compiling():
-        block = (x, router, gate_up, down, top_k, renormalize, norm, residual, eps)
-        routing = (scoring, bias, groups, top_groups, scale)
+        usual = (x, router, gate_up, down, top_k, renormalize, norm, residual, eps)
+        ranking = (scoring, bias, groups, top_groups, scale)
         others = (shared_gate_up, shared_down, ids, weights, pdl, overlap_ratio, prefetch_ratio)
-        return library.traced("moe", out, *block, *routing, *others)
+        return library.traced("moe", out, *usual, *ranking, *others)
     check = Checks("moe")
     hidden = check.rows("x", x).shape[-1]
     (experts,) = _check_experts(check, hidden, gate_up, down, shared=False)
     if shared_gate_up is not None or shared_down is not None:
         _check_experts(check, hidden, shared_gate_up, shared_down, shared=True)
+    routing: Router | Choices
     if router is None:
-        rule = _check_given(check, x, ids, weights)
+        routing = _checked_choices(check, x, ids, weights)
         if (scoring, groups, top_groups, scale) != ("softmax", 1, None, 1) or bias is not None:
             raise check.error(
                 "scoring, bias, groups, top_groups and scale need a router; with ids and weights "
@@ -71,10 +74,11 @@ def moe(
             raise check.error("ids and weights take the router's place; pass router=None with them")
         check.weight("router", router, shape=[experts, hidden])
         rule = checked_rule(check, experts, top_k, scoring, renormalize, groups, top_groups, scale)
-    if bias is not None:
-        check.weight("bias", bias, _FLOATS, [experts])
-        if not rule.sigmoid:
-            raise check.error("bias corrects sigmoid scores; pass scoring='sigmoid' with it")
+        if bias is not None:
+            check.weight("bias", bias, _FLOATS, [experts])
+            if not rule.sigmoid:
+                raise check.error("bias corrects sigmoid scores; pass scoring='sigmoid' with it")
+        routing = Router(router, bias, rule)
     if norm is not None:
         check.weight("norm", norm, shape=[hidden])
     if residual is not None:
@@ -87,32 +91,44 @@ def moe(
         inner = linear(x, shared_gate_up, norm=norm, eps=eps, activation="swiglu", pdl=pdl)
         residual = linear(inner, shared_down, residual=residual, pdl=pdl)
     rows = x.reshape(-1, hidden)
-    rows = rows if norm is None else rmsnorm_reference(rows, norm, eps)
-    if router is not None:
-        logits = rows.float() @ data_of(router).float().T
-        ids, weights = choose(logits, rule, None if bias is None else data_of(bias))
-    assert ids is not None and weights is not None
-    choices = (ids.reshape(-1, rule.top_k), weights.reshape(-1, rule.top_k))
-    y = reference(rows, gate_up, down, *choices).view(x.shape)
-    return deliver((y if residual is None else y + residual).bfloat16(), out)
+    block = Block(
+        rows,
+        routing,
+        gate_up,
+        down,
+        norm,
+        eps,
+        None if residual is None else residual.reshape(rows.shape),
+        Scheduling(pdl, overlap_ratio, prefetch_ratio),
+    )
+    gpu = target_of(x.device)
+    if gpu is None:
+        return deliver(reference(block).view(x.shape), out)
+    result = x.new_empty(x.shape) if out is None else out
+    if result.numel():
+        launch(block, result, gpu)
+    return result
 
 
-def reference(
-    rows: torch.Tensor,
-    gate_up: Weight | torch.Tensor,
-    down: Weight | torch.Tensor,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-) -> torch.Tensor:
-    """The float32 weighted sums. Values are rounded on their way into each product."""
+def reference(block: Block) -> torch.Tensor:
+    """Values are rounded to bf16 after the norm, after SwiGLU and at the end, and to FP8 on their
+    way into a product with FP8 weights. Logits and the weighted sum are float32.
+    """
+    rows, routing = block.x, block.routing
+    if block.norm is not None:
+        rows = rmsnorm_reference(rows, block.norm, block.eps)
+    if isinstance(routing, Router):
+        logits = rows.float() @ data_of(routing.matrix).float().T
+        bias = None if routing.bias is None else data_of(routing.bias)
+        routing = choose(logits, routing.rule, bias)
     y = torch.zeros_like(rows, dtype=torch.float32)
-    for expert, tokens in _candidates(ids, gate_up.shape[0]):
-        gate, up = _product(rows[tokens], gate_up, expert).tensor_split(2, dim=-1)
-        result = _product((F.silu(gate) * up).bfloat16(), down, expert)
-        chosen = ids[tokens] == expert
-        weight = weights[tokens].float().where(chosen, 0).sum(-1, keepdim=True)
+    for expert, tokens in _candidates(routing.ids, block.down.shape[0]):
+        gate, up = _product(rows[tokens], block.gate_up, expert).tensor_split(2, dim=-1)
+        result = _product((F.silu(gate) * up).bfloat16(), block.down, expert)
+        chosen = routing.ids[tokens] == expert
+        weight = routing.weights[tokens].float().where(chosen, 0).sum(-1, keepdim=True)
         y[tokens] += (weight * result).where(chosen.any(-1, keepdim=True), 0)
-    return y
+    return (y if block.residual is None else y + block.residual).bfloat16()
 
 
 def _candidates(ids: torch.Tensor, experts: int) -> Iterator[tuple[int, torch.Tensor | slice]]:
@@ -156,14 +172,15 @@ def _check_experts(
     return shape[:-2]
 
 
-def _check_given(check: Checks, x: torch.Tensor, ids: object, weights: object) -> Rule:
+def _checked_choices(check: Checks, x: torch.Tensor, ids: object, weights: object) -> Choices:
     if ids is None or weights is None:
         raise check.error("router is None; pass a router, or else both ids and weights")
-    shape = check.tensor("ids", ids, INDICES).shape
+    chosen = check.tensor("ids", ids, INDICES)
+    shape = chosen.shape
     if len(shape) != x.dim() or shape[:-1] != x.shape[:-1] or not 1 <= shape[-1] <= MOST_CHOICES:
         raise check.error(
             f"ids has shape {list(shape)}; expected {list(x.shape[:-1])} followed by 1 to "
             f"{MOST_CHOICES} choices"
         )
-    check.tensor("weights", weights, _FLOATS, shape)
-    return Rule(shape[-1])
+    shares = check.tensor("weights", weights, _FLOATS, shape)
+    return Choices(chosen.reshape(-1, shape[-1]), shares.reshape(-1, shape[-1]))

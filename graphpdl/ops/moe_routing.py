@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from graphpdl.ops.checks import Checks
+from graphpdl.runtime.weight import Weight
 
 MOST_EXPERTS = 1024
 MOST_CHOICES = 32
@@ -23,6 +24,21 @@ class Rule:
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    matrix: Weight | torch.Tensor
+    bias: Weight | torch.Tensor | None
+    rule: Rule
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """Each [tokens, top_k]."""
+
+    ids: torch.Tensor
+    weights: torch.Tensor
 
 
 def checked_rule(
@@ -59,10 +75,8 @@ def checked_rule(
     )
 
 
-def choose(
-    logits: torch.Tensor, rule: Rule, bias: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ids and weights, each [tokens, top_k], from float32 logits [tokens, experts].
+def choose(logits: torch.Tensor, rule: Rule, bias: torch.Tensor | None = None) -> Choices:
+    """The routing, from float32 logits [tokens, experts].
 
     NaN counts as the lowest number, and a tie goes to the lower id.
     """
@@ -80,7 +94,7 @@ def choose(
     weights = scores.gather(-1, ids)
     if rule.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return ids, weights * rule.scale
+    return Choices(ids, weights * rule.scale)
 
 
 def _best(merits: torch.Tensor, count: int) -> torch.Tensor:

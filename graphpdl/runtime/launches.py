@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
+
 from graphpdl.runtime.weight import Weight
 
 if TYPE_CHECKING:
@@ -25,11 +27,25 @@ class Launch:
     """False if the call opted out of starting early."""
     weights: tuple[Weight, ...]
     weight_bytes: int
-    """What it reads of those weights."""
+    """What it reads of those weights; where the GPU chooses among experts, the most it can."""
     node: int
     """Its graph node; 0 if it was only planned, or ran outside a capture."""
 
 
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    """A stack of experts, of which a call reads only those that `ids` names."""
+
+    stack: Weight
+    ids: torch.Tensor
+
+    def nbytes(self) -> int:
+        """The bytes of the distinct experts. It synchronises."""
+        experts, ids = self.stack.shape[0], self.ids.unique()
+        return self.stack.nbytes * int(((ids >= 0) & (ids < experts)).sum()) // experts
+
+
+_choices: ContextVar[list[Chosen] | None] = ContextVar("choices", default=None)
 _record: ContextVar[list[Launch] | None] = ContextVar("record", default=None)
 _label: ContextVar[str | None] = ContextVar("label", default=None)
 
@@ -56,6 +72,23 @@ def labelled(label: str) -> Iterator[None]:
         yield
     finally:
         _label.reset(token)
+
+
+@contextmanager
+def noting_choices() -> Iterator[list[Chosen]]:
+    """Collect the experts that this thread's eager calls choose."""
+    choices: list[Chosen] = []
+    token = _choices.set(choices)
+    try:
+        yield choices
+    finally:
+        _choices.reset(token)
+
+
+def note_choice(stack: Weight | torch.Tensor, ids: torch.Tensor) -> None:
+    """An op calls it after the launch that reads `ids`."""
+    if (choices := _choices.get()) is not None and isinstance(stack, Weight):
+        choices.append(Chosen(stack, ids.clone()))
 
 
 def current_record() -> list[Launch] | None:

@@ -1,0 +1,164 @@
+"""How `moe` divides its work among blocks, and when it prefetches and triggers. All pure."""
+
+import functools
+import struct
+from dataclasses import asdict, dataclass
+
+from graphpdl.ops.checks import NEVER
+from graphpdl.runtime.fp8 import blocks
+from graphpdl.runtime.program import Geometry
+
+CHUNK_ROWS = 16
+_PIECE_BYTES = CHUNK_ROWS * 128
+_MOST_PAIRS = 512
+_WARPS = 8
+_REGISTERS = 112  # Leaves enough of an SM's for a block of `linear`.
+_BLOCK_BYTES = 112 << 10  # Under half an SM's shared memory, so that two kernels overlap on it.
+_LONE_BLOCK_BYTES = 114 << 10  # Over half, or an early launch puts two blocks on some SMs.
+_ROWS_PER_EXPERT = 4  # On average. Past that, quantising again in every block costs too much.
+_ROUTER_THREADS = 512
+
+# The bytes that a block has still to multiply when it triggers. Any sooner, the next kernel's
+# loads hold this one up. With several tokens the blocks end further apart, and need more.
+_GATE_UP_LEAD = (96 << 10, 144 << 10)
+_DOWN_LEAD = 24 << 10
+_EARLY_BYTES = 96 << 10  # That a block of moe_down may ask for before its wait.
+_CYCLES_PER_BYTE = 0.08  # Between those requests: an SM's share of the memory's speed.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """The constants of moe_routing.cuh. Unless `routed`, the caller gives the ids."""
+
+    experts: int
+    top_k: int
+    routed: bool = False
+    wide_ids: bool = False
+    sigmoid: bool = False
+    renormalize: bool = False
+    bias: bool = False
+    groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """One expert's matrix, and how its scales lie."""
+
+    rows: int
+    columns: int
+    fp8: bool
+    swiglu: bool
+    scale_rows: int
+    scale_columns: int
+    expert_scales: int
+    """From one expert's scales to the next's."""
+
+
+@dataclass(frozen=True)
+class StreamConfig(Routing, Matrices):
+    """The constants of moe_gate_up and moe_down; moe_stream.cuh explains them."""
+
+    tokens: int
+    """A power of two, and no less than the tokens of a call."""
+    blocks: int
+    pieces: int
+    parts: int
+    shared_bytes: int
+    warps: int = _WARPS
+    registers: int = _REGISTERS
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry((self.blocks, 1, 1), (32 * self.warps, 1, 1), self.shared_bytes)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.pieces * _PIECE_BYTES
+
+    @property
+    def task_bytes(self) -> int:
+        return CHUNK_ROWS * self.columns * (1 if self.fp8 else 2) // self.parts
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    hidden: int
+    experts: int
+    norm: bool
+    threads: int
+    block_experts: int
+    loops: bool
+    """Whether a block takes several tokens, which costs registers."""
+
+
+def streams(tokens: int, routing: Routing) -> bool:
+    """Whether the kernels for a few tokens serve, and else the grouped GEMM."""
+    pairs = _bucket(tokens) * routing.top_k
+    return tokens == 1 or pairs <= min(_MOST_PAIRS, _ROWS_PER_EXPERT * routing.experts)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_stream(matrices: Matrices, routing: Routing, tokens: int, sm_count: int) -> StreamConfig:
+    tokens = _bucket(tokens)
+    pairs, tiles = tokens * routing.top_k, matrices.rows // CHUNK_ROWS
+    row_pieces = blocks(matrices.columns * (1 if matrices.fp8 else 2), 128)
+    # A chunk of over four pieces takes one token at a time, so it suits experts with few tokens.
+    most_pieces = 4 if matrices.swiglu or pairs > min(routing.experts, 128) else 6
+    chunks = blocks(row_pieces, most_pieces)
+    pieces = blocks(row_pieces, chunks)
+    part_bytes = 4 * pairs * CHUNK_ROWS
+    buffer_bytes = _WARPS * pieces * _PIECE_BYTES
+    schedule_bytes = 16 * pairs + 256  # With moe_down's weights.
+    most_parts = min(_WARPS, (_BLOCK_BYTES - buffer_bytes - schedule_bytes) // part_bytes)
+    parts = blocks(chunks, blocks(chunks, most_parts))
+    shared_bytes = buffer_bytes + parts * part_bytes + schedule_bytes
+    count = tiles
+    if matrices.swiglu and tiles <= sm_count:
+        count, shared_bytes = min(sm_count, tiles * pairs), _LONE_BLOCK_BYTES
+    return StreamConfig(
+        **asdict(matrices),
+        **asdict(routing),
+        tokens=tokens,
+        blocks=count,
+        pieces=pieces,
+        parts=parts,
+        shared_bytes=shared_bytes,
+    )
+
+
+def pace(config: StreamConfig, overlap_ratio: float | None, prefetch_ratio: float | None) -> bytes:
+    """The `ExpertPacing` of moe_stream.cuh."""
+    if overlap_ratio is not None:
+        trigger = (1.0, -1) if overlap_ratio == NEVER else (overlap_ratio, 0)
+    elif config.swiglu:
+        trigger = (1.0, _GATE_UP_LEAD[config.tokens > 1] // config.task_bytes)
+    else:
+        trigger = (1.0, _DOWN_LEAD // config.task_bytes)
+    share = 1.0 if prefetch_ratio is None else max(prefetch_ratio, 0.0)
+    most = _EARLY_BYTES // config.chunk_bytes if share else 0
+    return struct.pack("fifii", *trigger, share, most, int(config.chunk_bytes * _CYCLES_PER_BYTE))
+
+
+def plan_router(
+    tokens: int, hidden: int, experts: int, norm: bool, sm_count: int
+) -> tuple[RouterConfig, Geometry]:
+    """More experts to a block spare reads of x, and fewer spread the router over more SMs."""
+    vectors = blocks(hidden, 8 * _ROUTER_THREADS)
+    threads = 32 * blocks(hidden, 8 * 32 * vectors)
+    block_experts = max(1, min(2 * _bucket(tokens), 8 // vectors))
+    across = blocks(experts, block_experts)
+    down = min(tokens, blocks(8 * sm_count, across))
+    config = RouterConfig(hidden, experts, norm, threads, block_experts, loops=down < tokens)
+    return config, Geometry((across, down, 1), (threads, 1, 1))
+
+
+def plan_rows(pairs: int, experts: int) -> tuple[int, int]:
+    """For the grouped GEMM: the alignment of an expert's rows, and the most rows in all."""
+    alignment = 128 if pairs >= 128 * experts else 64
+    padding = min(pairs, experts) * (alignment - 1)
+    return alignment, (pairs + padding) // alignment * alignment
+
+
+def _bucket(tokens: int) -> int:
+    return 1 << (tokens - 1).bit_length()

@@ -1,0 +1,367 @@
+import math
+
+import pytest
+import torch
+from support.ops import LAYOUTS, RATIOS, Guarded, assert_edges_keep_the_bits, bf16, exact
+
+import graphpdl as gp
+from graphpdl.errors import ArgumentError
+from graphpdl.runtime.launches import recording
+
+FP8 = torch.float8_e4m3fn
+EXPERTS, HIDDEN, WIDTH, TOP_K = 12, 576, 208, 3
+FEW, MANY = 7, 150
+PATHS = pytest.mark.parametrize("tokens", [1, FEW, MANY])
+
+
+class Matrices:
+    """A weight, and its values in float64. Scales differ widely, so that a wrong one shows."""
+
+    def __init__(self, kind, device, *shape):
+        rows, columns = shape[-2:]
+        if kind == "bf16":
+            values = bf16(*shape, scale=columns**-0.5)
+            self.weight, self.values = gp.Weight(values.to(device)), values.double()
+            return
+        values = (torch.randn(shape) * 64).to(FP8)
+        spread = (0.25 + 1.5 * torch.rand(shape)) / 64 * columns**-0.5
+        scales, down, across = {
+            "blocks": (spread[..., ::128, ::128], 128, 128),
+            "rows": (spread[..., :1], 1, columns),
+            "tensor": (spread.flatten()[:1].view([1] * len(shape)), rows, columns),
+        }[kind]
+        wide = scales.repeat_interleave(down, -2).repeat_interleave(across, -1)
+        self.weight = gp.Weight(values.to(device), scales.to(device))
+        self.values = values.double() * wide[..., :rows, :columns]
+
+    def times(self, row, expert=...):
+        if self.weight.dtype == FP8:
+            parts = []
+            for part in row.float().split(128):
+                peak = part.abs().max().clamp_min(1e-4)
+                parts.append((part * (peak.reciprocal() * 448)).to(FP8).double() * peak / 448)
+            row = torch.cat(parts)
+        return self.values[expert] @ row.double()
+
+
+class Experts:
+    def __init__(self, device, kind="blocks", experts=(EXPERTS,), hidden=HIDDEN, width=WIDTH):
+        self._gate_up = Matrices(kind, device, *experts, 2 * width, hidden)
+        self._down = Matrices(kind, device, *experts, hidden, width)
+        self.weights = self._gate_up.weight, self._down.weight
+        self.count = math.prod(experts)
+
+    def one(self, row, expert=...):
+        gate, up = self._gate_up.times(row, expert).chunk(2)
+        return self._down.times((gate * gate.sigmoid() * up).bfloat16(), expert)
+
+    def mix(self, rows, ids, weights):
+        y = torch.zeros(rows.shape, dtype=torch.float64)
+        for token, choices in enumerate(zip(ids.tolist(), weights.tolist(), strict=True)):
+            for expert, weight in zip(*choices, strict=True):
+                if 0 <= expert < self.count:
+                    y[token] += weight * self.one(exact(rows[token]), expert)
+        return y
+
+
+def assert_close(actual, expected):
+    """A typical row differs by roundings to bf16. Where one of those moves a block's peak, that
+    block is rounded to FP8 anew, and its row differs by FP8's own error."""
+    errors = (exact(actual) - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
+    assert errors.median() < 0.015, errors
+    assert errors.max() < 0.06, errors
+
+
+def normalised(x, gain, eps):
+    x = exact(x)
+    return (x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * exact(gain)).bfloat16()
+
+
+def random_choices(tokens, device, experts=EXPERTS):
+    ids = torch.rand(tokens, experts).argsort(-1)[:, :TOP_K].contiguous()
+    return {"ids": ids.to(device), "weights": torch.rand(tokens, TOP_K).to(device)}
+
+
+def routed_block(device, kind="blocks", **sizes):
+    experts = Experts(device, kind, **sizes)
+    hidden = experts.weights[0].shape[-1]
+    router = gp.Weight(bf16(experts.count, hidden, device=device, scale=hidden**-0.5))
+    return experts, router, gp.Weight(1 + bf16(hidden, device=device, scale=0.2))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kind"),
+    [(t, k) for t in (1, FEW, MANY) for k in ("blocks", "bf16")]
+    + [(2, "rows"), (16, "tensor"), (33, "rows")],
+)
+def test_a_block_is_the_weighted_sum_of_each_tokens_best_experts(device, tokens, kind):
+    experts, router, gain = routed_block(device, kind)
+    x, residual = bf16(tokens, HIDDEN, device=device), bf16(tokens, HIDDEN, device=device) / 8
+    guarded = Guarded(x.shape, device, gap=8)
+    gp.ops.moe(x, router, *experts.weights, TOP_K, True, gain, residual, guarded.out, eps=0.1)
+    rows = normalised(x, gain, 0.1)
+    logits, ids = (exact(rows) @ exact(router).T).topk(TOP_K)
+    assert_close(guarded.out, experts.mix(rows, ids, logits.softmax(-1)) + exact(residual))
+    assert guarded.intact()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "count", "top_k", "hidden", "width"),
+    [(1, 16, 8, 2048, 768), (64, 128, 8, 256, 128), (2, 2, 2, 7168, 2304), (5, 1024, 32, 16, 16)],
+)
+def test_wide_and_numerous_experts(tokens, count, top_k, hidden, width):
+    experts, router, _ = routed_block("cuda", experts=[count], hidden=hidden, width=width)
+    x = bf16(tokens, hidden, device="cuda")
+    logits, ids = (exact(x) @ exact(router).T).topk(top_k)
+    y = gp.ops.moe(x, router, *experts.weights, top_k)
+    assert_close(y, experts.mix(x, ids, logits.softmax(-1)))
+
+
+def test_a_shared_expert_serves_every_token(device):
+    experts, router, gain = routed_block(device, "bf16")
+    shared, x = Experts(device, "bf16", experts=(), width=64), bf16(FEW, HIDDEN, device=device)
+    extra = dict(zip(["shared_gate_up", "shared_down"], shared.weights, strict=True))
+    y = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain, residual=x, **extra)
+    without = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain, residual=x)
+    added = torch.stack([shared.one(row) for row in normalised(x, gain, 1e-6)])
+    assert_close(y, exact(without) + added)
+
+
+@PATHS
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_given_ids_may_repeat_or_name_no_expert(device, tokens, dtype):
+    experts, _, gain = routed_block(device)
+    x, weights = bf16(tokens, HIDDEN, device=device), torch.rand(tokens, TOP_K)
+    wild = 2**32 + 1 if dtype == torch.int64 else 2**31 - 1
+    ids = torch.tensor([-1, -7, EXPERTS, wild, 0, 5, 5, 11])[torch.randint(8, weights.shape)]
+    ids[0] = torch.tensor([5, -1, 5])
+    weights[ids == -1] = math.nan
+    given = {"ids": ids.to(device, dtype), "weights": weights.to(device)}
+    y = gp.ops.moe(x, None, *experts.weights, norm=gain, **given)
+    assert_close(y, experts.mix(normalised(x, gain, 1e-6), ids, weights))
+
+
+@PATHS
+def test_with_no_expert_chosen_the_residual_is_all(device, tokens):
+    x, given = bf16(tokens, HIDDEN, device=device), random_choices(tokens, device)
+    given["ids"].fill_(-1)
+    y = gp.ops.moe(x * math.nan, None, *Experts(device).weights, residual=x, **given)
+    assert torch.equal(y, x)
+
+
+@PATHS
+def test_zeros_give_zeros(device, tokens):
+    experts, router, gain = routed_block(device)
+    x = torch.zeros(tokens, HIDDEN, dtype=torch.bfloat16, device=device)
+    assert torch.equal(gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain), x)
+
+
+@pytest.mark.parametrize("tokens", [FEW, MANY])
+def test_a_row_of_nan_stays_in_its_row(device, tokens):
+    experts, router, gain = routed_block(device)
+    x = bf16(tokens, HIDDEN, device=device)
+    clean = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain)
+    x[::2] = math.nan
+    y = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain)
+    assert y[::2].isnan().all()
+    assert_close(y[1::2], exact(clean[1::2]))
+    assert device.type == "cpu" or torch.equal(y[1::2], clean[1::2])
+
+
+def routing_of(logits, device, tokens, **rule):
+    """Each expert's weight, read off experts of which number e puts a 1 in column e."""
+    count = len(logits)
+    x = torch.zeros(tokens, 80)
+    router, gate_up = torch.zeros(count, 80), torch.zeros(count, 32, 80)
+    x[:, 0], router[:, 0], gate_up[:, 0, 0], gate_up[:, 16, 0] = 1, logits, 32, 1 / 32
+    down = torch.zeros(count, 80, 16)
+    down[range(count), range(count), 0] = 1
+    y = gp.ops.moe(*(t.to(device, torch.bfloat16) for t in (x, router, gate_up, down)), **rule)
+    assert (y == y[0]).all()
+    return exact(y[0, :count])
+
+
+@PATHS
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_softmax_routing_is_qwens(device, tokens, renormalize):
+    from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
+
+    sizes = {"hidden_size": 1, "num_experts": 72, "num_experts_per_tok": 6}
+    oracle = qwen.Qwen3MoeTopKRouter(qwen.Qwen3MoeConfig(**sizes, norm_topk_prob=renormalize))
+    logits = (torch.randperm(72) - 40) / 8
+    oracle.weight.data = logits[:, None]
+    _, weights, ids = oracle(torch.ones(1, 1))
+    expected = torch.zeros(72).scatter(0, ids[0], weights[0])
+    found = routing_of(logits, device, tokens, top_k=6, renormalize=renormalize)
+    torch.testing.assert_close(found, exact(expected), rtol=2**-8, atol=0)
+
+
+@PATHS
+def test_sigmoid_routing_is_deepseeks(device, tokens):
+    from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
+
+    sizes = {"hidden_size": 1, "n_routed_experts": 72, "num_experts_per_tok": 6}
+    oracle = deepseek.DeepseekV3TopkRouter(
+        deepseek.DeepseekV3Config(**sizes, n_group=6, topk_group=2, routed_scaling_factor=2.5)
+    )
+    rule = {"top_k": 6, "scoring": "sigmoid", "groups": 6, "top_groups": 2, "scale": 2.5}
+    for _ in range(5):
+        logits, bias = bf16(72).float(), torch.randn(72) - 3
+        oracle.weight.data, oracle.e_score_correction_bias = logits[:, None], bias
+        _, weights, ids = oracle(torch.ones(1, 1))
+        expected = torch.zeros(72).scatter(0, ids[0], weights[0])
+        found = routing_of(logits, device, tokens, bias=gp.Weight(bias.to(device)), **rule)
+        torch.testing.assert_close(found, exact(expected), rtol=2**-8, atol=0)
+
+
+@PATHS
+@pytest.mark.parametrize(
+    ("usual", "others", "scoring", "expected"),
+    [
+        (1.0, {}, "softmax", {0: 0.5, 1: 0.5}),
+        (0.0, {33: 5.0, 40: 5.0, 65: 5.0}, "softmax", {33: 0.5, 40: 0.5}),
+        (-1e38, {}, "softmax", {0: 0.5, 1: 0.5}),
+        (-math.inf, {9: -1e4}, "softmax", {9: 1.0}),
+        (math.nan, {}, "softmax", {0: 0.5, 1: 0.5}),
+        (math.nan, {50: -9.0, 70: -9.0}, "softmax", {50: 0.5, 70: 0.5}),
+        (0.0, {3: math.inf, 4: math.nan}, "softmax", {3: 1.0}),
+        (-1e4, {}, "sigmoid", {}),
+        (math.nan, {7: 0.0}, "sigmoid", {7: 1.0}),
+    ],
+)
+def test_odd_scores_choose_distinct_experts(device, tokens, usual, others, scoring, expected):
+    logits = torch.tensor([others.get(expert, usual) for expert in range(72)])
+    found = routing_of(logits, device, tokens, top_k=2, scoring=scoring)
+    assert found.tolist() == [expected.get(expert, 0) for expert in range(72)]
+
+
+@pytest.mark.parametrize("tokens", [FEW, MANY])
+def test_layout_and_scheduling_change_no_bit(device, tokens):
+    experts, router, gain = routed_block(device, "bf16")
+    x = bf16(tokens, HIDDEN, device=device)
+
+    def block(x, **options):
+        return gp.ops.moe(x, router, *experts.weights, TOP_K, True, gain, x, **options)
+
+    expected = block(x)
+    for name, lay_out in LAYOUTS.items():
+        assert torch.equal(block(lay_out(x), out=lay_out(x)), expected), name
+    with gp.pdl(True):
+        for ratio in RATIOS:
+            assert torch.equal(block(x, overlap_ratio=ratio, prefetch_ratio=ratio), expected), ratio
+    raw = [weight.data for weight in (router, *experts.weights)]
+    assert torch.equal(gp.ops.moe(x, *raw, TOP_K, True, gain.data, x), expected)
+    assert torch.equal(block(x[None])[0], expected)
+    assert block(x[:0]).shape == (0, HIDDEN)
+    assert torch.equal(block(x, out=x), expected)
+
+
+def test_torch_compile_traces_through_it(device):
+    experts, router, gain = routed_block(device)
+    gate_up, down = experts.weights
+
+    def block(x):
+        return gp.ops.moe(x, router, gate_up, down, TOP_K, norm=gain, residual=x)
+
+    x = bf16(FEW, HIDDEN, device=device)
+    assert torch.equal(torch.compile(block, backend="aot_eager", fullgraph=True)(x), block(x))
+
+
+@pytest.mark.gpu
+@PATHS
+def test_replays_follow_new_routing_and_keep_the_bits(tokens):
+    experts, router, gain = routed_block("cuda")
+
+    def blocks(x):
+        for _ in range(3):
+            x = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain, residual=x)
+        return x
+
+    assert_edges_keep_the_bits(blocks, bf16(tokens, HIDDEN, device="cuda"))
+    step = gp.wrap(blocks)
+    for replay in range(30):
+        x = bf16(tokens, HIDDEN, device="cuda")
+        expected = blocks(x)
+        with gp.pdl(True):
+            assert torch.equal(step(x), expected), replay
+
+
+@pytest.mark.gpu
+@PATHS
+def test_every_kernel_is_safe_behind_a_slow_producer(tokens):
+    experts, router, gain = routed_block("cuda")
+
+    def blocks(x, ids, weights):
+        x = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain, residual=x)
+        return gp.ops.moe(x, None, *experts.weights, residual=x, ids=ids, weights=weights)
+
+    x = bf16(tokens, HIDDEN, device="cuda")
+    report = gp.check(gp.wrap(blocks), x, *random_choices(tokens, "cuda").values())
+    assert report.ok, str(report)
+    assert not report.unchecked, str(report)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_the_last_expert_lies_past_two_gigabytes(tokens):
+    last, count = Experts("cuda", experts=[1], hidden=1024, width=1024), 2100
+    stacks = []
+    for weight in last.weights:
+        values = torch.zeros(count, *weight.shape[1:], dtype=FP8, device="cuda")
+        scales = torch.zeros(count, *weight.scales.shape[1:], device="cuda")
+        values[-1], scales[-1] = weight.data[0], weight.scales[0]
+        stacks.append(gp.Weight(values, scales, copy=False))
+    x, ids = bf16(tokens, 1024, device="cuda"), torch.tensor([count - 1, 0, -1]).repeat(tokens, 1)
+    weights = torch.ones(ids.shape)
+    y = gp.ops.moe(x, None, *stacks, ids=ids.cuda(), weights=weights.cuda())
+    assert_close(y[:4], last.mix(x[:4], ids[:4, :1] * 0, weights[:4, :1]))
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def call(tokens=2, **changes):
+    stacks = {"gate_up": gp.Weight(meta(16, 64, 48)), "down": gp.Weight(meta(16, 48, 32))}
+    return gp.ops.moe(**{"x": meta(tokens, 48), "router": meta(16, 48), **stacks, **changes})
+
+
+def test_one_token_takes_three_kernels_and_reads_only_its_experts():
+    with recording() as record:
+        call(1, top_k=2)
+    found = [(launch.program.name, launch.weight_bytes) for launch in record]
+    assert found == [("moe_router", 0), ("moe_gate_up", 4 * 64 * 48), ("moe_down", 4 * 48 * 32)]
+
+
+GIVEN = {"router": None, "ids": meta(2, 3, dtype=torch.int32), "weights": meta(2, 3)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"top_k": 17}, "top_k is 17; expected a whole number from 1 to 16"),
+        ({"top_k": 0}, "top_k is 0"),
+        ({"router": meta(15, 48)}, r"router has shape \[15, 48\]; expected \[16, 48\]"),
+        ({"gate_up": meta(64, 48)}, r"expected \[experts, 2 \* width, 48\]"),
+        ({"down": meta(16, 32, 48)}, r"down has shape \[16, 32, 48\]; expected \[16, 48, 32\]"),
+        ({"gate_up": meta(16, 40, 48), "down": meta(16, 48, 20)}, "multiples of 16"),
+        ({"scoring": "tanh"}, "'softmax' or 'sigmoid'"),
+        ({"renormalize": "no"}, "renormalize is 'no'"),
+        ({"bias": meta(16)}, "scoring='sigmoid'"),
+        ({"groups": 4}, "scoring='sigmoid'"),
+        ({"scoring": "sigmoid", "groups": 3}, "equal groups"),
+        ({"scoring": "sigmoid", "groups": 4, "top_groups": 1}, "top_k is 8.* from 1 to 4"),
+        ({"shared_gate_up": meta(32, 48)}, "shared_down is a NoneType"),
+        ({"router": None}, "both ids and weights"),
+        ({**GIVEN, "router": meta(16, 48)}, "router=None"),
+        ({**GIVEN, "scale": 2.5}, "need a router"),
+        ({**GIVEN, "ids": meta(3, 3, dtype=torch.int32)}, r"ids has shape \[3, 3\]"),
+        ({**GIVEN, "weights": meta(2, 4)}, r"weights has shape \[2, 4\]"),
+        ({"residual": meta(1, 48)}, "residual has shape"),
+    ],
+)
+def test_bad_arguments_are_named_and_nothing_is_launched(changes, words):
+    with recording() as record, pytest.raises(ArgumentError, match=words):
+        call(**changes)
+    assert not record
