@@ -397,6 +397,8 @@ class Prepared:
     outputs: list[Tensor]
     """The graph's own, good until the next replay of any graph in its pool."""
     static: list[Tensor]
+    inputs: list[Tensor]
+    """The buffers that `load` fills."""
 
 
 def prepare(step: Step, /, *args: Any, **kwargs: Any) -> Prepared:
@@ -423,6 +425,7 @@ def prepare(step: Step, /, *args: Any, **kwargs: Any) -> Prepared:
         functools.partial(call.invoke, step._function, route.graph.inputs),
         route.graph.outputs,
         signature.watch.tensors,
+        route.graph.inputs,
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -10,12 +12,13 @@ from typing import Any
 import torch
 
 from graphpdl.errors import ArgumentError
-from graphpdl.graph.wrap import Prepared, prepare
+from graphpdl.graph.capture import Captured
+from graphpdl.graph.wrap import prepare
 from graphpdl.measure import rounds
 from graphpdl.measure.ceiling import EVICTING_READ, Ballast, read_ceiling
+from graphpdl.measure.routing import Variants
 from graphpdl.measure.target import resolve
 from graphpdl.measure.timing import Stopwatch
-from graphpdl.measure.traffic import Traffic
 from graphpdl.runtime import compiler
 from graphpdl.runtime.device import gpu_of
 from graphpdl.runtime.flag import pdl
@@ -108,11 +111,11 @@ def measure(
     step, args, kwargs = resolve(target, args, kwargs)
     reset()
     prepared = prepare(step, *args, **kwargs)
-    captured = prepared.captured
-    gpu, traffic = gpu_of(captured.device), Traffic.of(captured.launches)
+    captured, variants = prepared.captured, Variants(prepared, reset)
+    gpu, traffic = gpu_of(captured.device), variants.traffic()
     eviction_bytes = traffic.eviction_bytes(gpu.l2_bytes)
     with torch.cuda.device(captured.device):
-        plain, programmatic = _time_both_modes(prepared, reset, eviction_bytes)
+        plain, programmatic = _time_both_modes(captured, variants, eviction_bytes)
     ceiling = read_ceiling(captured.device)
     with pdl(True):
         graph = captured.view()
@@ -138,23 +141,24 @@ def measure(
 
 
 def _time_both_modes(
-    prepared: Prepared, reset: Callable[[], object], eviction_bytes: int
+    captured: Captured, variants: Variants, eviction_bytes: int
 ) -> tuple[list[list[float]], list[list[float]]]:
     """Microseconds for each replay of each round: plain, and programmatic."""
-    captured, stopwatch = prepared.captured, Stopwatch()
+    stopwatch = Stopwatch()
     ballast = Ballast(captured.device, eviction_bytes) if eviction_bytes else None
+    turns = {False: itertools.count(), True: itertools.count()}
 
-    def set_up() -> None:
-        reset()
-        prepared.load()
+    def set_up(enabled: bool) -> None:
+        variants.load(next(turns[enabled]))
         if ballast is not None:
             ballast.read(EVICTING_READ)
 
     def replays(enabled: bool, count: int) -> list[float]:
         with pdl(enabled):
-            set_up()
+            set_up(enabled)
             captured.replay()  # The first after a flip instantiates the graph and uploads it.
-            return [stopwatch.time_us(captured.replay, set_up) for _ in range(count)]
+            before = functools.partial(set_up, enabled)
+            return [stopwatch.time_us(captured.replay, before) for _ in range(count)]
 
     replays(False, 1)
     began = time.perf_counter()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphpdl.measure.ceiling import L2_MULTIPLE
-from graphpdl.runtime.launches import Launch
+from graphpdl.runtime.launches import Chosen, Launch
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,12 @@ class Traffic:
     """The size of those weights, each counted once."""
 
     @classmethod
-    def of(cls, launches: Sequence[Launch]) -> "Traffic":
+    def of(cls, launches: Sequence[Launch], choices: Sequence[Chosen] = ()) -> "Traffic":
+        """`choices` stand in for the launches that read the same stacks of experts."""
         held = {w.data.data_ptr(): w.nbytes for launch in launches for w in launch.weights}
-        return cls(sum(launch.weight_bytes for launch in launches), sum(held.values()))
+        stacks = {choice.stack for choice in choices}
+        fixed = sum(launch.weight_bytes for launch in launches if stacks.isdisjoint(launch.weights))
+        return cls(fixed + sum(choice.nbytes() for choice in choices), sum(held.values()))
 
     def eviction_bytes(self, l2_bytes: int) -> int:
         """What to read between replays: nothing, if the weights push each other out of L2."""

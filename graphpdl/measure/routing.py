@@ -1,0 +1,48 @@
+"""Varies a step's routing from replay to replay, and finds which experts it then reads."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from graphpdl.graph.wrap import Prepared
+from graphpdl.measure.traffic import Traffic
+from graphpdl.runtime.launches import noting_choices
+
+_VARIANTS = 8
+
+
+class Variants:
+    """A call's arguments, and for a step with experts, others like them that route differently.
+
+    Rotating the columns of the activations keeps their sizes and changes every router's logits.
+    """
+
+    def __init__(self, prepared: Prepared, reset: Callable[[], object]) -> None:
+        self._prepared, self._reset = prepared, reset
+        launches = prepared.captured.launches
+        has_experts = any(len(w.shape) == 3 for launch in launches for w in launch.weights)
+        self._count = _VARIANTS if has_experts else 1
+
+    def load(self, turn: int) -> None:
+        self._reset()
+        self._prepared.load()
+        if shift := turn % self._count:
+            with torch.inference_mode():  # Which may write to tensors made in any mode.
+                for buffer in self._prepared.inputs:
+                    if buffer.dtype == torch.bfloat16 and buffer.dim() > 1:
+                        buffer.copy_(buffer.roll(shift, dims=-1))
+
+    def traffic(self) -> Traffic:
+        """The mean over the variants. To see their routing, the step runs eagerly on each."""
+        launches = self._prepared.captured.launches
+        if self._count == 1:
+            return Traffic.of(launches)
+        found = []
+        for turn in range(self._count):
+            self.load(turn)
+            with noting_choices() as choices:
+                self._prepared.run()
+            found.append(Traffic.of(launches, choices))
+        return replace(found[0], weight_bytes=round(statistics.mean(t.weight_bytes for t in found)))
