@@ -1,6 +1,6 @@
 """Whole steps from token to token, on seeded weights.
 
-Usage: decode.py [bf16] [fp8] [large] [batch] [long] [generate] [transformers]
+Usage: decode.py [bf16] [fp8] [large] [batch] [long] [experts] [generate] [transformers]
 With no name, all run but `transformers`, which takes a minute or so to compile.
 """
 
@@ -16,7 +16,9 @@ from wrap import LLAMA_3_2_1B, by_hand
 
 import graphpdl as gp
 from graphpdl.measure.ceiling import read_ceiling
+from graphpdl.measure.traffic import Traffic
 from graphpdl.models.token_loop import Sampling, TokenLoop
+from graphpdl.runtime.launches import noting_choices
 
 LLAMA_3_1_8B = {
     **LLAMA_3_2_1B,
@@ -28,14 +30,17 @@ LLAMA_3_1_8B = {
 CONTEXT = 128
 CACHE = 4096  # Decoder's default, so that attention is launched as it is for a user.
 NEW_TOKENS = 512
+ROUTED_STEPS = 32
 
 ceiling = functools.cache(read_ceiling)
 
 
-def seeded(precision: str, batch: int, cache: int, config: dict | None = None) -> gp.Pipeline:
-    """Llama-3.2-1B's sizes, unless `config` gives others. The cache is full of noise."""
+def seeded(
+    precision: str, batch: int, cache: int, config: dict | None = None, name: str = "llama"
+) -> gp.Pipeline:
+    """The pipeline's own sizes, unless `config` gives others. The cache is full of noise."""
     dims = {"tokens": batch, "context": cache}
-    pipe = gp.load("llama", dims, precision=precision, config=config)
+    pipe = gp.load(name, dims, precision=precision, config=config)
     for tensor in pipe.state.values():
         tensor.normal_()
     return pipe
@@ -44,7 +49,11 @@ def seeded(precision: str, batch: int, cache: int, config: dict | None = None) -
 def report(
     title: str, precision: str, batch: int = 1, context: int = CONTEXT, config: dict | None = None
 ) -> None:
-    loop = TokenLoop(seeded(precision, batch, max(context, CACHE), config))
+    time_step(title, TokenLoop(seeded(precision, batch, max(context, CACHE), config)), context)
+
+
+def time_step(title: str, loop: TokenLoop, context: int) -> None:
+    batch = loop.rows
     step = loop.step_for(batch, Sampling())
     loop.place(range(batch), [context - 1] * batch)
     loop.strides.zero_()  # The same kernels run, but the context stays as stated.
@@ -55,6 +64,34 @@ def report(
     print(
         f"{title:<34}{nbytes / 1e6:6.0f} MB   plain {plain:6.1f} µs   PDL {programmatic:6.1f} µs   "
         f"{nbytes / programmatic * 1e6 / ceiling():.1%} of the ceiling"
+    )
+
+
+def experts() -> None:
+    """Each replay reads the token that the one before chose, and so is routed anew."""
+    began = time.perf_counter()
+    pipe = seeded("fp8", 1, CACHE, name="qwen3_moe")
+    held = sum(weight.nbytes for weight in pipe.weights.values())
+    print(f"Qwen3-30B-A3B: {held / 1e9:.1f} GB seeded in {time.perf_counter() - began:.1f} s")
+    loop = TokenLoop(pipe)
+    time_step("Qwen3-30B-A3B, FP8", loop, CONTEXT)
+
+    # The steps that come next, taken eagerly so that their routing shows.
+    step, routes, spreads = loop.step_for(1, Sampling()), [], []
+    assert step.captured is not None
+    for _ in range(ROUTED_STEPS):
+        with noting_choices() as choices:
+            spreads.append(loop.advance(1, Sampling()).float().std().item())
+        assert Traffic.of(step.captured.launches, choices).weight_bytes == step.weight_bytes
+        routes.append(torch.cat([choice.ids for choice in choices]))
+    ids = torch.stack(routes)  # [steps, stacks, top-k]
+    repeated = (ids[1:, :, :, None] == ids[:-1, :, None]).any(-1).float().mean()
+    used = statistics.mean(len(stack.unique()) for stack in ids.unbind(1))
+    print(
+        f"  over {ROUTED_STEPS} steps a layer uses {used:.0f} of {pipe.dims['experts']} experts; "
+        f"{repeated:.1%} of choices repeat the step before "
+        f"({pipe.dims['top_k'] / pipe.dims['experts']:.1%} by chance); "
+        f"logits spread by {statistics.mean(spreads):.2f}"
     )
 
 
@@ -120,6 +157,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     "large": lambda: report("Llama-3.1-8B, FP8", "fp8", config=LLAMA_3_1_8B),
     "batch": lambda: report("Llama-3.2-1B, FP8, batch 16", "fp8", batch=16),
     "long": lambda: report("Llama-3.2-1B, FP8, context 8,192", "fp8", context=8192),
+    "experts": experts,
     "generate": generate,
     "transformers": transformers,
 }

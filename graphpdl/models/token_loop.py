@@ -11,6 +11,7 @@ from graphpdl import ops
 from graphpdl.graph.capture import Captured, capture
 from graphpdl.graph.pool import Pool
 from graphpdl.graph.wrap import wrap
+from graphpdl.models.tally import Tally, has_experts
 from graphpdl.pipeline.execute import execute
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
 from graphpdl.pipeline.plan import effects_of
@@ -24,6 +25,7 @@ _CHUNKS = (64, 128, 256)  # Whole tiles of linear's, so that all three share the
 _BURST = 4  # Replays between two events. Fewer cost more events; more run further past a stop.
 _BURSTS_QUEUED = 2
 _MOST_GRAPHS = 32
+_BURSTS_PER_TALLY = 8  # A tallied step is slower, by a few small kernels for each layer.
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,14 @@ class TokenStep:
     run: Callable[[], torch.Tensor]
     """Returns the logits, which are good until the next step."""
     captured: Captured | None
+    tally: Tally | None = None
+    """For a batch of an expert model, where the experts that rows share are read once."""
 
     @property
     def weight_bytes(self) -> int:
+        """What a step reads. With a tally, it is the mean over the last call of `bursts`."""
+        if self.tally is not None:
+            return self.tally.weight_bytes()
         return sum(launch.weight_bytes for launch in self.captured.launches) if self.captured else 0
 
 
@@ -84,7 +91,7 @@ class TokenLoop:
         """The step for that many sequences, captured if it is new. Call `place` afterwards."""
         key = next(bucket for bucket in self._buckets if bucket >= rows), sampling
         if not self._on_gpu:
-            return TokenStep(functools.partial(self._advance, *key), None)
+            return TokenStep(functools.partial(self.advance, *key), None)
         if key not in self._steps:
             if len(self._steps) >= _MOST_GRAPHS:
                 del self._steps[next(iter(self._steps))]
@@ -102,8 +109,8 @@ class TokenLoop:
     def prefill(self, prompts: Sequence[Sequence[int]]) -> None:
         """Put the prompts in the cache, in chunks that stop short of the head."""
         fill = self._fill if self._on_gpu else self._eager_fill
-        # Attention's reference copies a sequence's cache for each row, so it gets few at once.
-        size = max(_CHUNKS) if runs_kernels(self.device) else min(_CHUNKS)
+        # On a GPU, attention's reference copies the cache for each row, so it gets few at once.
+        size = min(_CHUNKS) if self._on_gpu and not runs_kernels(self.device) else max(_CHUNKS)
         for ids, positions, tables in self._chunks(prompts, size):
             fill(ids, positions, tables)
 
@@ -124,10 +131,16 @@ class TokenLoop:
         main, side = torch.cuda.current_stream(self.device), torch.cuda.Stream(self.device)
         queued: deque[tuple[slice, torch.cuda.Event]] = deque()
         taken = 0
+        if step.tally is not None:
+            step.tally.reset()
         while queued or taken < count:
             while len(queued) < _BURSTS_QUEUED and taken < count:
                 first, taken = taken, min(taken + _BURST, count)
-                for _ in range(first, taken):
+                for _ in range(first, taken - 1):
+                    step.run()
+                if step.tally is not None and first % (_BURST * _BURSTS_PER_TALLY) == 0:
+                    step.tally.run()
+                else:
                     step.run()
                 queued.append((slice(first, taken), main.record_event()))
             steps, finished = queued.popleft()
@@ -145,7 +158,8 @@ class TokenLoop:
         self._steps.clear()
         self._fill.close()
 
-    def _advance(self, bucket: int, sampling: Sampling) -> torch.Tensor:
+    def advance(self, bucket: int, sampling: Sampling) -> torch.Tensor:
+        """Take one step eagerly, and return its logits."""
         ids, positions = self.ids[:bucket], self._counters[:bucket]
         logits = self._forward(ids=ids, positions=positions, block_tables=self._tables[:bucket])
         with labelled("sample"):
@@ -155,7 +169,7 @@ class TokenLoop:
         return logits
 
     def _capture(self, bucket: int, sampling: Sampling) -> TokenStep:
-        advance = functools.partial(self._advance, bucket, sampling)
+        advance = functools.partial(self.advance, bucket, sampling)
         self.place([], [])  # The rehearsal is all padding, and so leaves the cache alone.
         advance()
         captured, logits = capture(advance, self.device, self._pool)
@@ -164,7 +178,9 @@ class TokenLoop:
             captured.replay()
             return logits
 
-        return TokenStep(replay, captured)
+        tallied = bucket > 1 and has_experts(captured.launches)
+        tally = Tally(advance, self.device, self._pool) if tallied else None
+        return TokenStep(replay, captured, tally)
 
     def _chunks(
         self, prompts: Sequence[Sequence[int]], size: int

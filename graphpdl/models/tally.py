@@ -1,0 +1,55 @@
+"""The bytes that a batch reads of an expert model, which depend on how its rows are routed."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from graphpdl.graph.capture import capture
+from graphpdl.graph.pool import Pool
+from graphpdl.runtime.launches import Chosen, Launch, noting_choices
+from graphpdl.runtime.weight import Weight
+
+
+class Tally:
+    """A second graph of a step, which also adds up the bytes of the experts that it chooses."""
+
+    def __init__(self, step: Callable[[], object], device: torch.device, pool: Pool) -> None:
+        with torch.inference_mode(False):
+            self._chosen_bytes = total = torch.zeros((), dtype=torch.int64, device=device)
+        self._runs = 0
+
+        def counted() -> set[Weight]:
+            with noting_choices() as choices:
+                step()
+            for choice in choices:
+                total.add_(distinct(choice), alpha=choice.stack.nbytes // choice.stack.shape[0])
+            return {choice.stack for choice in choices}
+
+        self._captured, stacks = capture(counted, device, pool)
+        launches = self._captured.launches
+        self._other_bytes = sum(
+            one.weight_bytes for one in launches if stacks.isdisjoint(one.weights)
+        )
+
+    def run(self) -> None:
+        """Take the step."""
+        self._captured.replay()
+        self._runs += 1
+
+    def reset(self) -> None:
+        self._chosen_bytes.zero_()
+        self._runs = 0
+
+    def weight_bytes(self) -> int:
+        """The mean of the runs since `reset`. It synchronises."""
+        return self._other_bytes + int(self._chosen_bytes) // max(self._runs, 1)
+
+
+def has_experts(launches: Sequence[Launch]) -> bool:
+    return any(len(weight.shape) == 3 for launch in launches for weight in launch.weights)
+
+
+def distinct(choice: Chosen) -> torch.Tensor:
+    """How many experts it names, found without a sync."""
+    experts = torch.arange(choice.stack.shape[0], device=choice.ids.device)
+    return (choice.ids.reshape(-1, 1) == experts).any(0).sum()
