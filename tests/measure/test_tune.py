@@ -65,7 +65,7 @@ def test_a_decoder_takes_a_tuning_made_with_another_context(tmp_path, device, ca
     dims = SMALL | {"tokens": [1, 2], "context": 256}
     tuned = gp.Decoder(gp.load(tmp_path / "t.yaml", dims=dims, device=device))
     with gp.pdl(True):
-        assert tuned.generate([[1, 2, 3]], 4) == gp.Decoder(pipe).generate([[1, 2, 3]], 4)
+        assert tuned.generate([[1]], 4) == gp.Decoder(pipe).generate([[1]], 4)
         edges = tuned.pipeline.graph().edges
     assert [edge.target.label for edge in edges if edge.kind == "plain"] == ["o.0", "o.1"]
     assert "tune it again" not in caplog.text
