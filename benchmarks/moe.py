@@ -6,7 +6,7 @@ weights, so that they come from memory. Without the package deep_gemm, only ours
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -24,7 +24,7 @@ LAYERS = 16
 MASKED_ROWS = 128  # That DeepGEMM holds for each expert.
 
 
-def deep_gemm_replay(choices: Sequence[Chosen]) -> Callable[[], None]:
+def deep_gemm_us(choices: Sequence[Chosen]) -> float:
     deep_gemm = import_module("deep_gemm")
     deep_gemm.set_pdl(True)
     calls = []
@@ -47,8 +47,7 @@ def deep_gemm_replay(choices: Sequence[Chosen]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
-    graph.operands = calls  # type: ignore[attr-defined]  # They must outlive it.
-    return graph.replay
+    return replay_us(graph.replay)
 
 
 def main() -> None:
@@ -71,7 +70,7 @@ def main() -> None:
             f"programmatic {ours:6.1f} ({nbytes / ours * 1e6 / ceiling:.0%} of the ceiling)"
         )
         if find_spec("deep_gemm") and tokens <= MASKED_ROWS:
-            theirs = replay_us(deep_gemm_replay(choices)) / LAYERS
+            theirs = deep_gemm_us(choices) / LAYERS
             line += f", DeepGEMM {theirs:6.1f}: {theirs / ours:.2f}×"
         print(line, flush=True)
 

@@ -18,12 +18,22 @@ _LONE_BLOCK_BYTES = 114 << 10  # Over half, or an early launch puts two blocks o
 _ROWS_PER_EXPERT = 4  # On average. Past that, quantising again in every block costs too much.
 _ROUTER_THREADS = 512
 
-# The bytes that a block has still to multiply when it triggers. Any sooner, the next kernel's
-# loads hold this one up. With several tokens the blocks end further apart, and need more.
-_GATE_UP_LEAD = (96 << 10, 144 << 10)
-_DOWN_LEAD = 24 << 10
-_EARLY_BYTES = 96 << 10  # That a block of moe_down may ask for before its wait.
-_CYCLES_PER_BYTE = 0.08  # Between those requests: an SM's share of the memory's speed.
+
+@dataclass(frozen=True)
+class _Pace:
+    """Bytes are one block's."""
+
+    gate_up_lead: int
+    """Left to multiply at the trigger. With more, the next kernel's loads hold this one up."""
+    early_bytes: int
+    """That moe_down may ask for before its wait."""
+    cycles_per_byte: float
+    """Between those requests: about an SM's share of the memory's speed."""
+    down_lead: int = 24 << 10
+
+
+_ONE_TOKEN = _Pace(96 << 10, 96 << 10, 0.065)
+_MORE_TOKENS = _Pace(128 << 10, 144 << 10, 0.08)  # Their blocks end further apart.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,15 +139,16 @@ def plan_stream(matrices: Matrices, routing: Routing, tokens: int, sm_count: int
 
 def pace(config: StreamConfig, overlap_ratio: float | None, prefetch_ratio: float | None) -> bytes:
     """The `ExpertPacing` of moe_stream.cuh."""
+    usual = _ONE_TOKEN if config.tokens == 1 else _MORE_TOKENS
     if overlap_ratio is not None:
         trigger = (1.0, -1) if overlap_ratio == NEVER else (overlap_ratio, 0)
-    elif config.swiglu:
-        trigger = (1.0, _GATE_UP_LEAD[config.tokens > 1] // config.task_bytes)
     else:
-        trigger = (1.0, _DOWN_LEAD // config.task_bytes)
+        lead = usual.gate_up_lead if config.swiglu else usual.down_lead
+        trigger = (1.0, lead // config.task_bytes)
     share = 1.0 if prefetch_ratio is None else max(prefetch_ratio, 0.0)
-    most = _EARLY_BYTES // config.chunk_bytes if share else 0
-    return struct.pack("fifii", *trigger, share, most, int(config.chunk_bytes * _CYCLES_PER_BYTE))
+    most = usual.early_bytes // config.chunk_bytes if share else 0
+    cycles = int(config.chunk_bytes * usual.cycles_per_byte)
+    return struct.pack("fifii", *trigger, share, most, cycles)
 
 
 def plan_router(
