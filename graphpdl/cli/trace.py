@@ -42,6 +42,7 @@ def trace(
     pipeline: SourceArgument,
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
+    precision: common.PrecisionOption = "auto",
     device: common.DeviceOption = None,
     seed: common.SeedOption = 0,
     output: OutputOption = None,
@@ -55,14 +56,15 @@ def trace(
     window = _parse_window(kernels)
     _require_writable(output, picture)
     if pipeline.lower().endswith(".json"):
-        for option, value in {"--dim": dim, "--weights": weights, "--device": device}.items():
+        given = {"--dim": dim, "--weights": weights, "--device": device}
+        for option, value in {**given, "--precision": precision != "auto"}.items():
             if value:
                 raise ArgumentError(f"{option} does not apply to a saved trace; leave it out")
         if kernels and not picture:
             raise ArgumentError("--kernels chooses what to draw; add --picture FILE")
         found = Trace.load(pipeline)
     else:
-        found = _record(common.open_step(pipeline, dim, weights, device, seed))
+        found = _record(common.open_step(pipeline, dim, weights, device, seed, precision))
         output = output or Path(re.sub(r"\W+", "_", found.name) + ".trace.json")
         picture = picture or output.with_suffix(".png")
     if output:
