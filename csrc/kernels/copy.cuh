@@ -109,7 +109,30 @@ __device__ __forceinline__ void early_copy_box_to_pair(void* target, const Tenso
       : "memory");
 }
 
-// As early_copy_box and early_copy_word, for what another kernel may have written.
+// Copies a multiple of 16 bytes between aligned addresses, and counts them on `barrier`.
+__device__ __forceinline__ void copy_bytes(void* target, const void* source, int bytes,
+                                           Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+// A store with no branch around it, into which the compiler would move the work before.
+__device__ __forceinline__ void store_if(bool wanted, bf16* target, const uint4& values) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               :
+               : "r"(u32{wanted}), "l"(target), "r"(values.x), "r"(values.y), "r"(values.z),
+                 "r"(values.w)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_if(bool wanted, bf16* target, bf16 value) {
+  if (wanted) *target = value;
+}
+
+// As the early_ copies of the same names, for what another kernel may have written.
 __device__ __forceinline__ void copy_box(void* target, const TensorMap& map, int row, int byte,
                                          Barrier& barrier) {
   asm volatile(

@@ -16,14 +16,11 @@ template <class S>
 __device__ __forceinline__ void init_gemm_barriers(typename S::Shared& shared) {
   const int lane = threadIdx.x % 32;
   if (lane < S::kStages) {
-    shared.filled[lane].init(WeightLoader<S>::kArrivals + kTokenArrivals<S>);
+    shared.filled[lane].init(WeightLoader<S>::kArrivals + TokenLoader<S>::kArrivals);
     shared.emptied[lane].init(S::kStrips * S::kPair);
   }
   if (lane < S::kOwnedStrips) shared.partials_sent[lane].init(1);
-  if (lane == 0) {
-    shared.results_ready.init(S::kStrips);
-    shared.results_stored.init(S::kStoreWarps);
-  }
+  if (lane == 0) shared.results_stored.init(S::kStoreWarps);
   publish_barriers();
 }
 
@@ -34,9 +31,8 @@ __device__ __forceinline__ void multiply_tiles(typename S::Shared& shared, Sched
   int turn = 0;
   for (Tile tile; schedule.next(tile); ++turn) {
     StripEpilogue<S> epilogue(shared, terms, tile, strip);
-    float sums[S::kWidth / 2] = {};
-#pragma unroll 1
-    for (int step = 0; step < S::kSteps; ++step) product.add_stage(sums);
+    float sums[S::kWidth / 2];
+    product.find_sums(sums);
     epilogue.finish(sums, turn);
   }
 }
@@ -51,7 +47,10 @@ __global__ void __maxnreg__(GemmShape<Config>::kLaunchRegisters)
          i64 residual_stride, bf16* y, i64 y_stride, int loaded, int fetched, float overlap_ratio) {
   using S = GemmShape<Config>;
   extern __shared__ __align__(1024) u8 memory[];
-  auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
+  // Through `uniform`, or the compiler would find this address afresh at every use.
+  void* base = __cvta_shared_to_generic(uniform(shared_address(memory)));
+  auto& shared = *static_cast<typename S::Shared*>(base);
+  const ScaleGrid token_scales{x_scales, x_group_stride, x_row_stride, x_block_stride};
   const ScaleGrid weight_scales{scales, group_stride, row_stride, block_stride};
   const Schedule<S> schedule(table, tokens);
   const int warp = uniform(threadIdx.x / 32), mover = warp - S::kStrips;
@@ -76,7 +75,7 @@ __global__ void __maxnreg__(GemmShape<Config>::kLaunchRegisters)
   }
   wait();
   if (mover == 1)
-    load_tokens<S>(shared, schedule, x, {x_scales, x_group_stride, x_row_stride, x_block_stride});
+    TokenLoader<S>(shared, x, token_scales).run(schedule);
   else
     store_results<S>(shared, schedule, mover - 2, y, y_stride);
 }

@@ -36,7 +36,7 @@ class StripEpilogue {
     } else {
       send_partials(sums);
     }
-    shared_.results_ready.arrive_as_warp();
+    S::ResultsReady::arrive();
   }
 
  private:
@@ -131,20 +131,30 @@ class StripEpilogue {
   u32 residuals_[2 * kOctets];
 };
 
-// Copies those of 32 rows whose bits are set in `chosen`, as far as `outputs` columns.
-template <class S, class Row>
+// Copies those of 32 rows whose bits are set in `chosen`, a Piece to a lane, as far as `outputs`.
+template <class S, class Piece, class Row>
 __device__ __forceinline__ void store_rows(const Row* rows, u32 chosen, int outputs, bf16* y,
                                            i64 y_stride) {
-  constexpr int kVector = S::kVectors ? 8 : 1, kPieces = S::kTileOutputs / kVector;
-#pragma unroll 4
-  for (int turn = 0; turn < kPieces; ++turn) {
-    const u32 i = 32 * turn + threadIdx.x % 32, row = i / kPieces, piece = i % kPieces;
-    const bool wanted = chosen >> row & 1 && int(piece * kVector) < outputs;
-    if constexpr (S::kVectors) {
-      const uint4 values = rows[row][piece];
-      if (wanted) reinterpret_cast<uint4*>(y + row * y_stride)[piece] = values;
-    } else if (wanted) {
-      y[row * y_stride + piece] = reinterpret_cast<const bf16*>(rows[row])[piece];
+  constexpr int kColumns = sizeof(Piece) / sizeof(bf16), kPieces = S::kTileOutputs / kColumns;
+  constexpr int kRowLanes = least(32, 2 << log2(most(1, kPieces - 1))),
+                kRowsAtOnce = 32 / kRowLanes;
+  constexpr int kBatch = least(4, kRowLanes);  // Loads in flight together.
+  const int top = threadIdx.x % 32 / kRowLanes;
+#pragma unroll
+  for (int first = 0; first < kPieces; first += kRowLanes) {
+    const int piece = first + threadIdx.x % kRowLanes;
+    const u32 wanted = piece < kPieces && piece * kColumns < outputs ? chosen >> top : 0;
+    bf16* target = y + top * y_stride + piece * kColumns;
+#pragma unroll 1
+    for (int row = 0; row < 32 && chosen >> row; row += kBatch * kRowsAtOnce) {
+      Piece values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        values[i] = reinterpret_cast<const Piece*>(
+            rows[top + row + i * kRowsAtOnce])[least(piece, kPieces - 1)];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, target += kRowsAtOnce * y_stride)
+        store_if(wanted >> row >> i * kRowsAtOnce & 1, target, values[i]);
     }
   }
 }
@@ -153,22 +163,26 @@ template <class S>
 __device__ __forceinline__ void store_results(typename S::Shared& shared, Schedule<S> schedule,
                                               int store_warp, bf16* y, i64 y_stride) {
   constexpr int kRuns = S::kHeight / (32 * S::kStoreWarps);
-  int turn = 0;
-  for (Tile tile; schedule.next(tile); ++turn) {
+  for (Tile tile; schedule.next(tile);) {
     const int top = 32 * kRuns * store_warp, left = tile.across * S::kTileOutputs;
+    const int outputs = S::kOutputs - left;
+    bf16* corner = settled(y + (schedule.row_of(tile) + top) * y_stride + left);
     u32 chosen[kRuns];
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int row = top + 32 * run + threadIdx.x % 32;
       chosen[run] = __ballot_sync(~0u, S::owns(row / 16) && schedule.holds(tile, row));
     }
-    shared.results_ready.await(turn);
+    __syncwarp();  // Keeps the arithmetic above from sinking past the barrier.
+    S::ResultsReady::sync();
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int row = top + 32 * run;
-      if (chosen[run])
-        store_rows<S>(shared.results + row, chosen[run], S::kOutputs - left,
-                      y + (schedule.row_of(tile) + row) * y_stride + left, y_stride);
+      if constexpr (S::kVectors)
+        store_rows<S, uint4>(shared.results + row, chosen[run], outputs, corner, y_stride);
+      else
+        store_rows<S, bf16>(shared.results + row, chosen[run], outputs, corner, y_stride);
+      corner += 32 * y_stride;
     }
     shared.results_stored.arrive_as_warp();
   }

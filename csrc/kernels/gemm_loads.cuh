@@ -1,6 +1,7 @@
 // The two warps of `gemm` that fill the ring: one with weights and one with tokens.
 //
-// Whatever lies past the end of a matrix arrives as zeros, and borrows the last scale.
+// Whatever lies past the end of a matrix arrives as zeros. Such columns and weights borrow the last
+// scale; tokens that do not count get none, since their sums are never stored.
 #pragma once
 
 #include <graphpdl/gemm_schedule.cuh>
@@ -30,9 +31,10 @@ class WeightLoader {
     if constexpr (S::kGrouping) wait();
     const int trigger_stage = ratio > 0 && ratio < 1 ? ratio * schedule.count() * S::kSteps : -1;
 
-    RingCursor<S::kStages> at, oldest;
+    RingCursor<S::kStages> at;
     int stage = 0;
     for (Tile tile; schedule.next(tile);) {
+      const float* own_scales = S::kBlockScales ? scales_of(tile, threadIdx.x % 32) : nullptr;
 #pragma unroll 1
       for (int step = 0; step < S::kSteps; ++step, ++stage, at.advance()) {
         if (!S::kGrouping && stage == pacing.loaded) {
@@ -40,18 +42,16 @@ class WeightLoader {
           wait();
         }
         if (stage == trigger_stage) trigger();
-        if (S::kInFlight < S::kStages && stage >= S::kInFlight) {
-          if (stage >= pacing.loaded) shared_.filled[oldest.slot].await(oldest.round);
-          oldest.advance();
-        }
         shared_.emptied[at.slot].await(at.round - 1);
-        copy(tile, step, at.slot);
+        copy_values(tile, step, at.slot);
+        if constexpr (S::kScaleLanes) copy_scales(tile, own_scales, step, at.slot);
       }
     }
     if (ratio > 0) trigger();
     await_words();
     if constexpr (S::kPaired)  // The partner's last arrivals must find this block still here.
-      for (int i = 0; i < S::kStages; ++i, at.advance()) shared_.emptied[at.slot].await(at.round - 1);
+      for (int i = 0; i < S::kStages; ++i, at.advance())
+        shared_.emptied[at.slot].await(at.round - 1);
   }
 
  private:
@@ -72,7 +72,7 @@ class WeightLoader {
     __syncwarp();
   }
 
-  __device__ __forceinline__ void copy(const Tile& tile, int step, u32 slot) {
+  __device__ __forceinline__ void copy_values(const Tile& tile, int step, u32 slot) {
     Barrier& filled = shared_.filled[slot];
     if (elect_one()) {
       filled.arrive_expecting(sizeof(shared_.weights[slot]));
@@ -87,24 +87,31 @@ class WeightLoader {
           early_copy_box_to_pair(target, map_, row, byte, filled, policy());
       }
     }
-    if constexpr (S::kBlockScales) {
-      if (threadIdx.x % 32 < S::kScaleLanes) {
-        copy_scales(tile, step, slot);
-        arrive_after_words(filled);
-      }
-    }
     __syncwarp();
   }
 
-  __device__ __forceinline__ void copy_scales(const Tile& tile, int step, u32 slot) {
+  // The row of scales from which a stage's `i`th one comes.
+  __device__ __forceinline__ const float* scales_of(const Tile& tile, u32 i) const {
+    const u32 row = least(S::weight_row(tile.across, i % S::kRuns * S::kScaleRun), S::kRows - 1);
+    return scales_.at(tile.group, row / S::kScaleRows);
+  }
+
+  // A lane copies a stage's scales `lane`, `lane` + 32 and so on; `own` is the first one's row.
+  __device__ __forceinline__ void copy_scales(const Tile& tile, const float* own, int step,
+                                              u32 slot) {
+    const u32 lane = threadIdx.x % 32;
+    const auto copy = [&](u32 i, const float* row) {
+      const int block = least(S::first_block(step) + i / S::kRuns, S::kBlocks - 1);
+      early_copy_word(&shared_.weight_scales[slot][i / S::kRuns][i % S::kRuns],
+                      row + i64{block} * scales_.block_stride);
+    };
+    if (lane < S::kScaleLanes) {
+      copy(lane, own);
 #pragma unroll 1
-    for (u32 i = threadIdx.x % 32; i < S::kDepth * S::kRuns; i += 32) {
-      const u32 level = i / S::kRuns, run = i % S::kRuns;
-      const u32 row = least(S::weight_row(tile.across, run * S::kScaleRun), S::kRows - 1);
-      const i64 block = least(S::first_block(step) + level, S::kBlocks - 1);
-      early_copy_word(&shared_.weight_scales[slot][level][run],
-                      scales_.at(tile.group, row / S::kScaleRows) + block * scales_.block_stride);
+      for (u32 i = lane + 32; i < S::kDepth * S::kRuns; i += 32) copy(i, scales_of(tile, i));
+      arrive_after_words(shared_.filled[slot]);
     }
+    __syncwarp();
   }
 
   typename S::Shared& shared_;
@@ -113,44 +120,65 @@ class WeightLoader {
 };
 
 template <class S>
-constexpr int kTokenArrivals = S::kFp8 ? 1 + 32 : 1;
+class TokenLoader {
+ public:
+  // Aligned scales come with the values. In any other layout the lanes copy them one by one.
+  static constexpr bool kCopiesWords = S::kFp8 && !S::kAlignedScales;
+  static constexpr int kArrivals = kCopiesWords ? 1 + 32 : 1;
 
-template <class S>
-__device__ __forceinline__ void load_tokens(typename S::Shared& shared, Schedule<S> schedule,
-                                            const TensorMap& map, const ScaleGrid& scales) {
-  const int lane = threadIdx.x % 32;
-  RingCursor<S::kStages> at;
-  for (Tile tile; schedule.next(tile);) {
-    const float* sources[S::kHeight / 32];
-#pragma unroll
-    for (int i = 0; i < S::kHeight / 32; ++i)
-      sources[i] = scales.at(tile.group, most(0, least(tile.first + 32 * i + lane, tile.end - 1)));
+  __device__ __forceinline__ TokenLoader(typename S::Shared& shared, const TensorMap& map,
+                                         const ScaleGrid& scales)
+      : shared_(shared), map_(map), scales_(scales) {}
+
+  __device__ __forceinline__ void run(Schedule<S> schedule) {
+    RingCursor<S::kStages> at;
+    for (Tile tile; schedule.next(tile);) {
+      const int rows = most(0, least(tile.end - tile.first, S::kHeight));
+      const float* scales = scales_.at(tile.group, tile.first);
 #pragma unroll 1
-    for (int step = 0; step < S::kSteps; ++step, at.advance()) {
-      Barrier& filled = shared.filled[at.slot];
-      shared.emptied[at.slot].await(at.round - 1);
-      if (elect_one()) {
-        filled.arrive_expecting(sizeof(shared.tokens[at.slot]));
-#pragma unroll
-        for (int level = 0; level < S::kDepth; ++level)
-          copy_box(shared.tokens[at.slot][level], map, schedule.row_of(tile),
-                   128 * (S::first_block(step) + level), filled);
-      }
-      __syncwarp();
-      if constexpr (S::kFp8) {
-#pragma unroll
-        for (int level = 0; level < S::kDepth; ++level) {
-          const i64 block = least(S::first_block(step) + level, S::kBlocks - 1);
-#pragma unroll
-          for (int i = 0; i < S::kHeight / 32; ++i)
-            copy_word(&shared.token_scales[at.slot][level][32 * i + lane],
-                      sources[i] + block * scales.block_stride);
-        }
-        arrive_after_words(filled);
+      for (int step = 0; step < S::kSteps; ++step, at.advance()) {
+        shared_.emptied[at.slot].await(at.round - 1);
+        if (elect_one()) copy_values(schedule.row_of(tile), scales, rows, step, at.slot);
+        __syncwarp();
+        if constexpr (kCopiesWords) copy_words(scales, rows, step, at.slot);
       }
     }
+    await_words();
   }
-  await_words();
-}
+
+ private:
+  __device__ __forceinline__ const float* in_block(const float* scales, int block) const {
+    return scales + i64{least(block, S::kBlocks - 1)} * scales_.block_stride;
+  }
+
+  __device__ __forceinline__ void copy_values(int row, const float* scales, int rows, int step,
+                                              u32 slot) {
+    Barrier& filled = shared_.filled[slot];
+    const int scale_bytes = S::kAlignedScales ? 16 * blocks(rows, 4) : 0;
+    filled.arrive_expecting(sizeof(shared_.tokens[slot]) + S::kDepth * scale_bytes);
+#pragma unroll
+    for (int level = 0; level < S::kDepth; ++level) {
+      const int block = S::first_block(step) + level;
+      copy_box(shared_.tokens[slot][level], map_, row, 128 * block, filled);
+      if (scale_bytes)
+        copy_bytes(shared_.token_scales[slot][level], in_block(scales, block), scale_bytes, filled);
+    }
+  }
+
+  __device__ __forceinline__ void copy_words(const float* scales, int rows, int step, u32 slot) {
+#pragma unroll
+    for (int i = 0; i < S::kDepth * S::kHeight / 32; ++i) {
+      const int level = i % S::kDepth, row = i / S::kDepth * 32 + threadIdx.x % 32;
+      if (row < rows)
+        copy_word(&shared_.token_scales[slot][level][row],
+                  in_block(scales, S::first_block(step) + level) + i64{row} * scales_.row_stride);
+    }
+    arrive_after_words(shared_.filled[slot]);
+  }
+
+  typename S::Shared& shared_;
+  const TensorMap& map_;
+  const ScaleGrid& scales_;
+};
 
 }  // namespace graphpdl

@@ -1,4 +1,10 @@
 // What a math warp of `gemm` does with the ring. mma.cuh gives the layout of its sums.
+//
+// A piece is one block of columns by one of the kPasses parts of a tile's width. FP8 pieces are
+// summed apart, since each has its own scales and would lose bits over a longer stretch. kBuffers
+// pieces are under way at once, so that the tensor cores work while the oldest is being added.
+// They drain after every kBurst stages: if any is under way as a loop goes round, ptxas makes each
+// product wait for the one before.
 #pragma once
 
 #include <graphpdl/gemm_mma.cuh>
@@ -15,96 +21,108 @@ class TileProduct {
         weights_(swizzled_rows(shared.weights)),
         row_(16 * strip + threadIdx.x % 32 / 4) {}
 
-  // Adds the next stage to `sums`, and hands its slot back.
-  __device__ __forceinline__ void add_stage(float (&sums)[S::kWidth / 2]) {
-    shared_.filled[at_.slot].await(at_.round);
-    if constexpr (S::kFp8)
-      add_scaled(sums);
-    else
-      add_directly(sums);
-    at_.advance();
+  // Multiplies the next tile's stages, and hands their slots back.
+  __device__ __forceinline__ void find_sums(float (&sums)[S::kWidth / 2]) {
+    Held held;
+    for (float& sum : held.sums) sum = 0;
+#pragma unroll 1
+    for (int burst = 0; burst < S::kSteps / S::kBurst; ++burst)
+      held = add_pieces<S::kBurst * kStagePieces>(held);
+    held = add_pieces<S::kSteps % S::kBurst * kStagePieces>(held);
+    pin(held.sums);
+#pragma unroll
+    for (int i = 0; i < S::kWidth / 2; ++i) sums[i] = held.sums[i];
   }
 
  private:
-  // A wide tile goes in two passes, since its sums would not fit the registers twice.
-  static constexpr int kPasses = S::kWidth > 192 ? 2 : 1, kPassWidth = S::kWidth / kPasses;
-  static constexpr int kPassSums = kPassWidth / 2;
+  static constexpr int kPassWidth = S::kWidth / S::kPasses, kPassSums = kPassWidth / 2;
+  static constexpr int kStagePieces = S::kDepth * S::kPasses, kAhead = S::kBuffers - 1;
   static constexpr int kScales = S::kScaleRun == 1 ? S::kWidth / 4 : S::kRuns;
 
-  __device__ __forceinline__ void start(float* sums, int level, int pass, bool add) const {
-    const u32 block = at_.slot * S::kDepth + level;
-    const Descriptor a = tokens_ + block * S::kHeight * 8;
-    const Descriptor b = weights_ + (block * S::kWidth + pass * kPassWidth) * 8;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      multiply_wide<S::kFp8, kPassWidth>(sums, a + 2 * i, b + 2 * i, add || i > 0);
+  struct Scales {
+    float tokens[2], weights[kScales];
+  };
+
+  // Passed by value, since NVRTC keeps an array with very many uses in memory.
+  struct Held {
+    float sums[S::kWidth / 2];
+    float partials[S::kBuffers][kPassSums];
+    Scales scales[S::kBuffers];
+  };
+
+  // Each turn starts one piece and finishes the one kAhead before it.
+  template <int kPieces, int kTurn = 0>
+  __device__ __forceinline__ Held add_pieces(Held held) {
+    if constexpr (kTurn < kPieces) start<kTurn>(held);
+    if constexpr (constexpr int kPiece = kTurn - kAhead; kPiece >= 0 && kPiece < kPieces) {
+      await_products<least(kAhead, kPieces - 1 - kPiece)>();
+      if constexpr ((kPiece + 1) % kStagePieces == 0) release();
+      if constexpr (S::kFp8) add_scaled<kPiece>(held);
+    }
+    if constexpr (kTurn + 1 < kPieces + kAhead)
+      return add_pieces<kPieces, kTurn + 1>(held);
+    else
+      return held;
   }
 
-  __device__ __forceinline__ void add_directly(float (&sums)[S::kWidth / 2]) {
-    pin(sums);
+  template <int kPiece>
+  __device__ __forceinline__ void start(Held& held) {
+    constexpr int kPass = kPiece % S::kPasses, kLevel = kPiece % kStagePieces / S::kPasses;
+    if constexpr (kPiece % kStagePieces == 0) shared_.filled[newest_.slot].await(newest_.round);
+    if constexpr (S::kFp8 && kPass == 0)
+      read_scales(kLevel, held.scales[kPiece / S::kPasses % S::kBuffers]);
+    const u32 block = newest_.slot * S::kDepth + kLevel;
+    const Descriptor a = tokens_ + block * S::kHeight * 8;
+    const Descriptor b = weights_ + (block * S::kWidth + kPass * kPassWidth) * 8;
+    float* target = S::kFp8 ? held.partials[kPiece % S::kBuffers] : held.sums + kPass * kPassSums;
     begin_products();
 #pragma unroll
-    for (int i = 0; i < S::kDepth * kPasses; ++i)
-      start(sums + i % kPasses * kPassSums, i / kPasses, i % kPasses, true);
-    finish_products();
-    pin(sums);
-    release();
+    for (int i = 0; i < 4; ++i)
+      multiply_wide<S::kFp8, kPassWidth>(target, a + 2 * i, b + 2 * i, !S::kFp8 || i > 0);
+    close_products();
+    if constexpr ((kPiece + 1) % kStagePieces == 0) newest_.advance();
   }
 
-  // Each block of columns has its own scales, and FP8 sums would lose bits over a longer stretch.
-  __device__ __forceinline__ void add_scaled(float (&sums)[S::kWidth / 2]) {
-    float token_scales[S::kDepth][2], weight_scales[S::kDepth][kScales];
-    float partials[S::kDepth][kPassSums];
+  __device__ __forceinline__ void read_scales(int level, Scales& scales) const {
+    for (int i = 0; i < 2; ++i)
+      scales.tokens[i] = shared_.token_scales[newest_.slot][level][row_ + 8 * i];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      for (auto& partial : partials) pin(partial);
-      begin_products();
-#pragma unroll
-      for (int level = 0; level < S::kDepth; ++level) start(partials[level], level, pass, false);
-      if (pass == 0) read_scales(token_scales, weight_scales);
-      finish_products();
-      for (auto& partial : partials) pin(partial);
-      if (pass == kPasses - 1) release();
-#pragma unroll
-      for (int level = 0; level < S::kDepth; ++level) {
-#pragma unroll
-        for (int i = 0; i < kPassSums; ++i) {
-          const int sum = pass * kPassSums + i;
-          const int scale = S::kScaleRun == 1 ? sum / 4 * 2 + sum % 2 : sum / 4 * 8 / S::kScaleRun;
-          const float both = token_scales[level][sum / 2 % 2] * weight_scales[level][scale];
-          sums[sum] = fmaf(partials[level][i], both, sums[sum]);
-        }
-      }
+    for (int i = 0; i < kScales; ++i) {
+      const int run = S::kScaleRun == 1 ? i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2 : i;
+      scales.weights[i] = S::kBlockScales ? shared_.weight_scales[newest_.slot][level][run] : 1.f;
     }
   }
 
-  __device__ __forceinline__ void read_scales(float (&tokens)[S::kDepth][2],
-                                              float (&weights)[S::kDepth][kScales]) const {
+  template <int kPiece>
+  static __device__ __forceinline__ void add_scaled(Held& held) {
+    auto& partial = held.partials[kPiece % S::kBuffers];
+    const Scales& scales = held.scales[kPiece / S::kPasses % S::kBuffers];
+    pin(partial);
 #pragma unroll
-    for (int level = 0; level < S::kDepth; ++level) {
-      for (int i = 0; i < 2; ++i) tokens[level][i] = shared_.token_scales[at_.slot][level][row_ + 8 * i];
-#pragma unroll
-      for (int i = 0; i < kScales; ++i) {
-        const int run = S::kScaleRun == 1 ? i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2 : i;
-        weights[level][i] = S::kBlockScales ? shared_.weight_scales[at_.slot][level][run] : 1.f;
-      }
+    for (int i = 0; i < kPassSums; ++i) {
+      const int at = kPiece % S::kPasses * kPassSums + i;
+      const int run = S::kScaleRun == 1 ? at / 4 * 2 + at % 2 : at / 4 * 8 / S::kScaleRun;
+      const float scale = scales.tokens[at / 2 % 2] * scales.weights[run];
+      held.sums[at] = fmaf(partial[i], scale, held.sums[at]);
     }
+    pin(held.sums);
   }
 
   __device__ __forceinline__ void release() {
-    Barrier& emptied = shared_.emptied[at_.slot];
+    Barrier& emptied = shared_.emptied[oldest_.slot];
     if constexpr (S::kPaired) {
       __syncwarp();
       if (threadIdx.x % 32 < 2) emptied.arrive_in_block(threadIdx.x % 32);
     } else {
       emptied.arrive_as_warp();
     }
+    oldest_.advance();
   }
 
   typename S::Shared& shared_;
   const Descriptor tokens_, weights_;
   const int row_;
-  RingCursor<S::kStages> at_;
+  RingCursor<S::kStages> newest_, oldest_;
 };
 
 }  // namespace graphpdl

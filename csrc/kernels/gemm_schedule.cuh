@@ -16,7 +16,8 @@ struct Tile {
 template <class S>
 class Schedule {
  public:
-  __device__ __forceinline__ Schedule(const int* table, int tokens) : table_(table), tokens_(tokens) {}
+  __device__ __forceinline__ Schedule(const int* table, int tokens)
+      : table_(table), tokens_(tokens) {}
 
   __device__ __forceinline__ bool next(Tile& tile) {
     if constexpr (S::kContiguous) return next_contiguous(tile);
@@ -51,8 +52,12 @@ class Schedule {
   static constexpr u32 kUnit = S::kHeight * S::kPair;
 
   static __device__ __forceinline__ u32 clusters() { return gridDim.x / S::kCluster; }
-  static __device__ __forceinline__ u32 units_of(u32 tokens) { return (tokens + kUnit - 1) / kUnit; }
-  static __device__ __forceinline__ u32 tiles_of(u32 tokens) { return units_of(tokens) * S::kAcross; }
+  static __device__ __forceinline__ u32 units_of(u32 tokens) {
+    return (tokens + kUnit - 1) / kUnit;
+  }
+  static __device__ __forceinline__ u32 tiles_of(u32 tokens) {
+    return units_of(tokens) * S::kAcross;
+  }
 
   // Tiles go down bands of kBand units, so that those under way together share operands in L2.
   static __device__ __forceinline__ Tile tile_at(u32 index, int tokens) {

@@ -5,8 +5,8 @@
 // a strip of 16. A block of columns is 128 bytes, a stage of the ring holds kDepth blocks of both
 // operands, and kScaleRun adjacent rows of a tile's weights share a scale.
 //
-// A cluster is either a pair, whose tiles lie one above the other and share their weights, or
-// kSplit blocks that divide the columns of a single tile.
+// A cluster is either kSplit blocks that divide the columns of a single tile, or a pair whose tiles
+// lie one above the other, and of whose weights each block loads half for both.
 #pragma once
 
 #include <graphpdl/copy.cuh>
@@ -30,10 +30,12 @@ struct GemmShape : C {
   static constexpr int kBoxes = most(kHalves, kPair), kBoxRows = C::kWidth / kBoxes;
 
   static constexpr int kBlocks = blocks(C::kColumns * (C::kFp8 ? 1 : 2), 128);
-  static constexpr int kSteps = blocks(kBlocks, C::kDepth * C::kSplit);
+  static constexpr int kSteps = blocks(kBlocks, C::kDepth* C::kSplit);
   static constexpr int kRuns = C::kWidth / C::kScaleRun;
-  static constexpr int kScaleLanes = C::kBlockScales ? least(32, C::kDepth * kRuns) : 0;
+  static constexpr int kScaleLanes = C::kBlockScales ? least(32, C::kDepth* kRuns) : 0;
   static constexpr int kOwnedStrips = blocks(kStrips, C::kSplit);
+
+  using ResultsReady = NamedBarrier<1, 32 * (kStrips + kStoreWarps)>;
 
   struct Shared {
     u8 tokens[C::kStages][C::kDepth][C::kHeight * 128];
@@ -41,9 +43,9 @@ struct GemmShape : C {
     float token_scales[C::kStages][C::kDepth][C::kHeight];
     float weight_scales[C::kStages][C::kDepth][4 * blocks(kRuns, 4)];
     uint4 results[C::kHeight][kTileOutputs / 8 | 1];  // An odd pitch avoids bank conflicts.
-    float4 partials[most(1, kOwnedStrips * (C::kSplit - 1) * C::kWidth / 8)][32];
+    float4 partials[most(1, kOwnedStrips*(C::kSplit - 1) * C::kWidth / 8)][32];
     Barrier filled[C::kStages], emptied[C::kStages];
-    Barrier partials_sent[kOwnedStrips], results_ready, results_stored;
+    Barrier partials_sent[kOwnedStrips], results_stored;
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
 

@@ -21,11 +21,11 @@ __device__ __forceinline__ float sum_over_block(float value) {
   return sum;
 }
 
-// `scales` is [blocks of columns][rows].
+// `scales` is [blocks of columns][scale_pitch].
 template <class C>
 __global__ void __launch_bounds__(C::kThreads)
     quantize(const bf16* x, i64 x_stride, int x_rows, const int* sources, const bf16* gain,
-             float eps, void* values, float* scales, float* factors) {
+             float eps, void* values, float* scales, i64 scale_pitch, float* factors) {
   constexpr int kStride = 8 * C::kThreads;
   constexpr int kBatch = least(4, blocks(C::kColumns, kStride));  // Loads in flight together.
   const i64 row = blockIdx.x;
@@ -58,13 +58,14 @@ __global__ void __launch_bounds__(C::kThreads)
       widen(gains[i], its_gain);
       if constexpr (C::kNorm) {
 #pragma unroll
-        for (int j = 0; j < 8; ++j) squares = fmaf(span[j], span[j], squares), span[j] *= its_gain[j];
+        for (int j = 0; j < 8; ++j)
+          squares = fmaf(span[j], span[j], squares), span[j] *= its_gain[j];
       }
       if constexpr (C::kFp8) {
         const float peak = fmaxf(max_over_lanes<16>(peak_of(span)), kSmallestPeak);
         if (column >= C::kColumns) continue;
         static_cast<uint2*>(values)[vector] = to_fp8(span, reciprocal(peak) * kLargestFp8);
-        if (column % 128 == 0) scales[i64{column / 128} * gridDim.x + row] = peak * (1 / kLargestFp8);
+        if (column % 128 == 0) scales[column / 128 * scale_pitch + row] = peak * (1 / kLargestFp8);
       } else if (column < C::kColumns) {
         static_cast<uint4*>(values)[vector] = to_bf16(span);
       }

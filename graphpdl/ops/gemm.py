@@ -64,9 +64,14 @@ def dense(
     out: torch.Tensor | None = None,
     scheduling: Scheduling = _DEFAULT,
 ) -> torch.Tensor:
-    """`swiglu(a @ weight.T * a.factors + bias) + residual`, for `a` [M, K] and `weight` [N, K]."""
+    """`swiglu(a @ weight.T * a.factors + bias) + residual`, for `a` [M, K] and `weight` [N, K].
+
+    The M rows of `residual` and `out` may span several dimensions.
+    """
     if target_of(a.values.device) is None:
-        return deliver(reference(a, weight, bias, swiglu, residual), out)
+        addend = None if residual is None else residual.flatten(end_dim=-2)
+        y = reference(a, weight, bias, swiglu, addend)
+        return y if out is None else deliver(y.view(out.shape), out)
     out = _new_result(a, weight, swiglu) if out is None else out
     return _launch(a, weight, _Groups(), out, scheduling, swiglu, bias, residual)
 
@@ -182,6 +187,28 @@ def _strides(scales: torch.Tensor | None) -> list[int]:
     return [0, *steps][-3:]
 
 
+def _is_aligned(scales: torch.Tensor) -> bool:
+    """Whether each column can be read in runs of four, the last of which may be partly padding."""
+    group_step, row_step, block_step = _strides(scales)
+    last = sum((size - 1) * step for size, step in zip(scales.shape, scales.stride(), strict=True))
+    room = scales.untyped_storage().nbytes() // 4 - scales.storage_offset() > last | 3
+    adjacent = row_step == 1 or scales.shape[-2] == 1
+    return room and adjacent and not (scales.data_ptr() % 16 or group_step % 4 or block_step % 4)
+
+
+def _as_boxes(matrix: Weight | torch.Tensor) -> Weight | torch.Tensor:
+    """Rows that the copy engine can read: the same memory, unless its layout forbids that."""
+    if isinstance(matrix, Weight) or matrix.is_contiguous():
+        return as_dense(matrix)
+    rows = as_rows(matrix, vectors=True)
+    return rows if rows.stride(0) >= rows.shape[1] else as_dense(rows)
+
+
+def _map(rows: Weight | torch.Tensor, box_rows: int) -> TensorMap:
+    spaced = not data_of(rows).is_contiguous()
+    return TensorMap(rows, box_rows, data_of(rows).stride(0) if spaced else None)
+
+
 def _has_vectors(rows: torch.Tensor | None) -> bool:
     """Whether every row is made of whole, aligned runs of 16 bytes."""
     return rows is None or not (rows.data_ptr() % 16 or rows.stride(0) % 8 or rows.shape[1] % 8)
@@ -201,7 +228,7 @@ def _launch(
     matrix, scales, scale_rows = _parts(weight)
     if gpu is None or out.numel() == 0 or data_of(matrix).numel() == 0:
         return out
-    values, matrix = as_dense(a.values), as_dense(matrix)
+    values, matrix = _as_boxes(a.values), _as_boxes(matrix)
     bias, table = (None if vector is None else as_dense(vector) for vector in (bias, groups.table))
     residual = None if residual is None else as_rows(residual, vectors=False)
     inputs = [values, a.scales, a.factors, matrix, scales, bias, table]
@@ -210,27 +237,28 @@ def _launch(
             y.view(out.shape).copy_(out.detach())  # The rows that the kernel leaves alone.
         problem = gemm_launch.Problem(
             grouping=groups.kind,
-            groups=1 if table is None else matrix.shape[0],
-            rows=matrix.shape[-2],
+            groups=1 if table is None else shape_of(weight)[0],
+            rows=shape_of(weight)[-2],
             columns=matrix.shape[-1],
             fp8=matrix.dtype == fp8.FP8,
             scale_rows=scale_rows,
             block_scales=scales is not None and scales.shape[-1] > 1,
+            aligned_scales=a.scales is not None and _is_aligned(a.scales),
             factors=a.factors is not None,
             bias=bias is not None,
             swiglu=swiglu,
             residual=residual is not None,
             vectors=_has_vectors(y) and _has_vectors(residual),
         )
-        tokens = values.shape[-2]
+        tokens = a.values.shape[-2]
         sm_count = min(gpu.sm_count, scheduling.sm_count or gpu.sm_count)
         plan = gemm_launch.plan(problem, tokens, groups.rows, sm_count)
         pacing = gemm_launch.pace(
             plan, isinstance(weight, Weight), scheduling.overlap_ratio, scheduling.prefetch_ratio
         )
         arguments = [
-            *(TensorMap(values, plan.config.height), a.scales, *_strides(a.scales)),
-            TensorMap(matrix, plan.config.box_rows),
+            *(_map(values, plan.config.height), a.scales, *_strides(a.scales)),
+            _map(matrix, plan.config.box_rows),
             *(ScalesOf(weight) if isinstance(weight, Weight) else scales, *_strides(scales)),
             *(table, tokens, a.factors, bias),
             *(residual, 0 if residual is None else residual.stride(0), y, y.stride(0), *pacing),

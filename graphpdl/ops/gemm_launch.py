@@ -2,7 +2,9 @@
 
 import enum
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
@@ -10,10 +12,22 @@ from graphpdl.ops.checks import NEVER
 from graphpdl.runtime.fp8 import blocks
 from graphpdl.runtime.program import Geometry
 
-_SM_BYTES = 227 << 10
-_LOADER_REGISTERS = 40
-_MOST_REGISTERS = 232
-_BAND_TOKENS = 2048
+_SHARED_BYTES = 227 << 10
+_MOST_REGISTERS = 232  # Of a math thread, when two warpgroups multiply.
+_WIDTHS = (*range(16, 193, 16), 224, 256)
+_MOST_STAGES = 10
+_MANY_TOKENS = 8192  # From here on, all counts are tiled alike.
+_BAND_TOKENS = 2048  # Of the tiles that run together; their values should stay in L2.
+
+# What a block asks for before its wait. More would hold up the kernel before it.
+_LOADED_BYTES = 40 << 10
+_FETCHED_BYTES = 16 << 10
+
+# Measured on an H100, in bytes a nanosecond.
+_MEMORY_RATE = 3000
+_L2_RATE_OF_SM = 85
+_EXCHANGE_RATE = 20
+_STORE_RATE = 60
 
 
 class Grouping(enum.IntEnum):
@@ -33,51 +47,56 @@ class Problem:
     fp8: bool
     scale_rows: int
     block_scales: bool
+    """Whether the weight's scales change along a row."""
+    aligned_scales: bool
+    """Whether the tokens' scales can be read 16 bytes at a time."""
     factors: bool
     bias: bool
     swiglu: bool
     residual: bool
     vectors: bool
+    """Whether the result and the residual can be moved 16 bytes at a time."""
 
 
 @dataclass(frozen=True)
 class Config(Problem):
-    """The kernel's constants; gemm_shape.cuh explains them."""
+    """The kernel's constants; gemm_shape.cuh and gemm_product.cuh explain them."""
 
     height: int
     width: int
-    depth: int = 1
-    split: int = 1
-    paired: bool = False
-    stages: int = 1
-    scale_run: int = 1
-    math_registers: int = _MOST_REGISTERS
+    paired: bool
+    split: int
+    depth: int
+    scale_run: int
+    passes: int
+    buffers: int
+    burst: int
+    band: int
+    evict_first: bool
+    stages: int = 0
+    math_registers: int = 0
     shared_bytes: int = 0
-    band: int = 16
-    in_flight: int = 99
-    evict_first: bool = False
-
-    @property
-    def box_rows(self) -> int:
-        return self.width // (2 if self.swiglu or self.paired else 1)
 
     @property
     def cluster(self) -> int:
         return 2 if self.paired else self.split
 
     @property
-    def steps(self) -> int:
-        """The stages that one block spends on a tile."""
-        return blocks(self.columns * (1 if self.fp8 else 2), 128 * self.depth * self.split)
+    def cluster_tokens(self) -> int:
+        return self.height * (2 if self.paired else 1)
 
     @property
-    def bytes_needed(self) -> int:
-        """At least the size of `Shared` in gemm_shape.cuh, which the kernel asserts."""
-        scales = self.height + 4 * blocks(self.width // self.scale_run, 4)
-        stage = self.depth * (128 * (self.height + self.width) + 4 * scales) + 16
-        results = 16 * self.height * (self.width // (16 if self.swiglu else 8) | 1)
-        strips = blocks(self.height // 16, self.split) * (self.split - 1)
-        return self.stages * stage + results + 64 * self.width * strips + 640
+    def box_rows(self) -> int:
+        return self.width // (2 if self.swiglu or self.paired else 1)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * (1 if self.fp8 else 2)
+
+    @property
+    def steps(self) -> int:
+        """The stages that one block spends on a tile."""
+        return blocks(self.row_bytes, 128 * self.depth * self.split)
 
 
 @dataclass(frozen=True)
@@ -85,52 +104,166 @@ class Plan:
     config: Config
     geometry: Geometry
     block_stages: int
-    """The most stages that one block is expected to stream."""
+    """The most stages that one block may stream."""
 
 
 class Pacing(NamedTuple):
-    """Of a block's first stages, `loaded` are copied before the wait and `fetched` more go to L2."""
+    """Before the wait, `loaded` of a block's stages go to its ring and `fetched` more to L2."""
 
     loaded: int
     fetched: int
     overlap_ratio: float
 
 
-def configure(problem, height, width, depth=1, split=1, paired=False, budget=_SM_BYTES, most=8, **kw):
-    run = width
-    if problem.block_scales:
-        halves = (width // 2, problem.rows // 2) if problem.swiglu else (width,)
-        run = math.gcd(problem.scale_rows, *halves)
-        run = run if run >= 8 else 1
-    passes = 2 if width > 192 else 1
-    partial = depth * (width // passes // 2 + 2 + min(width // run, width // 4) // passes) if problem.fp8 else 0
-    held = width // 4 if problem.residual else 0
-    registers = min(_MOST_REGISTERS, max(88, 8 * blocks(width // 2 + partial + held + 32, 8)))
-    config = Config(**asdict(problem), height=height, width=width, depth=depth, split=split, paired=paired, scale_run=run, math_registers=registers, stages=most, **kw)
-    while config.bytes_needed > budget and config.stages > 1:
-        config = replace(config, stages=config.stages - 1)
-    return replace(config, shared_bytes=config.bytes_needed)
+@dataclass(frozen=True)
+class _Load:
+    """The work to expect: `tokens` for each of `groups` weights."""
 
+    groups: int
+    tokens: int
 
-def lay_out(config, tokens, group_rows, sm_count):
-    across = blocks(config.rows, config.width)
-    down = blocks(tokens, config.height * (2 if config.paired else 1))
-    tiles = across * down * (config.groups if config.grouping == Grouping.MASKED else 1)
-    clusters = tiles if config.split > 1 else min(tiles, sm_count // config.cluster)
-    cluster = (config.cluster, 1, 1) if config.cluster > 1 else None
-    geometry = Geometry((clusters * config.cluster, 1, 1), (2 * config.height + 128, 1, 1), config.shared_bytes, cluster)
-    return Plan(config, geometry, blocks(tiles, clusters) * config.steps)
+    def tiles(self, config: Config) -> int:
+        down = blocks(self.tokens, config.cluster_tokens)
+        return self.groups * down * blocks(config.rows, config.width)
 
 
 @functools.lru_cache(maxsize=4096)
 def plan(problem: Problem, tokens: int, group_rows: int, sm_count: int) -> Plan:
-    height = 64 if (group_rows or tokens) <= 64 else 128
-    return lay_out(configure(problem, height, 128), tokens, group_rows, sm_count)
+    """`group_rows` is a contiguous product's alignment, or the count that a masked one expects."""
+    if problem.grouping == Grouping.CONTIGUOUS:
+        groups = min(problem.groups, blocks(tokens, group_rows))
+        load = _Load(groups, _coarse(max(tokens // groups, group_rows)))
+        config = _choose(problem, load, (group_rows,), sm_count)
+        return _lay_out(config, _Load(1, tokens), sm_count)
+    expected = min(group_rows, tokens) if problem.grouping == Grouping.MASKED else tokens
+    load = _Load(problem.groups, _coarse(expected))
+    config = _choose(problem, load, (64, 128) if expected > 64 else (64,), sm_count)
+    return _lay_out(config, _Load(problem.groups, tokens), sm_count)
 
 
 def pace(
     plan: Plan, is_weight: bool, overlap_ratio: float | None, prefetch_ratio: float | None
 ) -> Pacing:
-    early = 0 if prefetch_ratio == NEVER else min(3, plan.config.stages)
-    overlap = 1.0 if overlap_ratio is None else float(overlap_ratio)
-    return Pacing(early, 0, overlap) if is_weight else Pacing(0, early, overlap)
+    """Only a `Weight` is loaded early; a raw tensor is only prefetched."""
+    config = plan.config
+    if prefetch_ratio is None:
+        early_bytes = _LOADED_BYTES if is_weight else _FETCHED_BYTES
+        early = blocks(early_bytes, 128 * config.depth * config.width)
+    else:
+        early = 0 if prefetch_ratio == NEVER else math.ceil(prefetch_ratio * plan.block_stages)
+    loaded = min(early, config.stages) if is_weight else 0
+    return Pacing(loaded, early - loaded, 1.0 if overlap_ratio is None else float(overlap_ratio))
+
+
+def _coarse(tokens: int) -> int:
+    """Rounded up to 64, 128, 192, 256, 384, 512 and so on, so that few kernels are compiled."""
+    step = max(64, 1 << max(0, tokens.bit_length() - 2))
+    return min(max(1, blocks(tokens, step)) * step, _MANY_TOKENS)
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(problem: Problem, load: _Load, heights: tuple[int, ...], sm_count: int) -> Config:
+    options = _candidates(problem, load, heights, sm_count)
+    return min(options, key=lambda config: _nanoseconds(config, load, sm_count))
+
+
+def _candidates(
+    problem: Problem, load: _Load, heights: tuple[int, ...], sm_count: int
+) -> Iterator[Config]:
+    clusters = [(False, 1)]
+    if problem.grouping != Grouping.CONTIGUOUS or load.tokens >= 8 * heights[0]:
+        clusters += [(True, 1)]  # Where groups are small, a pair's tiles would seldom share one.
+    if not problem.grouping and load.tokens < _MANY_TOKENS:
+        clusters += [(False, split) for split in (2, 3, 4)]
+    widths = [width for width in _WIDTHS if problem.vectors or width <= 128]
+    for height, width, (paired, split) in itertools.product(heights, widths, clusters):
+        config = _sized(_tiled(problem, load, height, width, paired, split))
+        least_clusters = load.tiles(config) if split > 1 else 1  # A split has only one tile.
+        if config.stages >= 3 and _clusters_that_fit(config, sm_count) >= least_clusters:
+            yield config
+
+
+def _tiled(
+    problem: Problem, load: _Load, height: int, width: int, paired: bool, split: int
+) -> Config:
+    scale_run = width
+    if problem.block_scales:
+        starts = (width // 2, problem.rows // 2) if problem.swiglu else (width,)
+        scale_run = math.gcd(problem.scale_rows, *starts)
+    scale_run = scale_run if scale_run >= 8 else 1
+    depth = 2 if height + width <= 192 else 1  # Small stages cost more in barriers than in bytes.
+    cluster_tokens = height * (2 if paired else 1)
+    return Config(
+        **asdict(problem),
+        height=height,
+        width=width,
+        paired=paired,
+        split=split,
+        depth=depth,
+        scale_run=scale_run,
+        passes=2 if width > 192 else 1,
+        buffers=2
+        if not problem.fp8 or width <= (96 if problem.residual or scale_run == 1 else 128)
+        else 1,
+        burst=4 // depth,
+        band=_BAND_TOKENS // cluster_tokens,
+        evict_first=load.tokens <= cluster_tokens,
+    )
+
+
+def _sized(config: Config) -> Config:
+    """With as many stages as fit `Shared` of gemm_shape.cuh, or none if the registers do not."""
+    height, width, runs = config.height, config.width, config.width // config.scale_run
+    stage = config.depth * (128 * (height + width) + 4 * height + 16 * blocks(runs, 4)) + 16
+    results = 16 * height * (width // (16 if config.swiglu else 8) | 1)
+    partials = 64 * width * blocks(height // 16, config.split) * (config.split - 1)
+    fixed = results + partials + 640
+    stages = min(_MOST_STAGES, (_SHARED_BYTES - fixed) // stage)
+
+    pieces = (
+        config.buffers * width // config.passes // 2 + config.buffers * min(runs, width // 4)
+        if config.fp8
+        else 0
+    )
+    registers = width // 2 + pieces + 32
+    if registers > _MOST_REGISTERS:
+        return config
+    registers += width // 4 if config.residual else 0
+    registers = min(_MOST_REGISTERS, max(96, 8 * blocks(registers + 8, 8)))
+    return replace(
+        config, stages=stages, math_registers=registers, shared_bytes=fixed + stages * stage
+    )
+
+
+def _clusters_that_fit(config: Config, sm_count: int) -> int:
+    """Clusters of more than two leave about a tenth of the SMs unused."""
+    return (sm_count if config.cluster <= 2 else sm_count * 10 // 11) // config.cluster
+
+
+def _nanoseconds(config: Config, load: _Load, sm_count: int) -> float:
+    """An estimate that is good enough to rank tilings. Limits that are close slow each other."""
+    height, width = config.height, config.width
+    tiles = load.tiles(config)
+    waves = blocks(tiles, _clusters_that_fit(config, sm_count))
+    pieces = waves * config.steps * config.depth
+    multiply = 35 + (height + 16) * width / 54 + 2 * (width // config.scale_run)
+    own_rows = height + width // (2 if config.paired else 1)
+    memory = load.groups * config.rows * config.row_bytes / _MEMORY_RATE
+    memory *= 1.05 if config.depth == 1 else 1  # Memory prefers runs of 256 bytes.
+    limits = pieces * multiply, pieces * 128 * own_rows / _L2_RATE_OF_SM, memory
+    exchange = 4 * height * width * (1 - 1 / config.split) / _EXCHANGE_RATE
+    store = 2 * height * width / config.split / _STORE_RATE
+    clustering = 200 if config.cluster > 1 else 0
+    return sum(limit**4 for limit in limits) ** 0.25 + exchange + store + clustering
+
+
+def _lay_out(config: Config, most: _Load, sm_count: int) -> Plan:
+    tiles = most.tiles(config)
+    clusters = min(tiles, _clusters_that_fit(config, sm_count))
+    geometry = Geometry(
+        (clusters * config.cluster, 1, 1),
+        (2 * config.height + 128, 1, 1),
+        config.shared_bytes,
+        (config.cluster, 1, 1) if config.cluster > 1 else None,
+    )
+    return Plan(config, geometry, blocks(tiles, clusters) * config.steps)

@@ -53,11 +53,11 @@ def quantize_rows(
     if target_of(x.device) is None:
         return reference(x, dtype, gain, eps, sources)
     count, columns = len(x if sources is None else sources), x.shape[1]
+    pitch = count + -count % 4  # So that the GEMM can copy the scales 16 bytes at a time.
+    scales_shape = fp8.blocks(columns), pitch
     result = Operand(
         x.new_empty(count, columns, dtype=dtype),
-        x.new_empty(fp8.blocks(columns), count, dtype=torch.float32).T
-        if dtype == fp8.FP8
-        else None,
+        x.new_empty(scales_shape, dtype=torch.float32).T[:count] if dtype == fp8.FP8 else None,
         None if gain is None else x.new_empty(count, dtype=torch.float32),
     )
     if count:
@@ -69,7 +69,7 @@ def quantize_rows(
         specialised("quantize", config).launch(
             x.device,
             Geometry((count, 1, 1), (threads, 1, 1)),
-            [*inputs, result.values, result.scales, result.factors],
+            [*inputs, result.values, result.scales, pitch, result.factors],
             pdl,
         )
     return result

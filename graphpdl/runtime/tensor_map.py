@@ -25,16 +25,20 @@ class TensorMap:
 
     source: Weight | torch.Tensor
     box_rows: int
+    row_stride: int | None = None
+    """In elements, where the rows are not adjacent."""
 
     def encode(self) -> bytes:
         matrix = data_of(self.source)
         row_bytes = matrix.shape[-1] * matrix.itemsize
         rows = matrix.nbytes // row_bytes
-        return _encode(matrix.device.index, matrix.data_ptr(), rows, row_bytes, self.box_rows)
+        pitch = (self.row_stride or matrix.shape[-1]) * matrix.itemsize
+        address = matrix.data_ptr()
+        return _encode(matrix.device.index, address, rows, row_bytes, pitch, self.box_rows)
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode(gpu: int, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
+def _encode(gpu: int, address: int, rows: int, row_bytes: int, pitch: int, box_rows: int) -> bytes:
     with on_gpu(gpu):
         descriptor = call(
             driver.cuTensorMapEncodeTiled,
@@ -42,7 +46,7 @@ def _encode(gpu: int, address: int, rows: int, row_bytes: int, box_rows: int) ->
             2,
             address,
             [driver.cuuint64_t(row_bytes), driver.cuuint64_t(rows)],
-            [driver.cuuint64_t(row_bytes)],
+            [driver.cuuint64_t(pitch)],
             [driver.cuuint32_t(BOX_BYTES), driver.cuuint32_t(box_rows)],
             [driver.cuuint32_t(1), driver.cuuint32_t(1)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

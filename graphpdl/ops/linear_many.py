@@ -1,0 +1,28 @@
+"""`linear` for many tokens: one launch prepares the rows, and the GEMM does the rest."""
+
+import torch
+
+from graphpdl.ops import gemm
+from graphpdl.ops.quantize import quantize_rows
+from graphpdl.runtime.weight import Weight
+
+LEAST_TOKENS = 33
+"""Below this, a kernel that prepares the rows itself is faster than two launches."""
+
+
+def launch(
+    x: torch.Tensor,
+    weight: Weight | torch.Tensor,
+    bias: Weight | torch.Tensor | None,
+    norm: Weight | torch.Tensor | None,
+    eps: float,
+    swiglu: bool,
+    residual: torch.Tensor | None,
+    out: torch.Tensor,
+    scheduling: gemm.Scheduling,
+) -> torch.Tensor:
+    """Fill `out` from arguments that `linear` has checked."""
+    rows = quantize_rows(x.reshape(-1, x.shape[-1]), weight.dtype, norm, eps, pdl=scheduling.pdl)
+    return gemm.dense(
+        rows, weight, bias=bias, swiglu=swiglu, residual=residual, out=out, scheduling=scheduling
+    )

@@ -1,0 +1,56 @@
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from graphpdl.ops.gemm_launch import Grouping, Problem, pace, plan
+
+
+def problem(rows, columns, grouping=Grouping.NONE, scale_rows=128, swiglu=False, vectors=True):
+    """A `scale_rows` of 0 stands for bf16."""
+    fp8 = scale_rows > 0
+    groups = 8 if grouping else 1
+    fused = {"factors": False, "bias": False, "swiglu": swiglu, "residual": not grouping}
+    return Problem(
+        grouping, groups, rows, columns, fp8, scale_rows, fp8, fp8, **fused, vectors=vectors
+    )
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    shape=st.builds(
+        problem,
+        st.integers(1, 70_000).map(lambda half: 2 * half),
+        st.integers(1, 2000).map(lambda sixteens: 16 * sixteens),
+        st.sampled_from(Grouping),
+        st.sampled_from([0, 1, 4, 8, 64, 128]),
+        st.booleans(),
+        st.booleans(),
+    ),
+    tokens=st.integers(1, 100_000),
+    group_rows=st.sampled_from([64, 128]),
+    sm_count=st.sampled_from([1, 3, 78, 114, 132]),
+)
+@example(shape=problem(16, 32_000), tokens=100_000, group_rows=64, sm_count=132)
+def test_any_shape_gets_a_launch_that_fits(shape, tokens, group_rows, sm_count):
+    chosen = plan(shape, tokens, group_rows, sm_count)
+    config, (blocks, _, _) = chosen.config, chosen.geometry.grid
+    assert 0 < blocks <= sm_count
+    assert blocks % config.cluster == 0
+    assert chosen.geometry.shared_bytes <= 227 << 10
+    if config.split > 1:
+        tiles = -(-tokens // config.height) * -(-shape.rows // config.width)
+        assert blocks == tiles * config.split
+    if shape.grouping == Grouping.CONTIGUOUS:
+        assert group_rows % config.height == 0
+
+
+def test_prompts_of_every_length_need_few_kernels():
+    configs = {plan(problem(4096, 4096), tokens, 0, 132).config for tokens in range(33, 20_000, 7)}
+    assert len(configs) <= 14
+
+
+def test_only_a_weight_is_loaded_early_and_never_past_the_ring():
+    chosen = plan(problem(16384, 4096), 64, 0, 132)
+    assert pace(chosen, True, None, None).loaded > 0
+    assert pace(chosen, True, None, 1).loaded == chosen.config.stages
+    assert pace(chosen, False, None, 1)[:2] == (0, chosen.block_stages)
+    assert pace(chosen, True, -1, -1) == (0, 0, -1)

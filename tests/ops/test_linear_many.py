@@ -1,0 +1,58 @@
+import pytest
+import torch
+from support.ops import ROUNDING, assert_edges_keep_the_bits, bf16
+
+import graphpdl as gp
+from graphpdl.ops import linear_many
+from graphpdl.ops.gemm import Scheduling
+from graphpdl.ops.linear import reference
+from graphpdl.runtime import launches, sass
+
+MAKERS = pytest.mark.parametrize("make", [gp.Weight.quantize, gp.Weight], ids=["fp8", "bf16"])
+
+
+def layer(x, weight, bias, norm, **scheduling):
+    """Everything fused, with `x` as its own residual."""
+    out = torch.empty_like(x)
+    return linear_many.launch(x, weight, bias, norm, 0.01, True, x, out, Scheduling(**scheduling))
+
+
+def weights(make, device):
+    matrix = bf16(1152, 576, device=device, scale=1 / 24)
+    return make(matrix), *(gp.Weight(bf16(size, device=device)) for size in (1152, 576))
+
+
+@MAKERS
+@pytest.mark.parametrize("tokens", [(33,), (2, 150)], ids=str)
+def test_values_are_rounded_where_linear_rounds_them(device, make, tokens):
+    x, terms = bf16(*tokens, 576, device=device), weights(make, device)
+    expected = reference(x, *terms, 0.01, "swiglu", x).float()
+    assert (layer(x, *terms) - expected).norm() <= ROUNDING / 2 * expected.norm()
+
+
+@MAKERS
+@pytest.mark.parametrize("pdl", [False, True])
+def test_both_launches_wait_and_may_opt_out(make, pdl):
+    with launches.recording() as record:
+        layer(bf16(64, 576, device="meta"), *weights(make, "meta"), pdl=pdl)
+    assert [(launch.program.name, launch.pdl) for launch in record] == [
+        ("quantize", pdl),
+        ("gemm", pdl),
+    ]
+    for launch in record:
+        report = sass.inspect(launch.program.binary())
+        assert report.waits
+        assert not report.early_accesses
+
+
+@pytest.mark.gpu
+@MAKERS
+def test_programmatic_edges_change_no_bit(make):
+    terms = weights(make, "cuda")
+
+    def chain(x):
+        for _ in range(4):
+            x = layer(x, *terms)
+        return x
+
+    assert_edges_keep_the_bits(chain, bf16(64, 576, device="cuda"))
