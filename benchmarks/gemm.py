@@ -1,0 +1,107 @@
+"""`graphpdl.deep_gemm` beside DeepGEMM, with PDL on. Usage: gemm.py [masked] [dense] [contiguous]
+
+Needs the wheels sgl-deep-gemm==0.1.4 and apache-tvm-ffi==0.1.11. A time is one call's share of a
+replayed graph whose weights are several times the size of L2.
+"""
+
+import statistics
+import sys
+from collections.abc import Callable
+from types import ModuleType
+
+import deep_gemm
+import torch
+from timing import replay_us
+
+import graphpdl.deep_gemm
+
+DENSE_TOKENS = (128, 512, 4096)
+DENSE_SHAPES = ((2112, 7168), (4096, 7168), (7168, 2048), (24576, 1536))
+GROUP_ROWS = (4096, 3500, 4700, 4200, 3900, 4444, 3777, 4151)
+ROTATED_BYTES = 200e6
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def values(*shape: int) -> torch.Tensor:
+    """Random, since a GPU runs faster on zeros."""
+    return torch.randn(shape, dtype=torch.bfloat16).to(torch.float8_e4m3fn)
+
+
+def activations(*shape: int) -> Pair:
+    """With their scales in the layout that DeepGEMM reads without a copy."""
+    *groups, m, k = shape
+    return values(*shape), torch.rand(*groups, k // 128, m).mT
+
+
+def weight(*shape: int) -> Pair:
+    *groups, n, k = shape
+    return values(*shape), torch.rand(*groups, -(-n // 128), k // 128)
+
+
+def result(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def compare(name: str, step: Callable[[ModuleType], object], calls: int) -> float:
+    """Each library is timed first and last in turn, since a hot GPU lowers its clock."""
+    graphs = []
+    for library in (graphpdl.deep_gemm, deep_gemm):
+        library.set_pdl(True)
+        step(library)
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            step(library)
+    times = [replay_us(graph.replay) / calls for graph in (*graphs, *reversed(graphs))]
+    ours, theirs = (times[0] + times[3]) / 2, (times[1] + times[2]) / 2
+    print(f"{name:<36} {ours:8.1f} us   DeepGEMM {theirs:8.1f} us   {theirs / ours:.2f}x")
+    return theirs / ours
+
+
+def masked() -> None:
+    """DeepSeek-V3's two expert GEMMs, for 16 experts of 8 rows."""
+    counts = torch.full([16], 8, dtype=torch.int32)
+    calls = [
+        (activations(16, 128, k), weight(16, n, k), result(16, 128, n), counts, 8)
+        for n, k in [(4096, 7168), (7168, 2048)] * 2
+    ]
+    compare(
+        "masked, 16 experts of 8 rows",
+        lambda library: [library.m_grouped_fp8_fp4_gemm_nt_masked(*call) for call in calls],
+        calls=2,
+    )
+
+
+def dense_speedup(m: int, n: int, k: int) -> float:
+    copies = round(ROTATED_BYTES / (n * k))
+    calls = [(activations(m, k), weight(n, k), result(m, n)) for _ in range(copies)]
+    return compare(
+        f"dense, M={m} N={n} K={k}",
+        lambda library: [library.fp8_gemm_nt(*call, compiled_dims="nk") for call in calls],
+        copies,
+    )
+
+
+def dense() -> None:
+    for m in DENSE_TOKENS:
+        mean = statistics.geometric_mean([dense_speedup(m, *shape) for shape in DENSE_SHAPES])
+        print(f"dense, M={m}: geometric mean {mean:.2f}x")
+
+
+def contiguous() -> None:
+    runs = [[group] * rows + [-1] * (-rows % 128) for group, rows in enumerate(GROUP_ROWS)]
+    ids = torch.cat([torch.tensor(run, dtype=torch.int32) for run in runs])
+    call = activations(len(ids), 7168), weight(8, 4096, 7168), result(len(ids), 4096), ids
+    compare(
+        "contiguous, 8 experts of ~4096 rows",
+        lambda library: library.m_grouped_fp8_gemm_nt_contiguous(*call),
+        calls=1,
+    )
+
+
+if __name__ == "__main__":
+    torch.set_default_device("cuda")
+    print(torch.cuda.get_device_name())
+    for section in (masked, dense, contiguous):
+        if section.__name__ in sys.argv or len(sys.argv) == 1:
+            section()

@@ -1,0 +1,391 @@
+"""DeepGEMM's names over our GEMM: `import graphpdl.deep_gemm as deep_gemm`.
+
+An FP8 operand is a pair of values and float32 scales, in any layout. Nothing here is a `Weight`,
+so before its wait a kernel only prefetches. Arguments that tune DeepGEMM's compiler or apply to
+later GPUs (`compiled_dims`, `disable_ue8m0_cast`) are accepted and have no effect.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+import torch.nn.functional as F
+
+from graphpdl.errors import ArgumentError, GraphPDLError
+from graphpdl.ops import gemm
+from graphpdl.ops.checks import Checks
+from graphpdl.ops.linear import COLUMN_MULTIPLE
+from graphpdl.ops.quantize import Operand
+from graphpdl.runtime import fp8
+from graphpdl.runtime.device import H100, gpu_of, resolve
+from graphpdl.runtime.flag import get_pdl as get_pdl
+from graphpdl.runtime.flag import set_pdl as _set_flag
+
+_Pair = Sequence[torch.Tensor]
+_Recipe = Sequence[int] | None
+
+_DEFAULT_ALIGNMENT = 128
+_FLOAT32 = (torch.float32,)
+_INT32 = (torch.int32,)
+
+_NOT_COVERED = frozenset(
+    {
+        *(
+            f"{kind}_gemm_{form}"
+            for kind in ("fp8", "fp8_fp4", "bf16")
+            for form in ("nn", "tn", "tt")
+        ),
+        *(f"cublaslt_gemm_{form}" for form in ("nt", "nn", "tn", "tt")),
+        *(f"m_grouped_{kind}_gemm_nn_contiguous" for kind in ("fp8", "fp8_fp4", "bf16")),
+        *(
+            f"k_grouped_{kind}_contiguous"
+            for kind in ("fp8_gemm_nt", "fp8_gemm_tn", "bf16_gemm_tn")
+        ),
+        *("einsum", "fp8_einsum", "fp8_gemm_nt_skip_head_mid", "tf32_hc_prenorm_gemm"),
+        *("fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"),
+        *("fp8_fp4_mqa_logits", "fp8_fp4_paged_mqa_logits"),
+        *("fp8_mega_moe", "fp8_fp4_mega_moe", "bf16_mega_moe", "mega_moe_pre_dispatch"),
+        *("transform_weights_for_mega_moe", "transform_weights_for_mega_moe_sm90"),
+        *("get_symm_buffer_for_mega_moe", "get_symm_buffer_for_sm90_mega_moe"),
+        *("SymmBuffer", "SM90SymmBuffer", "init_dist", "uneven_all_gather"),
+        *("per_token_cast_to_fp4", "cast_back_from_fp4", "transpose_packed_fp4"),
+        *("pack_ue8m0_to_int", "unpack_ue8m0_from_int", "per_custom_dims_cast_to_fp8"),
+        "get_mn_major_tma_aligned_packed_ue8m0_tensor",
+        "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
+        *("set_tc_util", "get_tc_util"),
+    }
+)
+
+
+@dataclass
+class _Settings:
+    sm_count: int = 0
+    alignment: int = _DEFAULT_ALIGNMENT
+
+
+_settings = _Settings()
+
+
+def fp8_gemm_nt(
+    a: _Pair,
+    b: _Pair,
+    d: torch.Tensor,
+    c: torch.Tensor | None = None,
+    recipe: _Recipe = None,
+    recipe_a: _Recipe = None,
+    recipe_b: _Recipe = None,
+    compiled_dims: str = "",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`d = a @ b.T + c`, for `a` [M, K] and `b` [N, K]."""
+    check = Checks("fp8_gemm_nt")
+    _dense(check, *_fp8_operands(check, a, b, recipe, recipe_a, recipe_b), d, c)
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: _Pair,
+    b: _Pair,
+    d: torch.Tensor,
+    grouped_layout: torch.Tensor,
+    recipe: _Recipe = None,
+    recipe_a: _Recipe = None,
+    recipe_b: _Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """`d[i] = a[i] @ b[grouped_layout[i]].T`. Each group starts on a multiple of the alignment.
+
+    Rows whose group is -1 are not written.
+    """
+    check = Checks("m_grouped_fp8_gemm_nt_contiguous")
+    operands = _fp8_operands(check, a, b, recipe, recipe_a, recipe_b)
+    _contiguous(check, *operands, d, grouped_layout, use_psum_layout)
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    a: _Pair,
+    b: _Pair,
+    d: torch.Tensor,
+    masked_m: torch.Tensor,
+    expected_m: int,
+    recipe: _Recipe = None,
+    recipe_a: _Recipe = None,
+    recipe_b: _Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """`d[g] = a[g] @ b[g].T` in the first `masked_m[g]` rows. The others are not written."""
+    check = Checks("m_grouped_fp8_gemm_nt_masked")
+    _masked(check, *_fp8_operands(check, a, b, recipe, recipe_a, recipe_b), d, masked_m, expected_m)
+
+
+def bf16_gemm_nt(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    c: torch.Tensor | None = None,
+    compiled_dims: str = "",
+) -> None:
+    check = Checks("bf16_gemm_nt")
+    _dense(check, Operand(check.tensor("a", a)), check.tensor("b", b), d, c)
+
+
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    grouped_layout: torch.Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    check = Checks("m_grouped_bf16_gemm_nt_contiguous")
+    operands = Operand(check.tensor("a", a)), check.tensor("b", b)
+    _contiguous(check, *operands, d, grouped_layout, use_psum_layout)
+
+
+def m_grouped_bf16_gemm_nt_masked(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    d: torch.Tensor,
+    masked_m: torch.Tensor,
+    expected_m: int,
+    compiled_dims: str = "nk",
+) -> None:
+    check = Checks("m_grouped_bf16_gemm_nt_masked")
+    _masked(check, Operand(check.tensor("a", a)), check.tensor("b", b), d, masked_m, expected_m)
+
+
+def set_pdl(enabled: bool) -> None:
+    """`graphpdl.set_pdl`, which here also takes 0 and 1."""
+    _set_flag(bool(enabled) if enabled in (0, 1) else enabled)
+
+
+def set_num_sms(num_sms: int) -> None:
+    """Keep this module's GEMMs to so many SMs. 0 lifts the limit."""
+    _settings.sm_count = Checks("set_num_sms").integer("num_sms", num_sms, 0, _all_sms())
+
+
+def get_num_sms() -> int:
+    return _settings.sm_count or _all_sms()
+
+
+def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
+    check = Checks("set_mk_alignment_for_contiguous_layout")
+    if check.integer("new_value", new_value, 64) % 64:
+        raise check.error(f"new_value is {new_value}; expected a multiple of 64")
+    _settings.alignment = new_value
+
+
+def get_mk_alignment_for_contiguous_layout() -> int:
+    return _settings.alignment
+
+
+def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+    return _DEFAULT_ALIGNMENT
+
+
+def ceil_div(x: int, y: int) -> int:
+    return fp8.blocks(x, y)
+
+
+def align(x: int, y: int) -> int:
+    return fp8.blocks(x, y) * y
+
+
+def get_tma_aligned_size(mn: int, element_size: int) -> int:
+    """`mn` rounded up to a whole number of 16 bytes."""
+    return align(mn, 16 // element_size)
+
+
+def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
+    """Scales [..., M, blocks] with adjacent rows, and columns that start on 16-byte boundaries."""
+    *groups, rows, across = (
+        Checks("get_mn_major_tma_aligned_tensor").tensor("sf", sf, _FLOAT32).shape
+    )
+    pitch = get_tma_aligned_size(rows, sf.itemsize)
+    if sf.stride() == (across * pitch, 1, pitch)[-sf.dim() :]:
+        return sf
+    return sf.new_empty(*groups, across, pitch).mT[..., :rows, :].copy_(sf)
+
+
+def transform_sf_into_required_layout(
+    sf: torch.Tensor,
+    mn: int,
+    k: int,
+    recipe: Sequence[int],
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+) -> torch.Tensor:
+    """Scales for single rows become MN-major, and those for blocks stay as they are."""
+    check = Checks("transform_sf_into_required_layout")
+    scale_rows = recipe[0 if is_sfa or len(recipe) == 2 else 1]
+    if recipe[-1] != fp8.BLOCK:
+        raise check.error(f"recipe is {recipe!r}; only scales for 128 columns are covered")
+    groups = [] if num_groups is None else [num_groups]
+    check.tensor("sf", sf, _FLOAT32, [*groups, fp8.blocks(mn, scale_rows), fp8.blocks(k)])
+    return get_mn_major_tma_aligned_tensor(sf) if scale_rows == 1 else sf
+
+
+def ceil_to_ue8m0(x: torch.Tensor) -> torch.Tensor:
+    """The least normal float32 power of two that is no less than `|x|`."""
+    fraction, exponent = x.abs().float().clamp(2.0**-126, 2.0**127).frexp()
+    return ((exponent + 127 - (fraction == 0.5).int()) << 23).view(torch.float32)
+
+
+def per_token_cast_to_fp8(
+    x: torch.Tensor, use_ue8m0: bool = False, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if use_packed_ue8m0:
+        raise ArgumentError(
+            "per_token_cast_to_fp8: packed scales are not covered; Hopper's are float32"
+        )
+    return _cast(Checks("per_token_cast_to_fp8"), x, 1, gran_k, use_ue8m0)
+
+
+def per_block_cast_to_fp8(
+    x: torch.Tensor, use_ue8m0: bool = False, gran_k: int = 128
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return _cast(Checks("per_block_cast_to_fp8"), x, gran_k, gran_k, use_ue8m0)
+
+
+def per_channel_cast_to_fp8(
+    x: torch.Tensor, use_ue8m0: bool = False, gran_k: int = 128
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return _cast(Checks("per_channel_cast_to_fp8"), x, gran_k, 1, use_ue8m0)
+
+
+fp8_fp4_gemm_nt = fp8_gemm_nt
+m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
+get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+utils = sys.modules[__name__]  # DeepGEMM has its helpers under `utils` too.
+
+
+def __getattr__(name: str) -> Callable[..., NoReturn]:
+    """A name that is not covered can be imported, and fails only when it is called."""
+    if name not in _NOT_COVERED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise GraphPDLError(
+            f"graphpdl.deep_gemm does not cover {name}: it has the dense, contiguous and masked "
+            "NT GEMMs and their helpers. Call DeepGEMM itself for this one"
+        )
+
+    return refuse
+
+
+def _dense(
+    check: Checks, a: Operand, b: gemm.Matrix, d: torch.Tensor, c: torch.Tensor | None
+) -> None:
+    _check_shapes(check, a, b, d, "MK", "NK")
+    if c is not None:
+        check.tensor("c", c, shape=d.shape)
+    gemm.dense(a, b, residual=c, out=d, scheduling=_scheduling())
+
+
+def _contiguous(
+    check: Checks,
+    a: Operand,
+    b: gemm.Matrix,
+    d: torch.Tensor,
+    groups: torch.Tensor,
+    use_psum_layout: bool,
+) -> None:
+    if use_psum_layout:
+        raise check.error("use_psum_layout is not covered; pass each row's group in grouped_layout")
+    _check_shapes(check, a, b, d, "MK", "GNK")
+    check.tensor("grouped_layout", groups, _INT32, d.shape[:1])
+    alignment = 64 if _settings.alignment % 128 else 128
+    gemm.contiguous(a, b, groups, alignment, out=d, scheduling=_scheduling())
+
+
+def _masked(
+    check: Checks, a: Operand, b: gemm.Matrix, d: torch.Tensor, counts: torch.Tensor, expected: int
+) -> None:
+    _check_shapes(check, a, b, d, "GMK", "GNK")
+    check.tensor("masked_m", counts, _INT32, d.shape[:1])
+    gemm.masked(a, b, counts, check.integer("expected_m", expected), d, scheduling=_scheduling())
+
+
+def _check_shapes(
+    check: Checks, a: Operand, b: gemm.Matrix, d: torch.Tensor, a_axes: str, b_axes: str
+) -> None:
+    """Each axis is named by a letter, and those with the same letter must agree."""
+    shapes = [(a_axes, a.values.shape), (b_axes, gemm.shape_of(b))]
+    sizes = {axis: size for axes, shape in shapes for axis, size in zip(axes, shape, strict=False)}
+    if any([sizes.get(axis) for axis in axes] != list(shape) for axes, shape in shapes):
+        raise check.error(
+            f"a has shape {list(shapes[0][1])} and b {list(shapes[1][1])}; "
+            f"expected [{', '.join(a_axes)}] and [{', '.join(b_axes)}]"
+        )
+    if sizes["K"] == 0 or sizes["K"] % COLUMN_MULTIPLE:
+        raise check.error(
+            f"K is {sizes['K']}; expected a positive multiple of {COLUMN_MULTIPLE}, so pad a and b"
+        )
+    check.output(check.tensor("d", d, shape=[*a.values.shape[:-1], sizes["N"]]), d.shape)
+
+
+def _fp8_operands(
+    check: Checks, a: object, b: object, recipe: _Recipe, recipe_a: _Recipe, recipe_b: _Recipe
+) -> tuple[Operand, gemm.Scaled]:
+    if recipe is not None:
+        recipe_a, recipe_b = (*recipe[:1], *recipe[2:]), recipe[1:]
+    of_a, of_b = tuple(recipe_a or (1, 128)), tuple(recipe_b or (128, 128))
+    if of_a != (1, 128) or of_b not in ((1, 128), (128, 128)):
+        raise check.error(
+            f"the recipe scales a in blocks of {of_a} and b in blocks of {of_b}; only (1, 128) "
+            "for a, with (128, 128) or (1, 128) for b, is covered"
+        )
+    left = Operand(*_fp8_pair(check, "a", a, 1))
+    return left, gemm.Scaled(*_fp8_pair(check, "b", b, of_b[0]), of_b[0])
+
+
+def _fp8_pair(
+    check: Checks, name: str, pair: object, scale_rows: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise check.error(f"{name} is a {type(pair).__name__}; expected a pair (values, scales)")
+    if isinstance(pair[0], torch.Tensor) and pair[0].dtype in (torch.int8, torch.uint8):
+        raise check.error(f"{name} holds packed FP4, which is not covered; expected float8_e4m3fn")
+    values = check.tensor(name, pair[0], (fp8.FP8,))
+    if values.dim() < 2:
+        raise check.error(f"{name} has shape {list(values.shape)}; expected rows and columns")
+    *groups, rows, columns = values.shape
+    shape = [*groups, fp8.blocks(rows, scale_rows), fp8.blocks(columns)]
+    return values, check.tensor(f"the tensor of {name}'s scales", pair[1], _FLOAT32, shape)
+
+
+def _cast(
+    check: Checks, x: torch.Tensor, height: int, width: int, powers_of_two: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Unlike `fp8.quantize`, this rounds each step as DeepGEMM does, and so gives its bits."""
+    floats = (torch.bfloat16, torch.float16, torch.float32)
+    if check.tensor("x", x, floats).dim() != 2:
+        raise check.error(f"x has shape {list(x.shape)}; expected [rows, columns]")
+    rows, columns = x.shape
+    padded = F.pad(x.float(), (0, -columns % width, 0, -rows % height))
+    tiles = padded.reshape(fp8.blocks(rows, height), height, fp8.blocks(columns, width), width)
+    scales = tiles.abs().amax(dim=(1, 3)).clamp_min(fp8.SMALLEST_PEAK) / fp8.LARGEST
+    scales = ceil_to_ue8m0(scales) if powers_of_two else scales
+    values = (tiles * scales.reciprocal()[:, None, :, None]).to(fp8.FP8)
+    return values.reshape(padded.shape)[:rows, :columns].contiguous(), scales
+
+
+def _scheduling() -> gemm.Scheduling:
+    return gemm.Scheduling(sm_count=_settings.sm_count or None)
+
+
+def _all_sms() -> int:
+    device = resolve(None)
+    return (gpu_of(device) if device.type == "cuda" else H100).sm_count
