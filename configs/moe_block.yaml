@@ -13,7 +13,8 @@ steps:
       gate_up: {shape: [experts, 2 * width, hidden], dtype: fp8}
       down: {shape: [experts, hidden, width], dtype: fp8}
     steps:
-      - op: moe
+      - name: experts
+        op: moe
         x: x
         norm: gain
         router: router

@@ -345,7 +345,7 @@ class Step(Unwatched):
             template, outputs = take_apart(result, inputs, watch)
             return template, list(map(borrowed, outputs)) if options.copy_outputs else outputs
 
-        generators = [each for each in signature.watch.generators if each.device.type == "cuda"]
+        generators = _gpu_generators(signature.watch)
         captured, (template, outputs) = capture(
             run, device, self._pool, generators=generators, origin=self._function
         )
@@ -399,6 +399,8 @@ class Prepared:
     static: list[Tensor]
     inputs: list[Tensor]
     """The buffers that `load` fills."""
+    generators: list[torch.Generator]
+    """Those besides the default one that a capture of `run` must be told of."""
 
 
 def prepare(step: Step, /, *args: Any, **kwargs: Any) -> Prepared:
@@ -426,7 +428,12 @@ def prepare(step: Step, /, *args: Any, **kwargs: Any) -> Prepared:
         route.graph.outputs,
         signature.watch.tensors,
         route.graph.inputs,
+        _gpu_generators(signature.watch),
     )
+
+
+def _gpu_generators(watch: Watch) -> list[torch.Generator]:
+    return [each for each in watch.generators if each.device.type == "cuda"]
 
 
 def _device_among(devices: Sequence[torch.device]) -> torch.device:

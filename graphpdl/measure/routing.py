@@ -8,7 +8,7 @@ import torch
 
 from graphpdl.graph.wrap import Prepared
 from graphpdl.measure.traffic import Traffic
-from graphpdl.runtime.launches import noting_choices
+from graphpdl.runtime.launches import has_experts, noting_choices
 
 _VARIANTS = 8
 
@@ -21,9 +21,7 @@ class Variants:
 
     def __init__(self, prepared: Prepared, reset: Callable[[], object]) -> None:
         self._prepared, self._reset = prepared, reset
-        launches = prepared.captured.launches
-        has_experts = any(len(w.shape) == 3 for launch in launches for w in launch.weights)
-        self._count = _VARIANTS if has_experts else 1
+        self._count = _VARIANTS if has_experts(prepared.captured.launches) else 1
 
     def load(self, turn: int) -> None:
         self._reset()

@@ -103,7 +103,7 @@ class _Stamper:
                 f"tracing needs {words >> 18} MiB of free memory on {self._device}; free that much"
             ) from None
 
-    def capture(self, run: Callable[[], object]) -> Captured:
+    def capture(self, prepared: Prepared) -> Captured:
         pending = self.slots_in(self.buffer)[::-1]
 
         def launch(call: Call) -> None:
@@ -114,7 +114,7 @@ class _Stamper:
             _stamped(call.program, shape[1]).launch(call.device, call.geometry, arguments, call.pdl)
 
         with intercepting(launch):
-            return capture(run, self._device)[0]
+            return capture(prepared.run, self._device, generators=prepared.generators)[0]
 
     def slots_in(self, buffer: Any) -> list[Any]:
         """Each launch's part of the buffer, or of a copy of it."""
@@ -145,7 +145,7 @@ def _record(prepared: Prepared, reset: Callable[[], object]) -> tuple[list[Timel
             ballast.read(EVICTING_READ)
 
     nodes = sum(node.kind in ("kernel", "memcpy", "memset") for node in ordinary.view().nodes)
-    with closing(stamper.capture(prepared.run)) as traced:
+    with closing(stamper.capture(prepared)) as traced:
         launches = traced.launches
         if len(launches) != len(ordinary.launches):
             raise _unsteady()

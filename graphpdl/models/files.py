@@ -38,6 +38,10 @@ def folder_of(model: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
         raise ArgumentError(f"{name!r}: no such folder; expected one, or a hub name as owner/model")
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_LateBar))
+    except PermissionError as error:
+        raise ArgumentError(
+            f"{name}: cannot be saved to {error.filename}; set HF_HOME to a writable folder"
+        ) from error
     except Exception as error:  # Its HTTP client, and so its errors, differ between versions.
         cause = str(error).strip().partition("\n")[0]
         raise ArgumentError(

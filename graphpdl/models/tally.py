@@ -1,12 +1,12 @@
 """The bytes that a batch reads of an expert model, which depend on how its rows are routed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
 from graphpdl.graph.capture import capture
 from graphpdl.graph.pool import Pool
-from graphpdl.runtime.launches import Chosen, Launch, noting_choices
+from graphpdl.runtime.launches import Chosen, noting_choices
 from graphpdl.runtime.weight import Weight
 
 
@@ -43,10 +43,6 @@ class Tally:
     def weight_bytes(self) -> int:
         """The mean of the runs since `reset`. It synchronises."""
         return self._other_bytes + int(self._chosen_bytes) // max(self._runs, 1)
-
-
-def has_experts(launches: Sequence[Launch]) -> bool:
-    return any(len(weight.shape) == 3 for launch in launches for weight in launch.weights)
 
 
 def distinct(choice: Chosen) -> torch.Tensor:

@@ -11,12 +11,12 @@ from graphpdl import ops
 from graphpdl.graph.capture import Captured, capture
 from graphpdl.graph.pool import Pool
 from graphpdl.graph.wrap import wrap
-from graphpdl.models.tally import Tally, has_experts
+from graphpdl.models.tally import Tally
 from graphpdl.pipeline.execute import execute
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
 from graphpdl.pipeline.plan import effects_of
 from graphpdl.runtime.device import runs_kernels
-from graphpdl.runtime.launches import labelled
+from graphpdl.runtime.launches import has_experts, labelled
 from graphpdl.runtime.weight import Weight
 
 PADDING = -1
@@ -101,9 +101,9 @@ class TokenLoop:
     def place(self, ids: Sequence[int], positions: Sequence[int], seed: int = 0) -> None:
         """Set the token that each row reads next. Rows beyond these are padding."""
         spare = self.rows - len(ids)
-        self.ids.copy_(torch.tensor([*ids, *[0] * spare]))
-        self._counters.copy_(torch.tensor([*positions, *[PADDING] * spare, 0]))
-        self.strides.copy_(torch.tensor([*[1] * len(ids), *[0] * spare, 1]))
+        self.ids.copy_(torch.tensor([*ids, *[0] * spare], device="cpu"))
+        self._counters.copy_(torch.tensor([*positions, *[PADDING] * spare, 0], device="cpu"))
+        self.strides.copy_(torch.tensor([*[1] * len(ids), *[0] * spare, 1], device="cpu"))
         self._seed.fill_(seed)
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from graphpdl.ops import library
 from graphpdl.ops.checks import INDICES, Checks
-from graphpdl.ops.dispatch import deliver, specialised, target_of
+from graphpdl.ops.dispatch import deliver, specialised, target_of, without_autocast
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
 from graphpdl.ops.rmsnorm import inverse_rms, trigger_phase
 from graphpdl.ops.rope import Rope
@@ -151,6 +151,7 @@ def attention(
     return result
 
 
+@without_autocast
 def reference(
     qkv: torch.Tensor,
     k_cache: torch.Tensor,

@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from graphpdl.runtime.device import H100, Gpu, gpu_of, runs_kernels
 from graphpdl.runtime.program import Program
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -57,6 +58,17 @@ def target_of(device: torch.device) -> Gpu | None:
     if device.type == "meta":
         return steering.gpu if (steering := _steering.get()) else H100
     return gpu_of(device) if runs_kernels(device) else None
+
+
+def without_autocast(reference: Callable[P, T]) -> Callable[P, T]:
+    """A reference rounds where its kernel does, whatever the caller's autocast would choose."""
+
+    @functools.wraps(reference)
+    def exact(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return reference(*args, **kwargs)
+
+    return exact
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:

@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from graphpdl.ops import library, linear_launch
+from graphpdl.ops import gemm, library, linear_launch, linear_many
 from graphpdl.ops.checks import Checks
-from graphpdl.ops.dispatch import deliver, specialised, target_of
+from graphpdl.ops.dispatch import deliver, specialised, target_of, without_autocast
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
 from graphpdl.ops.rmsnorm import inverse_rms
 from graphpdl.runtime import fp8
@@ -59,6 +59,10 @@ def linear(
     result = x.new_empty(shape) if out is None else out
     if result.numel() == 0:
         return result
+    if x.numel() >= linear_many.LEAST_TOKENS * columns:
+        scheduling = gemm.Scheduling(pdl, overlap_ratio, prefetch_ratio)
+        swiglu = activation is not None
+        return linear_many.launch(x, weight, bias, norm, eps, swiglu, residual, result, scheduling)
 
     rows, weight = as_rows(x, vectors=True), as_dense(weight)
     bias, norm = (None if vector is None else as_dense(vector) for vector in (bias, norm))
@@ -89,6 +93,7 @@ def linear(
     return result
 
 
+@without_autocast
 def reference(
     x: torch.Tensor,
     weight: Weight | torch.Tensor,

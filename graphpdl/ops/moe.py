@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from graphpdl.ops import library
 from graphpdl.ops.checks import INDICES, Checks
-from graphpdl.ops.dispatch import deliver, target_of
+from graphpdl.ops.dispatch import deliver, target_of, without_autocast
 from graphpdl.ops.gemm import Scheduling
 from graphpdl.ops.linear import COLUMN_MULTIPLE, linear
 from graphpdl.ops.moe_kernels import Block, launch
@@ -110,6 +110,7 @@ def moe(
     return result
 
 
+@without_autocast
 def reference(block: Block) -> torch.Tensor:
     """Values are rounded to bf16 after the norm, after SwiGLU and at the end, and to FP8 on their
     way into a product with FP8 weights. Logits and the weighted sum are float32.

@@ -69,9 +69,9 @@ def seeded_input(declared: Declared, rows: int, seed: int, device: torch.device)
     """Its `example`, or standard normal values. Integers are zeros: a valid id and position."""
     shape = declared.shape_at(rows)
     if declared.example == "arange":
-        return torch.arange(math.prod(shape)).view(shape).to(device, declared.dtype)
+        return torch.arange(math.prod(shape), device=device).view(shape).to(declared.dtype)
     if declared.example is not None or not declared.dtype.is_floating_point:
-        return torch.full(shape, declared.example or 0).to(device, declared.dtype)
+        return torch.full(shape, declared.example or 0, device=device).to(declared.dtype)
     values = _generator(seed, declared.name).standard_normal(shape, dtype=np.float32)
     return torch.from_numpy(values).to(declared.dtype).to(device)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -89,6 +89,10 @@ def note_choice(stack: Weight | torch.Tensor, ids: torch.Tensor) -> None:
     """An op calls it after the launch that reads `ids`."""
     if (choices := _choices.get()) is not None and isinstance(stack, Weight):
         choices.append(Chosen(stack, ids.clone()))
+
+
+def has_experts(launches: Iterable[Launch]) -> bool:
+    return any(len(weight.shape) == 3 for launch in launches for weight in launch.weights)
 
 
 def current_record() -> list[Launch] | None:
