@@ -274,7 +274,7 @@ def test_a_slow_producer_changes_nothing(precision, tokens, case):
         out = residual if case == "in place" else None
         return gp.ops.linear(x, residual=residual, out=out, prefetch_ratio=1, **arguments)
 
-    assert_safe_behind_a_slow_producer("linear", step, *inputs)
+    assert_safe_behind_a_slow_producer("linear" if tokens == 1 else "quantize gemm", step, *inputs)
 
 
 @pytest.mark.gpu

@@ -92,7 +92,7 @@ def assert_edges_keep_the_bits(function, *args):
             assert kinds == {"programmatic" if flag else "plain"}
 
 
-def assert_safe_behind_a_slow_producer(name, function, *args):
+def assert_safe_behind_a_slow_producer(names, function, *args):
     report = gp.check(gp.wrap(function), *args)
     assert report.ok, str(report)
-    assert report.passed == (name,), str(report)
+    assert sorted(report.passed) == sorted(names.split()), str(report)

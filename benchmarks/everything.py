@@ -1,0 +1,25 @@
+"""Every GPU figure of docs/performance.md, each beside its peer, in one run on one card."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+RUNS = [
+    "gemm_chain.py",
+    "decode.py",
+    "decode.py transformers",
+    "wrap.py",
+    "moe.py",
+    "gemm.py",
+    "tracing.py",
+    "tuning.py",
+]
+
+if __name__ == "__main__":
+    failed = []
+    for run in RUNS:  # Each in a process of its own, so that none inherits another's state.
+        print(f"\n== {run}", flush=True)
+        script, *arguments = run.split()
+        if subprocess.call([sys.executable, Path(__file__).with_name(script), *arguments]):
+            failed.append(run)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
