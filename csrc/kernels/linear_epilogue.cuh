@@ -30,9 +30,9 @@ class Epilogue {
     output_ = work.first_tile * S::kTileOutputs + own_pair / 8 * 16 + own_pair % 8;
     token_ =
         settled(2 * (threadIdx.x / kAdjacent / kOwnPairs * kAdjacent + threadIdx.x % kAdjacent));
-    y_ = {settled(y.at(work.first_token + token_, output_)), y.stride};
+    y_ = {settled(y.at(token_, output_)), y.stride};
     if constexpr (S::kResidual)
-      residual_ = {settled(residual.at(work.first_token + token_, output_)), residual.stride};
+      residual_ = {settled(residual.at(token_, output_)), residual.stride};
 
     const u32 group = warp / 4, row = warp % 4 * 16, box = row / S::kBoxRows;
     const u32 row_group = S::kRowGroups == 2 ? group : 0;

@@ -25,7 +25,7 @@ class OperandLoader {
     const int column = first_column_ + block() * S::kBlockColumns + 8 * member();
     const u32 slab = block() / S::kFold, lane = block() % S::kFold * S::kTokens + token();
     const u32 chunk = slab * 8 * S::kPitch + lane + member() / kChunkVectors * S::kPitch;
-    x_ = settled(x.at(work.first_token + token(), column));
+    x_ = settled(x.at(token(), column));
     gain_index_ = S::kNorm ? settled(block() * (S::kBlockColumns / 8) + member()) : 0;
     columns_left_ = end_column_ - column;
     operand_byte_ = settled(16 * chunk + 8 * (member() % kChunkVectors));

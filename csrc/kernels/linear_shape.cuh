@@ -73,15 +73,14 @@ struct LinearShape : Config {
 // One block's part of the work.
 template <class S>
 struct LinearWork {
-  int rank, first_tile, tiles, first_token, tokens;
+  int rank, first_tile, tiles, tokens;
 
-  __device__ __forceinline__ explicit LinearWork(int all_tokens) {
+  __device__ __forceinline__ explicit LinearWork(int given_tokens) {
     const int cluster = blockIdx.x / S::kSplit;
     rank = blockIdx.x % S::kSplit;
     first_tile = cluster * S::kClusterTiles;
     tiles = S::kClusterTiles == 1 ? 1 : least(S::kClusterTiles, S::kTiles - first_tile);
-    first_token = blockIdx.y * S::kTokens;
-    tokens = S::kTokens == 1 ? 1 : least(S::kTokens, all_tokens - first_token);
+    tokens = S::kTokens == 1 ? 1 : given_tokens;
   }
 
   __device__ __forceinline__ int stages() const { return tiles * S::kSteps; }

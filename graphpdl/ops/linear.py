@@ -31,7 +31,7 @@ def linear(
     overlap_ratio: float | None = None,
     prefetch_ratio: float | None = None,
 ) -> torch.Tensor:
-    """`activation(rmsnorm(x, norm, eps) @ weight.T + bias) + residual`, as one kernel.
+    """`activation(rmsnorm(x, norm, eps) @ weight.T + bias) + residual`; up to 32 rows, one kernel.
 
     `x` is bf16 [..., K] and `weight` FP8 or bf16 [N, K]. "swiglu" takes the first N/2 rows as the
     gate and gives N/2 columns. `reference` shows where values are rounded.
@@ -59,7 +59,7 @@ def linear(
     result = x.new_empty(shape) if out is None else out
     if result.numel() == 0:
         return result
-    if x.numel() >= linear_many.LEAST_TOKENS * columns:
+    if x.numel() > linear_launch.MOST_TOKENS * columns:
         scheduling = gemm.Scheduling(pdl, overlap_ratio, prefetch_ratio)
         swiglu = activation is not None
         return linear_many.launch(x, weight, bias, norm, eps, swiglu, residual, result, scheduling)
@@ -89,7 +89,7 @@ def linear(
             *(rows, rows.stride(0), residual, 0 if residual is None else residual.stride(0)),
             *(y, y.stride(0), len(rows), eps, pacing),
         ]
-        specialised("linear", config).launch(x.device, config.geometry(len(rows)), arguments, pdl)
+        specialised("linear", config).launch(x.device, config.geometry, arguments, pdl)
     return result
 
 

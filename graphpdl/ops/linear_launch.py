@@ -18,7 +18,7 @@ from graphpdl.runtime.fp8 import blocks
 from graphpdl.runtime.program import Geometry
 
 MOST_TOKENS = 32
-"""In one tile. Each further tile of tokens would stream the weights again."""
+"""Beyond this, preparing the rows in every block costs more than a launch of their own."""
 
 _STAGE_BYTES = 16 << 10
 _MOST_STAGES = 6
@@ -52,7 +52,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Config(Problem):
-    """The kernel's constants, which linear_shape.cuh explains. `tokens` is here one tile's."""
+    """The kernel's constants, which linear_shape.cuh explains. `tokens` is here the most."""
 
     split: int
     fold: int
@@ -91,10 +91,11 @@ class Config(Problem):
     def step_columns(self) -> int:
         return self.step_bytes // (1 if self.fp8 else 2)
 
-    def geometry(self, tokens: int) -> Geometry:
+    @property
+    def geometry(self) -> Geometry:
         clusters = blocks(self.tiles, self.cluster_tiles)
         return Geometry(
-            (clusters * self.split, blocks(tokens, self.tokens), 1),
+            (clusters * self.split, 1, 1),
             (512 if self.ballast else 320, 1, 1),
             self.shared_bytes,
             (self.split, 1, 1) if self.split > 1 else None,
@@ -107,7 +108,7 @@ def configure(problem: Problem, sm_count: int) -> Config:
 
 
 def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
-    tokens = min(MOST_TOKENS, 1 << (problem.tokens - 1).bit_length())
+    tokens = 1 << (problem.tokens - 1).bit_length()
     shape: dict[str, Any] = asdict(problem) | {"tokens": tokens}
     for split, fold, row_groups in itertools.product(_CLUSTERS, (1, 2, 4), (1, 2)):
         config = Config(**shape, split=split, fold=fold, row_groups=row_groups, ballast=True)

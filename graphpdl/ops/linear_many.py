@@ -6,9 +6,6 @@ from graphpdl.ops import gemm
 from graphpdl.ops.quantize import quantize_rows
 from graphpdl.runtime.weight import Weight
 
-LEAST_TOKENS = 33
-"""Below this, a kernel that prepares the rows itself is faster than two launches."""
-
 
 def launch(
     x: torch.Tensor,

@@ -26,7 +26,7 @@ def problems(draw):
 @given(problems(), st.sampled_from([1, 16, 78, 114, 132]))
 def test_every_candidate_covers_the_problem_in_half_an_sm(problem, sm_count):
     for config in linear_launch.candidates(problem, sm_count):
-        geometry = config.geometry(problem.tokens)
+        geometry = config.geometry
         clusters = geometry.grid[0] // config.split
         tile_rows = 64 * config.row_groups // config.fold
         assert (clusters - 1) * config.cluster_tiles * tile_rows < problem.rows
