@@ -17,6 +17,7 @@ from graphpdl.cli.common import Subject, progress, stdout
 from graphpdl.errors import ArgumentError, DeviceError
 from graphpdl.measure import regression
 from graphpdl.measure import sweep as sweeps
+from graphpdl.runtime.files import PICTURES, require_writable, write_whole
 
 _REGRESSED = 1
 
@@ -35,7 +36,7 @@ def bench(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw the sweep as .png, .svg or .pdf.")
     ] = None,
-    save: Annotated[Path | None, Option(metavar="FILE", help="Save the result as JSON.")] = None,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Save the result as .json.")] = None,
     baseline: Annotated[
         Path | None, Option(metavar="FILE", help="Exit with 1 if slower than this saved result.")
     ] = None,
@@ -69,11 +70,11 @@ def bench(
     if plot and swept:
         picture = io.BytesIO()
         sweeps.draw(swept, points).savefig(picture, format=plot.suffix[1:].lower())
-        _write(plot, picture.getvalue())
+        write_whole(plot, picture.getvalue())
     changes = regression.compare(points, saved, tolerance / 100) if saved else []
     regressed = any(change.regressed for change in changes)
     if save and not (regressed and baseline and save.resolve() == baseline.resolve()):
-        _write(save, f"{common.json_of(document)}\n".encode())
+        write_whole(save, f"{common.json_of(document)}\n".encode())
     if as_json:
         verdict = {"regressed": regressed, "changes": [asdict(change) for change in changes]}
         common.print_json(document | verdict if saved else document)
@@ -101,20 +102,12 @@ def _check_options(
         raise ArgumentError(f"--tolerance is {tolerance}; expected a percentage from 0 up")
     if plot and not swept:
         raise ArgumentError("--plot draws a sweep; add one, such as --sweep tokens=1,2,4")
-    if plot and plot.suffix.lower() not in sweeps.FORMATS:
-        raise ArgumentError(f"{plot}: expected a name that ends in {', '.join(sweeps.FORMATS)}")
-    for path in filter(None, (plot, save)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise ArgumentError(
-                f"{path}: cannot be written; expected a file in a folder that exists"
-            )
+    require_writable(plot, PICTURES)
+    require_writable(save, [".json"])
 
 
 def _report(subject: Subject, needs_times: str | None) -> Report:
-    import torch
-
-    pipe = subject.pipeline
-    if torch.cuda.is_available() if pipe is None else pipe.device.type == "cuda":
+    if subject.on_gpu:
         return _measure(subject)
     if needs_times:
         raise DeviceError(f"{needs_times} needs replay times, and a CPU has none; run on a GPU")
@@ -159,25 +152,9 @@ def _changes_in_words(
     return "\n".join(lines)
 
 
-def _write(path: Path, content: bytes) -> None:
-    """Replace the file whole, or leave it as it was."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    except OSError as error:
-        raise ArgumentError(f"{path}: cannot be written: {error.strerror}") from None
-
-
 def _identity(subject: Subject) -> dict[str, object]:
-    return {"name": subject.name, "dims": _dims(subject)}
+    return {"name": subject.name, "dims": subject.dims}
 
 
 def _title(subject: Subject) -> str:
-    return " ".join([subject.name, *(f"{name}={size}" for name, size in _dims(subject).items())])
-
-
-def _dims(subject: Subject) -> dict[str, int]:
-    """The sizes that ran: of several buckets, the smallest."""
-    dims = {} if subject.pipeline is None else subject.pipeline.dims
-    return {name: size if isinstance(size, int) else min(size) for name, size in dims.items()}
+    return " ".join([subject.name, *(f"{name}={size}" for name, size in subject.dims.items())])

@@ -144,6 +144,19 @@ class Subject:
     kwargs: dict[str, Any]
     pipeline: Pipeline | None = None
 
+    @property
+    def dims(self) -> dict[str, int]:
+        """The sizes that run: of several buckets, the smallest."""
+        dims = {} if self.pipeline is None else self.pipeline.dims
+        return {name: size if isinstance(size, int) else min(size) for name, size in dims.items()}
+
+    @property
+    def on_gpu(self) -> bool:
+        import torch
+
+        pipe = self.pipeline
+        return torch.cuda.is_available() if pipe is None else pipe.device.type == "cuda"
+
 
 def open_step(
     target: str,

@@ -11,6 +11,7 @@ import typer
 
 from graphpdl.cli import common
 from graphpdl.errors import ArgumentError, DeviceError
+from graphpdl.runtime.files import PICTURES, require_writable
 
 if TYPE_CHECKING:
     from graphpdl.measure.trace_report import Trace
@@ -54,7 +55,8 @@ def trace(
     from graphpdl.measure.trace_report import Trace
 
     window = _parse_window(kernels)
-    _require_writable(output, picture)
+    require_writable(output, [".json"])
+    require_writable(picture, PICTURES)
     if pipeline.lower().endswith(".json"):
         given = {"--dim": dim, "--weights": weights, "--device": device}
         for option, value in {**given, "--precision": precision != "auto"}.items():
@@ -81,21 +83,16 @@ def trace(
 
 
 def _record(subject: common.Subject) -> Trace:
-    import torch
-
     from graphpdl.measure.trace import trace as trace_step
 
-    pipe = subject.pipeline
-    if not (torch.cuda.is_available() if pipe is None else pipe.device.type == "cuda"):
+    if not subject.on_gpu:
         raise DeviceError(
             "recording a trace takes a CUDA GPU. Without one, `graphpdl trace FILE.json` shows a "
             "saved trace, and `graphpdl graph` the planned edges"
         )
     with common.progress("Compiling and tracing"):
         found = trace_step(subject.step, *subject.args, **subject.kwargs)
-    dims = {} if pipe is None else pipe.dims
-    smallest = {name: size if isinstance(size, int) else min(size) for name, size in dims.items()}
-    return dataclasses.replace(found, name=subject.name, dims=smallest)
+    return dataclasses.replace(found, name=subject.name, dims=subject.dims)
 
 
 def _parse_window(kernels: str | None) -> slice | None:
@@ -104,13 +101,3 @@ def _parse_window(kernels: str | None) -> slice | None:
     if not (ends := re.fullmatch(r"(-?\d{1,9})?:(-?\d{1,9})?", kernels.strip())):
         raise ArgumentError(f"--kernels is {kernels!r}; expected FROM:TO, as in 6:11")
     return slice(*(end and int(end) for end in ends.groups()))
-
-
-def _require_writable(output: Path | None, picture: Path | None) -> None:
-    """Before the recording, so that a slip costs nothing and overwrites no pipeline."""
-    wanted = [("--output", output, [".json"]), ("--picture", picture, [".png", ".svg", ".pdf"])]
-    for option, path, suffixes in wanted:
-        if path is not None and path.suffix.lower() not in suffixes:
-            raise ArgumentError(f"{option} is {path}; expected a {' or '.join(suffixes)} file")
-        if path is not None and not path.parent.is_dir():
-            raise ArgumentError(f"{option} is {path}, but there is no folder {path.parent}")

@@ -10,8 +10,6 @@ from graphpdl.measure.regression import MODES, Point
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FORMATS = (".png", ".svg", ".pdf")
-
 _STYLES = {"plain": ("#7a7a7a", "s"), "programmatic": ("#0b6fb8", "o")}
 
 

@@ -40,7 +40,10 @@ def parse(kind: type[T], loaded: Any) -> T:
     except (KeyError, TypeError):
         raise ValueError("graphpdl did not write it; `graphpdl trace PIPELINE` makes one") from None
     if version != VERSION:
-        raise ValueError(f"its version is {version!r}, and this release reads {VERSION}; upgrade")
+        cure = "upgrade" if type(version) is int and version > VERSION else "record it again"
+        raise ValueError(
+            f"its version is {version!r:.40}, and this release reads {VERSION}; {cure}"
+        )
     return _checked(kind, record, "trace")
 
 

@@ -13,8 +13,6 @@ from matplotlib.patches import Patch
 from graphpdl.errors import ArgumentError
 from graphpdl.measure.trace_timeline import PHASES, Span, Timeline
 
-FORMATS = (".png", ".svg", ".pdf")
-
 _DEFAULT_KERNELS = 17
 _MOST_KERNELS = 200
 _LONGEST_LABEL = 40
@@ -36,9 +34,9 @@ def picture(
     heading: str, timelines: Mapping[str, Timeline], kernels: slice | None, suffix: str
 ) -> bytes:
     """The content of a file that ends in `suffix`."""
-    if suffix.lower() not in FORMATS:
-        raise ArgumentError(f"a picture's name ends in {suffix!r}; expected {', '.join(FORMATS)}")
     total = min(len(timeline.spans) for timeline in timelines.values())
+    if total == 0:
+        raise ArgumentError("the trace holds no kernels, so there is nothing to draw")
     shown = _window(kernels, total)
     if len(shown) < total:
         heading += f", kernels {shown[0]} to {shown[-1]} of {total}"

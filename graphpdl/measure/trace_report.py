@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from graphpdl.errors import ArgumentError
 from graphpdl.measure import trace_format
-from graphpdl.measure.trace_timeline import Loss, Timeline, losses, title
+from graphpdl.measure.trace_timeline import Loss, Timeline, losses, one_line, title
+from graphpdl.runtime.files import PICTURES, require_suffix, write_whole
 
 _MOST_ROWS = 24
 
@@ -42,15 +42,16 @@ class Trace:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON that Perfetto and `Trace.load` open."""
         document = trace_format.document(asdict(self), self._timelines())
-        _write(_as_path(path), json.dumps(document, separators=(",", ":")).encode() + b"\n")
+        write_whole(_as_path(path), json.dumps(document, separators=(",", ":")).encode() + b"\n")
 
     def draw(self, path: str | os.PathLike[str], kernels: slice | None = None) -> None:
         """Draw a .png, .svg or .pdf, of the first 17 kernels unless `kernels` picks others."""
         from graphpdl.measure.trace_picture import picture  # matplotlib is slow to import.
 
         path = _as_path(path)
-        heading = f"{self.name} on {self.gpu}"
-        _write(path, picture(heading, self._timelines(), kernels, path.suffix))
+        require_suffix(path, PICTURES)
+        heading = one_line(f"{self.name} on {self.gpu}")
+        write_whole(path, picture(heading, self._timelines(), kernels, path.suffix))
 
     def losses(self) -> list[Loss]:
         """The steps, from the most time lost against bytes / ceiling to the least."""
@@ -81,7 +82,7 @@ class Trace:
             )
         heading = " ".join([self.name, *(f"{name}={size}" for name, size in self.dims.items())])
         lines = [f"{name:<15}{fact}" for name, fact in facts.items()]
-        return "\n".join([heading, "", *_table(self.losses()), "", *lines])
+        return "\n".join(map(one_line, [heading, "", *_table(self.losses()), "", *lines]))
 
     def _timelines(self) -> dict[str, Timeline]:
         return {"plain": self.plain, "programmatic": self.programmatic}
@@ -111,16 +112,3 @@ def _as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise ArgumentError(f"path is {path!r}; expected a file's name")
     return Path(path)
-
-
-def _write(path: Path, content: bytes) -> None:
-    """A write that fails leaves the old file whole."""
-    draft = path.parent / f".{uuid.uuid4().hex}.draft"
-    try:
-        try:
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None

@@ -72,8 +72,11 @@ _Group = tuple[str | None, str, int]
 
 
 def title(step: str | None, name: str) -> str:
-    """For one line of a table or a picture."""
-    text = name if step in (None, name) else f"{step} ({name})"
+    return one_line(name if step in (None, name) else f"{step} ({name})")
+
+
+def one_line(text: str) -> str:
+    """A user's text, safe for a terminal and for SVG."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

@@ -1,6 +1,6 @@
 """A pipeline's inputs and outputs as files, chosen by suffix. None is read as a pickle of code."""
 
-import os
+import io
 import pickle
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from graphpdl.errors import ArgumentError
 from graphpdl.pipeline.dtypes import name_of
+from graphpdl.runtime.files import require_suffix, require_writable, write_whole
 
 _SUFFIXES = (".safetensors", ".npy", ".npz", ".pt")
 _UNREADABLE = (OSError, ValueError, TypeError, RuntimeError, EOFError, LookupError)
@@ -21,7 +22,7 @@ _UNREADABLE = (OSError, ValueError, TypeError, RuntimeError, EOFError, LookupErr
 
 def read_input(path: Path, name: str) -> torch.Tensor:
     """The file's tensor called `name`, or its only one."""
-    _require_suffix(path)
+    require_suffix(path, _SUFFIXES)
     try:
         tensors = _read(path)
     except (*_UNREADABLE, SafetensorError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
@@ -45,32 +46,19 @@ def convert_input(tensor: torch.Tensor, name: str, dtype: torch.dtype) -> torch.
 
 
 def check_output_path(path: Path, names: Sequence[str]) -> None:
-    _require_suffix(path)
+    require_writable(path, _SUFFIXES)
     if path.suffix.lower() == ".npy" and len(names) > 1:
         raise ArgumentError(f"{path}: .npy holds one tensor, not {list(names)}; use .npz")
-    if path.is_dir() or not path.parent.is_dir():
-        raise ArgumentError(f"{path}: cannot be written; expected a file in a folder that exists")
 
 
 def write_outputs(path: Path, outputs: Mapping[str, torch.Tensor]) -> None:
-    """Replace the file whole, or leave it as it was."""
     tensors = {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in outputs.items()
     }
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as stream:
-            _write(stream, path.suffix.lower(), tensors)
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise ArgumentError(f"{path}: cannot be written: {error.strerror}") from None
-
-
-def _require_suffix(path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise ArgumentError(f"{path}: expected a name that ends in one of {', '.join(_SUFFIXES)}")
+    content = io.BytesIO()
+    _write(content, path.suffix.lower(), tensors)
+    write_whole(path, content.getvalue())
 
 
 def _read(path: Path) -> Mapping[str, object]:

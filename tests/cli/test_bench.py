@@ -70,6 +70,8 @@ def test_a_sweep_has_a_point_for_each_size(capsys, device):
         ("--sweep tokens=1,2 --plot p.gif", ".png"),
         ("--sweep tokens=1,2 --plot p.png", "a CPU has none"),
         ("--save absent/s.json", "cannot be written"),
+        ("--save pipeline.yaml", "ends in .json"),
+        (f"--save {300 * 'a'}/s.json", "cannot be written"),
         ("--baseline absent.json", "cannot be read"),
         ("--tolerance -1", "--tolerance is -1"),
     ],

@@ -48,7 +48,7 @@ def test_a_saved_trace_is_drawn(trace, tmp_path):
         ([SAVED, "--picture", "a.png", "--kernels", "90:99"], "17 kernels"),
         ([SAVED, "--picture", "a.bmp"], ".png"),
         ([*SMALL, "--output", "mine.yaml"], ".json"),
-        ([*SMALL, "--output", "absent/a.json"], "no folder"),
+        ([*SMALL, "--output", "absent/a.json"], "a folder that exists"),
         ([*SMALL, "--device", "cpu"], "takes a CUDA GPU"),
     ],
 )

@@ -5,6 +5,7 @@ import itertools
 import json
 from collections import defaultdict
 from pathlib import Path
+from xml.etree import ElementTree
 
 import matplotlib.image
 import numpy as np
@@ -109,7 +110,8 @@ def test_fields_from_a_later_release_are_ignored(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda record: record.update(version=2), "version is 2"),
+        (lambda record: record.update(version=2), "version is 2.*upgrade"),
+        (lambda record: record.update(version=None), "version is None.*record it again"),
         (lambda record: record.pop("gpu"), "trace.gpu"),
         (lambda record: record.update(ceiling_bytes_per_second=0), "ceiling_bytes_per_second"),
         (lambda record: record["plain"].update(replay_us=float("nan")), "plain.replay_us"),
@@ -132,8 +134,23 @@ def test_another_kind_of_file_is_refused_by_its_name(tmp_path, content):
         gp.Trace.load(tmp_path / "other.json")
 
 
+def test_no_control_character_reaches_the_terminal_or_the_picture(tmp_path):
+    odd = "a\x1b[2J\ud800b"
+    path = edited(tmp_path, lambda record: record.update(name=odd, gpu=odd, dims={odd: 1}))
+    found = gp.Trace.load(path)
+    assert all(line.isprintable() for line in str(found).splitlines())
+    found.draw(tmp_path / "odd.svg")
+    assert ElementTree.parse(tmp_path / "odd.svg").getroot().tag.endswith("svg")
+
+
+def test_a_trace_without_kernels_says_so_when_drawn(tmp_path):
+    found = gp.Trace.load(edited(tmp_path, lambda record: record["plain"].update(spans=[])))
+    with pytest.raises(ArgumentError, match="no kernels"):
+        found.draw(tmp_path / "empty.png")
+
+
 def test_a_failed_write_leaves_nothing_behind(tmp_path):
     (tmp_path / "taken.json").mkdir()
-    with pytest.raises(ArgumentError, match="cannot write"):
+    with pytest.raises(ArgumentError, match="cannot be written"):
         gp.Trace.load(PAIR).save(tmp_path / "taken.json")
     assert [path.name for path in tmp_path.iterdir()] == ["taken.json"]
