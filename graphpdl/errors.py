@@ -23,3 +23,9 @@ class CaptureError(GraphPDLError):
 
 class DeviceError(GraphPDLError):
     """The GPU, its driver or its memory cannot do what was asked."""
+
+
+def require_callback(name: str, value: object, parameters: str = "no arguments") -> None:
+    """For an argument that is a function or None."""
+    if value is not None and not callable(value):
+        raise ArgumentError(f"{name} is {value!r:.80}; expected a function of {parameters}")

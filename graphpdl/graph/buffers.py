@@ -53,6 +53,14 @@ def copy_back(buffer: Tensor, tensor: Tensor) -> None:
         tensor.detach().copy_(corner(buffer, tensor.shape))
 
 
+def require_dense(name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise ArgumentError(
+            f"wrap: {name!r} has layout {tensor.layout}, and only dense tensors can be copied into "
+            f"a graph; make it dense, or pass static=[{name!r}] to use it in place"
+        )
+
+
 def require_fit(name: str, dtype: torch.dtype, fill: float) -> None:
     if dtype.is_floating_point or dtype.is_complex or fill == 0:
         return

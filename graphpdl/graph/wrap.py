@@ -13,10 +13,10 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from graphpdl.errors import ArgumentError, CaptureError, DeviceError
+from graphpdl.errors import ArgumentError, CaptureError, DeviceError, require_callback
 from graphpdl.graph.blame import definition, depth_of_caller
 from graphpdl.graph.buckets import Layout
-from graphpdl.graph.buffers import allocate, borrowed, corner, require_fit
+from graphpdl.graph.buffers import allocate, borrowed, corner, require_dense, require_fit
 from graphpdl.graph.call import Call, Form, Role, form_of
 from graphpdl.graph.capture import Captured, capture
 from graphpdl.graph.eager import run_eagerly
@@ -136,6 +136,7 @@ class Step(Unwatched):
         This runs the step for real, on these arguments cut or padded to each bucket, and calls
         `reset` after each run.
         """
+        require_callback("capture: reset", reset)
         call = self._read(args, kwargs)
         with TURN:
             layout = self._layout(call)
@@ -197,6 +198,8 @@ class Step(Unwatched):
 
     def _layout(self, call: Call) -> Layout:
         names = call.names(Role.COPIED)
+        for name, tensor in zip(names, call.tensors, strict=True):
+            require_dense(name, tensor)
         layout = self._options.padding.layout(names, [tuple(t.shape) for t in call.tensors])
         for name, tensor, fill in zip(names, call.tensors, layout.fills, strict=True):
             require_fit(name, tensor.dtype, fill)
@@ -430,6 +433,14 @@ def prepare(step: Step, /, *args: Any, **kwargs: Any) -> Prepared:
         route.graph.inputs,
         _gpu_generators(signature.watch),
     )
+
+
+def has_graph(step: Step, /, *args: Any, **kwargs: Any) -> bool:
+    """Whether `prepare` would find this call's graph, and so run nothing."""
+    call = step._read(args, kwargs)
+    with TURN:
+        layout = step._layout(call)
+        return not layout.oversized and layout.bucket in step._signature(call, layout).graphs
 
 
 def _gpu_generators(watch: Watch) -> list[torch.Generator]:

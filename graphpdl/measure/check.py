@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from graphpdl.errors import ArgumentError
+from graphpdl.errors import require_callback
 from graphpdl.graph.pool import TURN
 from graphpdl.graph.view import GraphView, Node, planned
 from graphpdl.graph.wrap import Prepared, Step, prepare
@@ -39,8 +39,7 @@ def check(
 
     A pipeline on a CPU, and a step given meta tensors, only have their code inspected.
     """
-    if reset is not None and not callable(reset):
-        raise ArgumentError(f"check: reset is {reset!r}; expected a function of no arguments")
+    require_callback("check: reset", reset)
     step, args, kwargs = resolve(target, args, kwargs)
     if isinstance(target, Pipeline) and target.device.type != "cuda":
         with pdl(True), _gathering() as evidence:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from graphpdl.errors import ArgumentError
+from graphpdl.errors import require_callback
 from graphpdl.graph.capture import Captured
 from graphpdl.graph.wrap import prepare
 from graphpdl.measure import rounds
@@ -104,8 +104,7 @@ def measure(
     outside the timing. The PDL flag is flipped meanwhile, and restored. Off a GPU it raises
     `DeviceError`.
     """
-    if reset is not None and not callable(reset):
-        raise ArgumentError(f"measure: reset is {reset!r}; expected a function of no arguments")
+    require_callback("measure: reset", reset)
     reset = reset or (lambda: None)
     compiled_before = compiler.statistics().seconds
     step, args, kwargs = resolve(target, args, kwargs)

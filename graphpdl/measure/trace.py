@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.profiler import record_function
 
-from graphpdl.errors import ArgumentError, CaptureError, DeviceError
+from graphpdl.errors import CaptureError, DeviceError, require_callback
 from graphpdl.graph.capture import Captured, capture
 from graphpdl.graph.wrap import Prepared, Step, prepare
 from graphpdl.measure.ceiling import EVICTING_READ, Ballast, read_ceiling
@@ -47,8 +47,7 @@ def trace(
     The step runs for real, up to about two hundred times, and `reset` is called before each run.
     The PDL flag is flipped meanwhile, and restored. Off a GPU it raises `DeviceError`.
     """
-    if reset is not None and not callable(reset):
-        raise ArgumentError(f"trace: reset is {reset!r}; expected a function of no arguments")
+    require_callback("trace: reset", reset)
     reset = reset or (lambda: None)
     step, step_args, step_kwargs = resolve(target, args, kwargs)
     reset()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from graphpdl.errors import ArgumentError
+from graphpdl.errors import ArgumentError, require_callback
 from graphpdl.models import files
 from graphpdl.models.contract import require_model
 from graphpdl.models.token_loop import Sampling, TokenLoop
@@ -77,6 +77,7 @@ class Decoder:
         """
         check = Checks("Decoder")
         require_precision(precision)
+        require_callback("progress", progress, "done and total")
         max_batch = check.integer("max_batch", max_batch, least=1)
         powers = [1 << power for power in range(max_batch.bit_length())]
         dims: dict[str, Any] = {
@@ -143,10 +144,7 @@ class Decoder:
             seed = int(torch.randint(2**62, (), device="cpu")) if sampling.temperature else 0
         seed = check.integer("seed", seed, least=-(2**63), most=2**64 - 1)
         ends = frozenset(self._stop if stop is None else _token_ids("stop", stop))
-        if on_token is not None and not callable(on_token):
-            raise check.error(
-                f"on_token is {on_token!r}; expected a function of an index and an id"
-            )
+        require_callback("on_token", on_token, "an index and an id")
         given = _listed("prompts", prompts, "a list of prompts, such as [[1, 2, 3]]")
         checked = [self._prompt(f"prompts[{i}]", each, count) for i, each in enumerate(given)]
         results: list[list[int]] = [[] for _ in checked]

@@ -18,6 +18,7 @@ from graphpdl.runtime.weight import Weight, data_of, scale_grid
 
 _MATRICES = (fp8.FP8, torch.bfloat16)
 _FLOATS = (torch.float32, torch.bfloat16)
+_NO_RANKING = ("softmax", None, 1, None, 1)
 
 
 def moe(
@@ -64,7 +65,8 @@ def moe(
     routing: Router | Choices
     if router is None:
         routing = _checked_choices(check, x, ids, weights)
-        if (scoring, groups, top_groups, scale) != ("softmax", 1, None, 1) or bias is not None:
+        ranking = (scoring, bias, groups, top_groups, scale)
+        if any(isinstance(each, torch.Tensor) for each in ranking) or ranking != _NO_RANKING:
             raise check.error(
                 "scoring, bias, groups, top_groups and scale need a router; with ids and weights "
                 "leave them out"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from graphpdl.errors import ArgumentError, DeviceError, PipelineError
+from graphpdl.errors import ArgumentError, DeviceError, PipelineError, require_callback
 from graphpdl.pipeline import document
 from graphpdl.pipeline.memory import require_memory, tensor_bytes, weight_needs
 from graphpdl.pipeline.model_config import Config, read_json
@@ -45,6 +45,7 @@ def load(
     if not isinstance(seed, Integral):
         raise ArgumentError(f"seed is {seed!r}; expected a whole number")
     require_precision(precision)
+    require_callback("progress", progress, "done and total")
     file, plan, tunings = read_plan(pipeline, dims, weights, config)
     device = resolve(device)
     given_state = _checked_state(plan, state, device)

@@ -9,7 +9,7 @@ import torch
 
 from graphpdl.errors import ArgumentError
 from graphpdl.graph.view import GraphView, planned
-from graphpdl.graph.wrap import Step, wrap
+from graphpdl.graph.wrap import Step, has_graph, wrap
 from graphpdl.pipeline.dtypes import name_of
 from graphpdl.pipeline.execute import at_bucket, execute
 from graphpdl.pipeline.plan import Plan, unbatched_outputs
@@ -99,6 +99,8 @@ class Pipeline:
         bucket = self._bucket_for(rows)
         if self._device.type != "cuda":
             return planned(planned_launches(at_bucket(self._plan, bucket), self._weights, bucket))
+        if has_graph(self._step, **inputs):
+            return self._step.graph(**inputs)
         saved = [(tensor, tensor.cpu()) for tensor in self._state.values()]
         try:
             return self._step.graph(**inputs)

@@ -11,6 +11,7 @@ from typing import Literal
 
 import torch
 
+from graphpdl.errors import PipelineError
 from graphpdl.pipeline.document import Node, Place, Scalar, scalar_of
 from graphpdl.pipeline.dtypes import dtype_of, name_of
 from graphpdl.pipeline.model_config import Config, configured
@@ -278,7 +279,12 @@ class _Reader:
         if text.isidentifier() and text not in self._dims.fixed and text != self._dims.bucketed:
             cure = choices(text, [*self._params, *self._dims.fixed])
             raise node.place.error(f"{what} is {text!r}, which is no number, param or dim; {cure}")
-        return self._dims.size(node, what)
+        try:
+            return self._dims.size(node, what)
+        except PipelineError:
+            if re.search(r"\b[^\W\d]", text):  # It names something, so it was meant as a size.
+                raise
+            raise node.mismatch(what, "a number such as 2 or 0.5, a param or a size") from None
 
     def _ref(self, node: Node, what: str) -> Ref:
         name = node.text(what)

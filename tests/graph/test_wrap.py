@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, DeviceError
+from graphpdl.graph.wrap import has_graph
 
 Pair = collections.namedtuple("Pair", "first second")
 CALLS = range(4)  # The eager run, the capture, and replays.
@@ -424,3 +425,26 @@ def test_a_result_that_refers_to_itself_is_explained():
 
     with pytest.raises(ArgumentError, match="a Box, has an object that refers back"):
         gp.wrap(function)(torch.ones(1))
+
+
+@pytest.mark.parametrize("buckets", [None, [4]])
+def test_a_sparse_argument_is_refused_by_name(buckets):
+    step = gp.wrap(lambda x: x * 2, buckets=buckets)
+    with pytest.raises(ArgumentError, match=r"'x' has layout torch\.sparse_coo"):
+        step(torch.eye(3).to_sparse())
+
+
+def test_a_reset_that_is_no_function_is_refused_before_the_step_runs():
+    x = torch.zeros(1)
+    with pytest.raises(ArgumentError, match="reset is 3"):
+        gp.wrap(lambda x: x.add_(1)).capture(x, reset=3)
+    assert x == 0
+
+
+def test_asking_for_a_graph_runs_nothing(device):
+    step, x = gp.wrap(lambda x: x.add_(1), buckets=[2, 4]), torch.zeros(2, device=device)
+    assert not has_graph(step, x)
+    assert not x.any()
+    step(x), step(x)
+    assert has_graph(step, x) == (device.type == "cuda")
+    assert not has_graph(step, torch.zeros(3, device=device))

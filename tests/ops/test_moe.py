@@ -356,6 +356,8 @@ GIVEN = {"router": None, "ids": meta(2, 3, dtype=torch.int32), "weights": meta(2
         ({"router": None}, "both ids and weights"),
         ({**GIVEN, "router": meta(16, 48)}, "router=None"),
         ({**GIVEN, "scale": 2.5}, "need a router"),
+        ({**GIVEN, "scale": torch.ones(2)}, "need a router"),
+        ({**GIVEN, "bias": gp.Weight(meta(16))}, "need a router"),
         ({**GIVEN, "ids": meta(3, 3, dtype=torch.int32)}, r"ids has shape \[3, 3\]"),
         ({**GIVEN, "weights": meta(2, 4)}, r"weights has shape \[2, 4\]"),
         ({"residual": meta(1, 48)}, "residual has shape"),

@@ -49,6 +49,19 @@ def test_state_takes_one_step_for_each_call_and_none_for_a_graph(tmp_path, devic
     assert total.unique().tolist() == [4]
 
 
+def test_a_graph_that_exists_is_shown_without_saving_the_state(tmp_path, device, monkeypatch):
+    pipe = load_text(tmp_path, ACCUMULATOR, device)
+    first = pipe.graph()
+    total, to_host = pipe.state["total"], torch.Tensor.cpu
+
+    def watched(tensor):
+        assert tensor is not total
+        return to_host(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "cpu", watched)
+    assert len(pipe.graph().nodes) == len(first.nodes)
+
+
 def test_an_output_without_the_bucketed_dim_is_never_trimmed(tmp_path, device):
     text = """
         version: 1
@@ -138,6 +151,7 @@ def test_a_wrong_input_is_named(tmp_path, inputs, message):
         ({"state": {"cache": randn(1)}}, "no state 'cache'"),
         ({"weights": 3}, "weights is a int"),
         ({"seed": "a"}, "seed is 'a'"),
+        ({"progress": 3}, "progress is 3; expected a function"),
         ({"device": "tpu"}, "device is 'tpu'"),
     ],
 )
