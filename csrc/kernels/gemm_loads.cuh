@@ -93,7 +93,7 @@ class WeightLoader {
   // The row of scales from which a stage's `i`th one comes.
   __device__ __forceinline__ const float* scales_of(const Tile& tile, u32 i) const {
     const u32 row = least(S::weight_row(tile.across, i % S::kRuns * S::kScaleRun), S::kRows - 1);
-    return scales_.at(tile.group, row / S::kScaleRows);
+    return scales_.at(tile.group, row / most(1, S::kScaleRows));
   }
 
   // A lane copies a stage's scales `lane`, `lane` + 32 and so on; `own` is the first one's row.

@@ -68,8 +68,8 @@ class Schedule {
   }
 
   __device__ __forceinline__ int group_at(int token) const {
-    const u32 group = token < tokens_ ? __ldcg(table_ + token) : -1;
-    return group < S::kGroups ? group : -1;
+    const int group = token < tokens_ ? __ldcg(table_ + token) : -1;
+    return u32(group) < S::kGroups ? group : -1;
   }
 
   // The lanes look 32 tiles ahead. A block with no group still loads its share for its partner.

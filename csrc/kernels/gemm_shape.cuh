@@ -21,8 +21,11 @@ struct GemmShape : C {
   static constexpr int kStrips = C::kHeight / 16, kMathGroups = C::kHeight / 64;
   static constexpr int kThreads = 128 * (kMathGroups + 1), kStoreWarps = 2;
   static constexpr int kMoverRegisters = 40;
+  // The warpgroups' average; but ptxas insists that one wgmma would fit before they trade.
   static constexpr int kLaunchRegisters =
-      8 * blocks(kMoverRegisters + kMathGroups * C::kMathRegisters, 8 * (kMathGroups + 1));
+      8 * most(blocks(kMoverRegisters + kMathGroups * C::kMathRegisters, 8 * (kMathGroups + 1)),
+               blocks(C::kWidth / C::kPasses / 2 + 32, 8));
+  static_assert(kLaunchRegisters <= C::kMathRegisters);
 
   static constexpr int kHalves = C::kSwiglu ? 2 : 1;
   static constexpr int kOutputs = C::kRows / kHalves, kTileOutputs = C::kWidth / kHalves;
