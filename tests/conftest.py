@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import graphpdl as gp
+from graphpdl.measure import ceiling
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
@@ -23,3 +24,8 @@ def _seeded_and_with_the_flag_off():
     torch.manual_seed(0)
     with gp.pdl(False):
         yield
+
+
+@pytest.fixture
+def small_ceiling_buffer(monkeypatch):
+    monkeypatch.setattr(ceiling, "_MOST_BYTES", 1 << 29)

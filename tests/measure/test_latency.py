@@ -4,20 +4,13 @@ import sys
 
 import pytest
 import torch
+from support.pipelines import small_pipeline
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, DeviceError
-from graphpdl.measure import ceiling
 from graphpdl.measure.latency import Latency, Measurement
 
-
-@pytest.fixture(autouse=True)
-def _a_small_ceiling_buffer(monkeypatch):
-    monkeypatch.setattr(ceiling, "_MOST_BYTES", 1 << 29)
-
-
-def small_pipeline(device):
-    return gp.load("rmsnorm_gemm", dims={"hidden": 256, "width": 512}, device=device)
+pytestmark = pytest.mark.usefixtures("small_ceiling_buffer")
 
 
 def test_measure_stays_a_function_once_its_package_is_imported():

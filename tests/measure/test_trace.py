@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 import torch
+from support.pipelines import small_pipeline
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, DeviceError
-from graphpdl.measure import ceiling
 
 SPIN_NS = 20_000
 SOURCE = """
@@ -27,14 +27,7 @@ __global__ void staged(float* y, unsigned before_ns, unsigned after_ns) {
 __global__ void unaware(float* y, unsigned ns) { spin(ns), *y = 2; }
 """
 
-
-@pytest.fixture(autouse=True)
-def _a_small_ceiling_buffer(monkeypatch):
-    monkeypatch.setattr(ceiling, "_MOST_BYTES", 1 << 29)
-
-
-def small_pipeline(device):
-    return gp.load("rmsnorm_gemm", dims={"hidden": 256, "width": 512}, device=device)
+pytestmark = pytest.mark.usefixtures("small_ceiling_buffer")
 
 
 def test_a_cpu_is_refused():

@@ -31,6 +31,10 @@ def load_text(folder, text, device="cpu", **options):
     return gp.load(path, device=device, **options)
 
 
+def small_pipeline(device):
+    return gp.load("rmsnorm_gemm", dims={"hidden": 256, "width": 512}, device=device)
+
+
 def edited(old, new, text=MLP):
     assert old in text
     return text.replace(old, new, 1)
