@@ -257,7 +257,7 @@ def test_grouped_kernels_touch_nothing_before_their_wait(rows):
 
 @pytest.mark.parametrize("shape", [(64, 16384), (64, 24576), (512, 4096)], ids=str)
 def test_wide_bf16_tiles_have_the_registers_to_compile(shape):
-    a, weight = (torch.empty(rows, 256, dtype=torch.bfloat16, device="meta") for rows in shape)
+    a, weight = (torch.empty(rows, 2048, dtype=torch.bfloat16, device="meta") for rows in shape)
     with launches.recording() as record:
         gemm.dense(Operand(a), weight)
     assert sass.inspect(record[0].program.binary()).waits
