@@ -206,9 +206,10 @@ def get_tma_aligned_size(mn: int, element_size: int) -> int:
 
 def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
     """Scales [..., M, blocks] with adjacent rows, and columns that start on 16-byte boundaries."""
-    *groups, rows, across = (
-        Checks("get_mn_major_tma_aligned_tensor").tensor("sf", sf, _FLOAT32).shape
-    )
+    check = Checks("get_mn_major_tma_aligned_tensor")
+    if check.tensor("sf", sf, _FLOAT32).dim() < 2:
+        raise check.error(f"sf has shape {list(sf.shape)}; expected rows and columns")
+    *groups, rows, across = sf.shape
     pitch = get_tma_aligned_size(rows, sf.itemsize)
     if sf.stride() == (across * pitch, 1, pitch)[-sf.dim() :]:
         return sf
@@ -226,6 +227,7 @@ def transform_sf_into_required_layout(
 ) -> torch.Tensor:
     """Scales for single rows become MN-major, and those for blocks stay as they are."""
     check = Checks("transform_sf_into_required_layout")
+    _check_recipes(check, recipe=recipe or ())
     scale_rows = recipe[0 if is_sfa or len(recipe) == 2 else 1]
     if recipe[-1] != fp8.BLOCK:
         raise check.error(f"recipe is {recipe!r}; only scales for 128 columns are covered")
@@ -268,7 +270,12 @@ m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_
 bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
 get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
-utils = sys.modules[__name__]  # DeepGEMM has its helpers under `utils` too.
+
+# DeepGEMM has its helpers in these submodules too, and programs import them from there.
+utils = math = layout = sys.modules[__name__]
+sys.modules.update(
+    {f"{__name__}.{name}": utils for name in ("utils", "utils.math", "utils.layout")}
+)
 
 
 def __getattr__(name: str) -> Callable[..., NoReturn]:
@@ -339,6 +346,7 @@ def _check_shapes(
 def _fp8_operands(
     check: Checks, a: object, b: object, recipe: _Recipe, recipe_a: _Recipe, recipe_b: _Recipe
 ) -> tuple[Operand, gemm.Scaled]:
+    _check_recipes(check, recipe=recipe, recipe_a=recipe_a, recipe_b=recipe_b)
     if recipe is not None:
         recipe_a, recipe_b = (*recipe[:1], *recipe[2:]), recipe[1:]
     of_a, of_b = tuple(recipe_a or (1, 128)), tuple(recipe_b or (128, 128))
@@ -349,6 +357,16 @@ def _fp8_operands(
         )
     left = Operand(*_fp8_pair(check, "a", a, 1))
     return left, gemm.Scaled(*_fp8_pair(check, "b", b, of_b[0]), of_b[0])
+
+
+def _check_recipes(check: Checks, **recipes: object) -> None:
+    for name, recipe in recipes.items():
+        if recipe is None:
+            continue
+        if not isinstance(recipe, tuple | list) or len(recipe) not in (2, 3):
+            raise check.error(f"{name} is {recipe!r}; expected block sizes, as in (1, 128, 128)")
+        for size in recipe:
+            check.integer(f"a size in {name}", size, 1)
 
 
 def _fp8_pair(
@@ -373,6 +391,7 @@ def _cast(
     floats = (torch.bfloat16, torch.float16, torch.float32)
     if check.tensor("x", x, floats).dim() != 2:
         raise check.error(f"x has shape {list(x.shape)}; expected [rows, columns]")
+    height, width = (check.integer("gran_k", size, 1) for size in (height, width))
     rows, columns = x.shape
     padded = F.pad(x.float(), (0, -columns % width, 0, -rows % height))
     tiles = padded.reshape(fp8.blocks(rows, height), height, fp8.blocks(columns, width), width)

@@ -176,6 +176,32 @@ def test_results_agree_with_deep_gemm(real, form):
     torch.testing.assert_close(ours[kept], theirs[kept], rtol=2.0**-7, atol=1e-4)
 
 
+def test_helpers_can_be_imported_from_deep_gemms_submodules():
+    from graphpdl.deep_gemm.utils import ceil_div
+    from graphpdl.deep_gemm.utils.layout import get_tma_aligned_size
+    from graphpdl.deep_gemm.utils.math import align
+
+    assert (ceil_div(5, 4), align(5, 4), get_tma_aligned_size(5, 4)) == (2, 8, 8)
+    assert deep_gemm.utils.math.align is align
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: deep_gemm.fp8_gemm_nt(pair(1, 128), pair(1, 128), None, recipe=3), "recipe is 3"),
+        (lambda: deep_gemm.per_token_cast_to_fp8(torch.ones(1, 8), gran_k=0), "gran_k is 0"),
+        (lambda: deep_gemm.get_mn_major_tma_aligned_tensor(torch.ones(3)), "sf has shape"),
+        (
+            lambda: deep_gemm.transform_sf_into_required_layout(torch.ones(1, 1), 1, 128, None),
+            "expected block sizes",
+        ),
+    ],
+)
+def test_bad_block_sizes_and_scales_are_named(call, words):
+    with pytest.raises(ArgumentError, match=words):
+        call()
+
+
 @pytest.mark.gpu
 def test_helpers_and_names_agree_with_deep_gemm(real):
     x = bf16(256, 200, device="cuda")
