@@ -134,26 +134,33 @@ def pacing(
 ) -> bytes:
     """The kernel's `Pacing`. Only a `Weight` may be read early, whatever the ratio."""
     stages = config.block_stages
-    short = stages <= min(4, config.stages)
-    # With few tokens the path after the wait is short, and the next kernel needs a head start.
-    lead = 3 if config.tokens <= 4 and not short else 2
     if overlap_ratio is None:
-        usual = (NEVER, stages) if short and config.tokens == 32 else (lead, NEVER)
-        unasked, unused = choose("trigger", {"default": usual, **_TRIGGERS})
+        unasked, unused = choose("trigger", {"default": _usual_trigger(config), **_TRIGGERS})
     elif overlap_ratio == 0:
         unasked, unused = stages, NEVER
+    elif overlap_ratio == NEVER:
+        unasked, unused = NEVER, NEVER
     else:
-        unasked, unused = (
-            NEVER,
-            NEVER if overlap_ratio == NEVER else stages - int(overlap_ratio * stages),
-        )
+        unasked, unused = NEVER, stages - int(overlap_ratio * stages)
     share = 1 if prefetch_ratio is None else max(0, prefetch_ratio)
     early = math.ceil(share * stages) if early_weight else 0
     in_flight = (
-        choose("early_in_flight", _depths(config, lead, 2, 3, 1, _MOST_STAGES)),
+        choose("early_in_flight", _depths(config, 2, 3, 1, _MOST_STAGES)),
         choose("in_flight", _depths(config, 4, 3, _MOST_STAGES)),
     )
     return struct.pack("6i", early, early_gain and share > 0, *in_flight, unasked, unused)
+
+
+def _usual_trigger(config: Config) -> tuple[int, int]:
+    """The stages still unasked, or unused, at which the next kernel may start."""
+    stages = config.block_stages
+    if config.tokens <= 4:
+        # The path after the wait is short, so the next kernel needs a head start; the more so as
+        # the blocks of a long kernel drift apart, and the last of them decides.
+        return (4 if stages >= 12 else 3), NEVER
+    if config.tokens == MOST_TOKENS and stages <= min(4, config.stages):
+        return NEVER, stages  # An earlier start would delay this kernel's many activations.
+    return 2, NEVER
 
 
 @functools.lru_cache(maxsize=4096)

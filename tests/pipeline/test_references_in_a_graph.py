@@ -1,0 +1,41 @@
+"""What a card other than Hopper gets: the torch references, captured in a graph."""
+
+import pytest
+
+import graphpdl as gp
+from graphpdl.ops import dispatch
+from graphpdl.pipeline import as_step
+from graphpdl.runtime.shipped import CONFIGS
+
+MLP = {"hidden": 256, "width": 256}
+MODEL = {**MLP, "layers": 1, "vocab": 512, "heads": 4, "kv_heads": 2, "head_size": 64}
+EXPERTS = {"experts": 4, "top_k": 4}  # All of them, so that no near tie changes the routing.
+DIMS = {
+    "rmsnorm_gemm": MLP,
+    "mlp_stack": {**MLP, "layers": 1},
+    "gemm_chain": {**MLP, "layers": 1, "q": 256, "kv": 128},
+    "moe_block": {**MLP, **EXPERTS, "layers": 1},
+    "llama": MODEL,
+    "qwen2": MODEL,
+    "qwen3": MODEL,
+    "qwen3_moe": MODEL | EXPERTS,
+    "mixtral": MODEL | EXPERTS,
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("*.yaml")))
+def test_the_references_replay_and_agree_with_the_cpu(name, device, monkeypatch):
+    monkeypatch.setattr(dispatch, "runs_kernels", lambda device: False)
+    on_cpu, pipe = (gp.load(name, DIMS[name], device=each) for each in ("cpu", device))
+    inputs = as_step(on_cpu, tokens=2)[2]
+    (expected,) = on_cpu(**inputs).values()
+
+    with gp.pdl(True):
+        for _ in range(3):
+            (result,) = pipe(**{key: value.to(device) for key, value in inputs.items()}).values()
+        if device.type == "cuda":
+            kernels = {node.name for node in pipe.graph(tokens=2).nodes}
+            assert kernels
+            assert kernels.isdisjoint(gp.ops.__all__)
+    # Another order of summation flips a few roundings to e4m3, each of at most 2⁻³.
+    assert (result.cpu() - expected).float().norm() <= 2**-5 * expected.float().norm()
