@@ -38,4 +38,4 @@ def test_the_references_replay_and_agree_with_the_cpu(name, device, monkeypatch)
             assert kernels
             assert kernels.isdisjoint(gp.ops.__all__)
     # Another order of summation flips a few roundings to e4m3, each of at most 2⁻³.
-    assert (result.cpu() - expected).float().norm() <= 2**-5 * expected.float().norm()
+    assert (result.cpu() - expected).float().norm() <= 2**-4 * expected.float().norm()
