@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
@@ -35,6 +36,13 @@ _WORDS: dict[str, Scalar] = {
     **dict.fromkeys(["false", "no", "off"], False),
     **{".inf": float("inf"), "-.inf": -float("inf")},
 }
+
+
+class Keys(NamedTuple):
+    """What a mapping may hold, for both `Node.fields` and the JSON Schema."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,16 +16,17 @@ _SPELLINGS = {
     torch.uint8: ("uint8", "u8"),
     torch.bool: ("bool",),
 }
-_BY_NAME = {name: dtype for dtype, names in _SPELLINGS.items() for name in names}
+PREFIX = "torch."
+BY_NAME = {name: dtype for dtype, names in _SPELLINGS.items() for name in names}
 
 
 def dtype_of(node: Node) -> torch.dtype:
     text = node.text("dtype")
-    name = text.lower().removeprefix("torch.")
-    if name not in _BY_NAME:
-        raise node.place.error(f"there is no dtype {text!r}; {choices(name, _BY_NAME)}")
-    return _BY_NAME[name]
+    name = text.lower().removeprefix(PREFIX)
+    if name not in BY_NAME:
+        raise node.place.error(f"there is no dtype {text!r}; {choices(name, BY_NAME)}")
+    return BY_NAME[name]
 
 
 def name_of(dtype: torch.dtype) -> str:
-    return _SPELLINGS[dtype][0] if dtype in _SPELLINGS else str(dtype).removeprefix("torch.")
+    return _SPELLINGS[dtype][0] if dtype in _SPELLINGS else str(dtype).removeprefix(PREFIX)

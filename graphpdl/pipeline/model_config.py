@@ -1,15 +1,18 @@
 """A model's config.json, and what a pipeline's `config` and `supports` sections make of it."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from graphpdl.errors import PipelineError
-from graphpdl.pipeline.document import Node
+from graphpdl.pipeline.document import Keys, Node
 from graphpdl.runtime.fp8 import BLOCK
 
 Config = Mapping[str, Any]
+
+SOURCE_KEYS = Keys(("from",), ("else",))
 
 _QUANTIZATION: dict[str, list[Any]] = {
     "quant_method": ["fp8", "compressed-tensors"],
@@ -36,11 +39,33 @@ def read_json(path: Path) -> dict[str, Any]:
         found = json.loads(path.read_bytes())
     except OSError as error:
         raise PipelineError(f"{path}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise PipelineError(
+            f"{path}:{line}: this line is not UTF-8 text; save the file as UTF-8"
+        ) from None
     except (ValueError, RecursionError) as error:
-        raise PipelineError(f"{path}: is not valid JSON ({error}); fetch it again") from None
+        raise PipelineError(f"{path}: is not valid JSON ({error}); {_cure(error)}") from None
     if not isinstance(found, dict):
         raise PipelineError(f"{path}: holds a {type(found).__name__}; expected a JSON object")
     return found
+
+
+def _cure(error: Exception) -> str:
+    """For the marks that editing by hand leaves. Anything else is likelier a broken download."""
+    if isinstance(error, json.JSONDecodeError):
+        before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+        if not error.doc.strip():
+            return "the file is empty, so fetch it again"
+        if rest.startswith("```"):
+            return "remove both Markdown fence lines"
+        if rest.startswith(("//", "/*", "#")):
+            return "remove the comment"
+        if (before.endswith(",") and rest.startswith(("}", "]"))) or "trailing comma" in error.msg:
+            return "remove the comma after the last item"
+        if rest.startswith(("True", "False", "None", "TRUE", "FALSE", "NULL")):
+            return "write true, false or null in small letters"
+    return "mend it, or fetch it again"
 
 
 def configured(
@@ -60,11 +85,11 @@ def configured(
 
 def _value(name: str, node: Node, config: Config) -> Node:
     what = f"config: {name}"
-    fields = node.fields(what, ["from"], ["else"]) if isinstance(node.value, dict) else {}
+    fields = node.fields(what, *SOURCE_KEYS) if isinstance(node.value, dict) else {}
     keys = [item.text(what) for item in fields.get("from", node).items()]
     for key in keys:
         value = _look_up(config, key)
-        if isinstance(value, int | float):
+        if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
             return Node(json.dumps(value), node.place)
         if value is not None:
             raise node.place.error(f"config.json has {key} = {_shown(value)}; expected a number")
@@ -75,12 +100,14 @@ def _value(name: str, node: Node, config: Config) -> Node:
 
 def _modernised(config: Config) -> Config:
     """In the keys of transformers 5, and without settings that have no effect."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = _look_up(config, "rope_scaling") or _look_up(config, "rope_parameters") or {}
     if not isinstance(rope, Mapping) or any(isinstance(v, Mapping) for v in rope.values()):
         raise PipelineError(f"config.json has RoPE settings {_shown(rope)}; expected one flat set")
-    kind = rope.get("rope_type") or rope.get("type") or "default"
+    kind = _look_up(rope, "rope_type") or _look_up(rope, "type") or "default"
     shared = {
-        key: rope.get(key) or _look_up(config, f"rope_parameters.{key}") or config.get(key)
+        key: _look_up(rope, key)
+        or _look_up(config, f"rope_parameters.{key}")
+        or _look_up(config, key)
         for key in ("rope_theta", "partial_rotary_factor")
     }
     scaling = {} if kind == "default" else rope
@@ -112,10 +139,14 @@ def _unsupported(key: str, value: object, allowed: list[Any]) -> str | None:
 
 
 def _look_up(config: Config, key: str) -> Any:
-    """None where a dotted key is absent."""
+    """None where a dotted key is absent. In other letters it would pass for absent, unnoticed."""
     value: Any = config
     for part in key.split("."):
-        value = value.get(part) if isinstance(value, Mapping) else None
+        if not isinstance(value, Mapping):
+            return None
+        if part not in value and (near := [k for k in value if str(k).lower() == part.lower()]):
+            raise PipelineError(f"config.json has the key {near[0]!r}; write it as {part!r}")
+        value = value.get(part)
     return value
 
 

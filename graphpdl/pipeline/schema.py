@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 
 from graphpdl.errors import PipelineError
-from graphpdl.pipeline.document import Node, Place, Scalar, scalar_of
+from graphpdl.pipeline.document import Keys, Node, Place, Scalar, scalar_of
 from graphpdl.pipeline.dtypes import dtype_of, name_of
 from graphpdl.pipeline.model_config import Config, configured
 from graphpdl.pipeline.registry import STEP_KEYS, Kind, Op, known_ops
@@ -22,12 +22,21 @@ from graphpdl.runtime.fp8 import FP8
 
 Role = Literal["input", "weight", "state", "result"]
 
-_MOST_DIMENSIONS = 8
-_OPTIONAL_KEYS = {
-    "input": ["pad", "example"],
-    "weight": ["from", "or", "else", "when"],
-    "state": [],
+VERSION = 1
+AUTO = "auto"
+ARANGE: Literal["arange"] = "arange"
+FILE_KEYS = Keys(
+    ("version", "steps", "outputs"),
+    ("name", "dims", "params", "config", "supports", "inputs", "weights", "state"),
+)
+REPEAT_KEYS = Keys(("repeat", "steps"), ("weights", "state"))
+DECLARATION_KEYS = {
+    "input": Keys(("shape", "dtype"), ("pad", "example")),
+    "weight": Keys(("shape", "dtype"), ("from", "or", "else", "when")),
+    "state": Keys(("shape", "dtype")),
 }
+
+_MOST_DIMENSIONS = 8
 _NOTHING = Node("", Place("", 0))
 
 
@@ -98,13 +107,9 @@ class Spec:
 
 def read_spec(root: Node, overrides: Overrides | None, config: Config | None = None) -> Spec:
     version = root.entries("the file").get("version")
-    if version is not None and scalar_of(version.text("version")) != 1:
-        raise version.mismatch("version", "1, the only one that this graphpdl reads")
-    fields = root.fields(
-        "a pipeline",
-        ["version", "steps", "outputs"],
-        ["name", "dims", "params", "config", "supports", "inputs", "weights", "state"],
-    )
+    if version is not None and scalar_of(version.text("version")) != VERSION:
+        raise version.mismatch("version", f"{VERSION}, the only one that this graphpdl reads")
+    fields = root.fields("a pipeline", *FILE_KEYS)
     sizes, params = _settings(fields, config)
     dims = read_dims(sizes, overrides)
     reader = _Reader(dims, _params(params, dims))
@@ -185,13 +190,13 @@ class _Reader:
 
     def _declared(self, name: str, node: Node, role: Role, depth: int) -> Declared:
         what = f"{role} {name!r}"
-        fields = node.fields(what, ["shape", "dtype"], _OPTIONAL_KEYS[role])
+        fields = node.fields(what, *DECLARATION_KEYS[role])
         if not isinstance(fields["shape"].value, list):
             raise fields["shape"].mismatch(f"the shape of {what}", "a list such as [rows, columns]")
         sizes = fields["shape"].items()
         batched = role == "input" and bool(sizes) and sizes[0].value == self._dims.bucketed
         shape = tuple(self._dims.size(size, f"a size of {what}", 1) for size in sizes[batched:])
-        auto = role == "weight" and fields["dtype"].text("dtype").lower() == "auto"
+        auto = role == "weight" and fields["dtype"].text("dtype").lower() == AUTO
         dtype = FP8 if auto else dtype_of(fields["dtype"])
         declared = Declared(name, node.place, shape, dtype, batched, auto=auto)
         largest = declared.shape_at(max(self._dims.buckets, default=1))
@@ -225,7 +230,7 @@ class _Reader:
         return replace(declared, keys=keys, other_keys=other_keys, fallback=fallback)
 
     def _example(self, node: Node, what: str) -> int | Literal["arange"]:
-        return "arange" if node.value == "arange" else self._dims.size(node, f"example of {what}")
+        return ARANGE if node.value == ARANGE else self._dims.size(node, f"example of {what}")
 
     def _entry(self, node: Node, depth: int) -> Step | Block:
         entries = node.entries("a step")
@@ -235,7 +240,7 @@ class _Reader:
             near = difflib.get_close_matches("op", map(str.lower, entries), n=1)
             cure = f"did you mean 'op' where it says {near[0]!r}?" if near else "add one"
             raise node.place.error(f"a step needs the key 'op' or 'repeat'; {cure}")
-        fields = node.fields("a repeat", ["repeat", "steps"], ["weights", "state"])
+        fields = node.fields("a repeat", *REPEAT_KEYS)
         rounds = self._dims.size(fields["repeat"], "repeat", least=0)
         return self.block(fields["repeat"].place, fields, rounds, depth + 1)
 
@@ -264,7 +269,7 @@ class _Reader:
         if kind == Kind.ANY and text in self._scope:
             return self._scope[text]
         if text in self._params:
-            return self._params[text]
+            return self._param(node, what, kind)
         if kind == Kind.TEXT:
             return None if value is None else text
         if kind == Kind.ANY:
@@ -285,6 +290,18 @@ class _Reader:
             if re.search(r"\b[^\W\d]", text):  # It names something, so it was meant as a size.
                 raise
             raise node.mismatch(what, "a number such as 2 or 0.5, a param or a size") from None
+
+    def _param(self, node: Node, what: str, kind: Kind) -> Scalar:
+        """Quotes around a number or a flag make no difference, as in a step itself."""
+        value = self._params[str(node.value)]
+        if isinstance(value, str) and kind in (Kind.NUMBER, Kind.FLAG):
+            value = scalar_of(value)
+            if isinstance(value, str):
+                expected = "true or false" if kind == Kind.FLAG else "a number such as 2 or 0.5"
+                raise node.place.error(
+                    f"{what} is the param {node.value!r}, which is {value!r}; expected {expected}"
+                )
+        return value
 
     def _ref(self, node: Node, what: str) -> Ref:
         name = node.text(what)

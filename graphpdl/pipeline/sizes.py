@@ -39,7 +39,8 @@ class Dims:
 
     def size(self, node: Node, what: str, least: int = -LARGEST) -> int:
         text = node.text(what).strip()
-        value = scalar_of(text)
+        # Tools write 12 as 12.0. More zeros are refused, since 12.000 may mean twelve thousand.
+        value = scalar_of(text.removesuffix(".0"))
         if type(value) is not int:
             value = self._walk(_parse(text, node, what), node, what)
         if not least <= value <= LARGEST:
