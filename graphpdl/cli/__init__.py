@@ -14,6 +14,7 @@ from graphpdl.cli.doctor import doctor
 from graphpdl.cli.generate import generate
 from graphpdl.cli.graph import graph
 from graphpdl.cli.run import run
+from graphpdl.cli.schema import schema
 from graphpdl.cli.trace import trace
 from graphpdl.cli.tune import tune
 from graphpdl.errors import GraphPDLError
@@ -29,6 +30,7 @@ app.command()(tune)
 app.command()(check)
 app.command()(generate)
 app.command()(doctor)
+app.command()(schema)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,136 @@
+"""The pipeline format as a JSON Schema, for editors.
+
+Keys, dtypes and ops come from the reader's own tables, and this file adds what each value looks
+like. Whether names resolve and shapes agree is left to the reader.
+"""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphpdl.pipeline import dtypes, schema, tuning
+from graphpdl.pipeline.document import Keys
+from graphpdl.pipeline.model_config import SOURCE_KEYS
+from graphpdl.pipeline.registry import STEP_KEYS, Kind, Op, known_ops
+
+Schema = dict[str, Any]
+
+_TEXT: Schema = {"type": "string"}
+_SIZE: Schema = {"type": ["integer", "string"]}
+_SCALAR: Schema = {"type": ["number", "boolean", "string", "null"]}
+_ARGUMENTS: dict[Kind, tuple[Schema, str]] = {
+    Kind.WEIGHT: ({"type": ["string", "null"]}, "The name of a weight or another tensor."),
+    Kind.TENSOR: ({"type": ["string", "null"]}, "The name of an input, a state or a result."),
+    Kind.NUMBER: ({"type": ["number", "string", "null"]}, "A number, a param or a size."),
+    Kind.FLAG: ({"type": ["boolean", "string"]}, "True, false or a param."),
+    Kind.TEXT: (_SCALAR, "A word or a param."),
+    Kind.ANY: (_SCALAR, "A value, or the name of a tensor, a param or a dim."),
+}
+
+
+def json_schema() -> Schema:
+    """Covers the ops registered so far. Draft 7 is the one that editors support best."""
+    values = _block_values() | {
+        "version": ({"enum": [schema.VERSION, str(schema.VERSION)]}, "The format's version."),
+        "name": (_SCALAR, "What reports call the pipeline; by default the file's name."),
+        "dims": (_named(_one_or_more(_SIZE)), "Sizes by name. One may be a list of buckets."),
+        "params": (_named(_SCALAR), "Other scalars, for use as op arguments."),
+        "config": (_named(_source()), "The keys of config.json that give dims and params."),
+        "supports": (_named(_one_or_more(_SCALAR)), "The values that config.json may have."),
+        "inputs": (_declarations("input"), "The tensors that a call takes."),
+        "outputs": (_one_or_more(_TEXT), "The names that a call returns."),
+        tuning.SECTION: ({"type": ["array", "object", "null"]}, "Written by `graphpdl tune`."),
+    }
+    keys = Keys(schema.FILE_KEYS.required, (*schema.FILE_KEYS.optional, tuning.SECTION))
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "graphpdl pipeline",
+        **_mapping(keys, values),
+        "definitions": {"step": _step()},
+    }
+
+
+def _block_values() -> dict[str, tuple[Schema, str]]:
+    return {
+        "weights": (_declarations("weight"), "Tensors from a checkpoint or the seed."),
+        "state": (_declarations("state"), "Tensors that last from call to call."),
+        "steps": (_one_or_more({"$ref": "#/definitions/step"}), "Op calls and repeats, in order."),
+    }
+
+
+def _source() -> Schema:
+    values = {
+        "from": (_one_or_more(_TEXT), "A dotted key, or a list of which the first present counts."),
+        "else": (_SCALAR, "The value where the key is absent or null."),
+    }
+    return {"anyOf": [_one_or_more(_TEXT), _mapping(SOURCE_KEYS, values)]}
+
+
+def _declarations(role: schema.Role) -> Schema:
+    values = {
+        "shape": ({"type": "array", "items": _SIZE}, "Numbers, or arithmetic over dims."),
+        "dtype": (_dtype([schema.AUTO] if role == "weight" else []), "The type of its elements."),
+        "pad": (_SCALAR, "What fills the rows up to the next bucket; by default zeros."),
+        "example": ({**_SIZE, "examples": [schema.ARANGE]}, "What fills a made-up input."),
+        "from": (_one_or_more(_TEXT), "Checkpoint keys, with $i the round and $e the expert."),
+        "or": (_one_or_more(_TEXT), "The keys to read where those of `from` are absent."),
+        "else": (_TEXT, "The weight to share where the key is absent."),
+        "when": (_ARGUMENTS[Kind.FLAG][0], "A condition on `else`."),
+    }
+    return _named(_mapping(schema.DECLARATION_KEYS[role], values))
+
+
+def _dtype(more: Sequence[str]) -> Schema:
+    """The list is what gets completed, and the pattern admits the other spellings."""
+    names = f"({re.escape(dtypes.PREFIX)})?({'|'.join(dtypes.BY_NAME)})"
+    any_case = re.sub("[a-z]", lambda m: f"[{m[0]}{m[0].upper()}]", "|".join([names, *more]))
+    return {"anyOf": [{"enum": [*dtypes.BY_NAME, *more]}, {**_TEXT, "pattern": f"^({any_case})$"}]}
+
+
+def _step() -> Schema:
+    ops = known_ops()
+    rounds = (_SIZE, "The number of rounds. Each gets its own weights and state.")
+    return {
+        "type": "object",
+        "properties": {"op": {"enum": list(ops)}, "repeat": _SIZE},
+        "if": {"required": ["op"]},
+        "then": {
+            "allOf": [
+                {"if": {"properties": {"op": {"const": name}}}, "then": _call(op)}
+                for name, op in ops.items()
+            ]
+        },
+        "else": _mapping(schema.REPEAT_KEYS, _block_values() | {"repeat": rounds}),
+    }
+
+
+def _call(op: Op) -> Schema:
+    values = {key: _ARGUMENTS[kind] for key, kind in op.kinds.items()} | {
+        "op": (_TEXT, (inspect.getdoc(op.function) or op.name).partition("\n\n")[0]),
+        "out": (_TEXT, "A name for the result, or the state to write in place."),
+        "name": (_SCALAR, "The label in graphs and traces; by default the same as `out`."),
+    }
+    call = _mapping(Keys(op.required, (*op.kinds, *STEP_KEYS)), values)
+    return call | {"additionalProperties": op.takes_any_key}
+
+
+def _mapping(keys: Keys, values: Mapping[str, tuple[Schema, str]]) -> Schema:
+    """A key that the reader has and `values` lacks is an error here, so none goes undescribed."""
+    described = {key: values[key] for key in (*keys.required, *keys.optional)}
+    return {
+        "type": "object",
+        "required": list(keys.required),
+        "properties": {
+            key: {**form, "description": text} for key, (form, text) in described.items()
+        },
+        "additionalProperties": False,
+    }
+
+
+def _named(value: Schema) -> Schema:
+    return {"type": ["object", "null"], "additionalProperties": value}
+
+
+def _one_or_more(item: Schema) -> Schema:
+    return {"if": {"type": "array"}, "then": {"items": item}, "else": item}
