@@ -2,6 +2,8 @@ import dataclasses
 import itertools
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from graphpdl.graph.edges import Link, decide
 
@@ -44,3 +46,19 @@ def test_another_librarys_edge_stays_as_it_is(flag):
     kind, reason = decide(Link("kernel", "kernel", waits=False, foreign=True), flag, (9, 0))
     assert kind == "programmatic"
     assert "another library" in reason
+
+
+KINDS = st.sampled_from(["kernel", "memset"])
+LINKS = st.builds(Link, KINDS, KINDS, *[st.booleans()] * 4)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(LINKS, st.tuples(st.integers(7, 12), st.integers(0, 9)))
+def test_the_flag_changes_an_edge_exactly_when_it_is_given_as_the_reason(link, capability):
+    off, on = (decide(link, flag, capability) for flag in (False, True))
+    assert (off[0] == "programmatic") == link.foreign
+    if "flag" in off[1]:
+        assert on[0] == "programmatic"
+        assert link == SAFE
+    else:
+        assert on == off
