@@ -32,6 +32,7 @@ _WRITES = {
 }
 _BULK = {"UBLKCP", "UBLKRED"}
 
+_TENSOR_MAP = re.compile(r"\[UR\d+\], \[UR(\d+)\]")
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _HELPER = re.compile(r"__device__[^;{}()]*\bearly_\w+\s*\([^;]*?\)[\w\s]*\{")
 
@@ -79,7 +80,7 @@ def analyse(listing: Listing) -> Report:
     for index in before_wait(listing):
         instruction = listing.instructions[index]
         kind = _kind_of(instruction, listing)
-        if kind is None or (kind == "read" and any(map(_is_in_helper, instruction.places))):
+        if kind is None or (kind == "read" and _is_helpers_read(listing, index)):
             continue
         place = _place_to_blame(instruction.places)
         if (key := (instruction.opcode, place)) not in accesses:
@@ -111,6 +112,32 @@ def _place_to_blame(places: tuple[Place, ...]) -> Place:
     given = [place for place in places if place.file == SOURCE_FILE]
     ours = [place for place in places if place.file in headers()]
     return next(iter([*given, *ours, *places]), Place(SOURCE_FILE, 0))
+
+
+def _is_helpers_read(listing: Listing, index: int) -> bool:
+    """NVRTC 13.5 may give the second of two TMA loads a neighbouring instruction's line. It reads
+    the same weight as the first if it runs straight after it, with the same tensor map.
+    """
+    read = listing.instructions[index]
+    if any(map(_is_in_helper, read.places)):
+        return True
+    if (register := _map_register(read)) is None:
+        return False
+    mentions = re.compile(rf"\bUR(?:{register}|{register + 1})\b").search
+    start = max((at for at in listing.labels.values() if at <= index), default=0)
+    for before in reversed(range(start, index)):
+        earlier = listing.instructions[before]
+        if _map_register(earlier) == register and earlier.guard == read.guard:
+            return _is_helpers_read(listing, before)
+        if earlier.mnemonic == "CALL" or mentions(earlier.operands):
+            break
+    return False
+
+
+def _map_register(instruction: Instruction) -> int | None:
+    """The first of the two registers that hold the address of a TMA load's tensor map."""
+    found = instruction.mnemonic == "UTMALDG" and _TENSOR_MAP.match(instruction.operands)
+    return int(found[1]) if found else None
 
 
 def _is_in_helper(place: Place) -> bool:

@@ -1,7 +1,7 @@
 import pytest
 
 from graphpdl.runtime import sass
-from graphpdl.runtime.compiler import compile_kernel
+from graphpdl.runtime.compiler import compile_kernel, headers
 from graphpdl.runtime.disassembly import parse
 
 
@@ -161,3 +161,28 @@ def test_a_helper_ends_at_its_own_brace():
     }
     __device__ void late() { early_copy(1, 2); if (true) {} }"""
     assert list(sass.helper_lines(header)) == [range(3, 7)]
+
+
+@pytest.mark.parametrize(
+    ("between", "second", "accepted"),
+    [
+        ("/*0010*/ UMOV UR4, UR7 ;", "UTMALDG.2D [UR20], [UR8]", True),
+        ("", "UTMALDG.2D [UR20], [UR10]", False),
+        ("", "@UP0 UTMALDG.2D [UR20], [UR8]", False),
+        ("/*0010*/ UMOV UR9, UR7 ;", "UTMALDG.2D [UR20], [UR8]", False),
+        (".L_x_0:", "UTMALDG.2D [UR20], [UR8]", False),
+    ],
+)
+def test_a_tma_load_on_a_stray_line_passes_only_with_the_helpers_map(between, second, accepted):
+    helper = next(sass.helper_lines(headers()["graphpdl/copy.cuh"]))
+    text = f"""\t.section .text.k
+\t//## File "graphpdl/copy.cuh", line {helper[0]}
+/*0000*/ UTMALDG.2D [UR16], [UR8] ;
+\t//## File "kernel.cu", line 9
+{between}
+/*0020*/ {second} ;
+/*0030*/ ACQBULK ;
+/*0040*/ EXIT ;
+"""
+    lines = [access.line for access in sass.analyse(parse(text, "k")).early_accesses]
+    assert lines == ([] if accepted else [9])
