@@ -55,17 +55,6 @@ __device__ __forceinline__ void multiply_wide(float* sums, Descriptor a, Descrip
 }
 // clang-format on
 
-// Makes a group of the products started since the last call.
-__device__ __forceinline__ void close_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-// Waits until no more than the newest kPending groups are under way.
-template <int kPending>
-__device__ __forceinline__ void await_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
 // A warpgroup gives registers up to its block's pool, or waits to take them from it.
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {

@@ -43,7 +43,8 @@ class Product {
     float2 row_scales[S::kBatch];
 #pragma unroll
     for (int i = 0; i < S::kBatch; ++i) row_scales[i] = row_scales_of(slot(i));
-    finish_products();
+    close_products();
+    await_products<0>();
 #pragma unroll
     for (int i = 0; i < S::kBatch; ++i) {
       pin(products[i]);

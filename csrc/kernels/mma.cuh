@@ -36,11 +36,18 @@ __device__ __forceinline__ void begin_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void finish_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+// Makes a group of the products started since the last call.
+__device__ __forceinline__ void close_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Keeps the compiler from reading sums before finish_products.
+// Waits until no more than the newest kPending groups are under way.
+template <int kPending>
+__device__ __forceinline__ void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from reading sums before await_products.
 template <int kCount>
 __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #pragma unroll
@@ -68,18 +75,12 @@ __device__ __forceinline__ void multiply(float (&sums)[kCount], Descriptor a, De
     GRAPHPDL_WGMMA("m64n8", "{%0, %1, %2, %3}, %4, %5, %6", GRAPHPDL_SUMS_4(0));
   } else if constexpr (kCount == 8) {
     GRAPHPDL_WGMMA("m64n16", "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, %10", GRAPHPDL_SUMS_8(0));
-  } else if constexpr (kCount == 16) {
+  } else {
+    static_assert(kCount == 16);
     GRAPHPDL_WGMMA("m64n32",
                    "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
                    "%16, %17, %18",
                    GRAPHPDL_SUMS_16(0));
-  } else {
-    static_assert(kCount == 32);
-    GRAPHPDL_WGMMA("m64n64",
-                   "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "
-                   "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-                   "%32, %33, %34",
-                   GRAPHPDL_SUMS_16(0), GRAPHPDL_SUMS_16(16));
   }
 }
 
