@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from graphpdl.ops import gemm_launch
-from graphpdl.ops.dispatch import deliver, specialised, target_of
+from graphpdl.ops.dispatch import deliver, specialised, target_of, without_autocast
 from graphpdl.ops.gemm_launch import Grouping
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
 from graphpdl.ops.quantize import Operand
@@ -130,6 +130,7 @@ def masked(
     return out
 
 
+@without_autocast
 def reference(
     a: Operand,
     weight: Matrix,

@@ -1,17 +1,15 @@
 """A linear layer with its norm, bias, activation and residual fused in."""
 
 import torch
-import torch.nn.functional as F
 
-from graphpdl.ops import gemm, library, linear_launch, linear_many
+from graphpdl.ops import gemm, library, linear_launch, linear_many, quantize
 from graphpdl.ops.checks import Checks
-from graphpdl.ops.dispatch import deliver, specialised, target_of, without_autocast
+from graphpdl.ops.dispatch import deliver, specialised, target_of
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
-from graphpdl.ops.rmsnorm import inverse_rms
 from graphpdl.runtime import fp8
 from graphpdl.runtime.program import ScalesOf
 from graphpdl.runtime.tensor_map import TensorMap
-from graphpdl.runtime.weight import Weight, data_of, scale_grid
+from graphpdl.runtime.weight import Weight, scale_grid
 
 COLUMN_MULTIPLE = 16
 """The copy engine reads rows that start on 16-byte boundaries."""
@@ -93,7 +91,6 @@ def linear(
     return result
 
 
-@without_autocast
 def reference(
     x: torch.Tensor,
     weight: Weight | torch.Tensor,
@@ -108,22 +105,11 @@ def reference(
     The norm's gain is applied before the product and its 1/rms after, so that a kernel can start
     to multiply before it has seen the whole row.
     """
-    rows = x.reshape(-1, x.shape[-1]).float()
-    gained = rows if norm is None else rows * data_of(norm).float()
-    if weight.dtype == fp8.FP8:
-        operand = fp8.dequantize(*fp8.quantize(gained, block_rows=1), block_rows=1)
-    else:
-        operand = gained.bfloat16().float()
-    y = operand @ (weight.dequantize() if isinstance(weight, Weight) else weight.float()).T
-    if norm is not None:
-        y = y * inverse_rms(rows, eps)
-    if bias is not None:
-        y = y + data_of(bias)
-    if activation is not None:
-        gate, up = y.tensor_split(2, dim=-1)
-        y = F.silu(gate) * up
-    y = y.reshape(*x.shape[:-1], y.shape[-1])
-    return (y if residual is None else y + residual).bfloat16()
+    rows = quantize.reference(x.reshape(-1, x.shape[-1]), weight.dtype, norm, eps)
+    if residual is not None:
+        residual = residual.reshape(len(rows.values), residual.shape[-1])
+    y = gemm.reference(rows, weight, bias, activation is not None, residual)
+    return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 def _output_columns(check: Checks, columns: int, matrix: torch.Tensor, activation: object) -> int:
