@@ -6,7 +6,7 @@ import torch
 
 from graphpdl.graph.capture import capture
 from graphpdl.graph.pool import Pool
-from graphpdl.runtime.launches import Chosen, noting_choices
+from graphpdl.runtime.launches import noting_choices
 from graphpdl.runtime.weight import Weight
 
 
@@ -22,7 +22,7 @@ class Tally:
             with noting_choices() as choices:
                 step()
             for choice in choices:
-                total.add_(distinct(choice), alpha=choice.stack.nbytes // choice.stack.shape[0])
+                total.add_(choice.distinct(), alpha=choice.stack.nbytes // choice.stack.shape[0])
             return {choice.stack for choice in choices}
 
         self._captured, stacks = capture(counted, device, pool)
@@ -43,9 +43,3 @@ class Tally:
     def weight_bytes(self) -> int:
         """The mean of the runs since `reset`. It synchronises."""
         return self._other_bytes + int(self._chosen_bytes) // max(self._runs, 1)
-
-
-def distinct(choice: Chosen) -> torch.Tensor:
-    """How many experts it names, found without a sync."""
-    experts = torch.arange(choice.stack.shape[0], device=choice.ids.device)
-    return (choice.ids.reshape(-1, 1) == experts).any(0).sum()

@@ -39,10 +39,14 @@ class Chosen:
     stack: Weight
     ids: torch.Tensor
 
+    def distinct(self) -> torch.Tensor:
+        """How many experts it names, found without a sync."""
+        experts = torch.arange(self.stack.shape[0], device=self.ids.device)
+        return (self.ids.reshape(-1, 1) == experts).any(0).sum()
+
     def nbytes(self) -> int:
         """The bytes of the distinct experts. It synchronises."""
-        experts, ids = self.stack.shape[0], self.ids.unique()
-        return self.stack.nbytes * int(((ids >= 0) & (ids < experts)).sum()) // experts
+        return self.stack.nbytes * int(self.distinct()) // self.stack.shape[0]
 
 
 _choices: ContextVar[list[Chosen] | None] = ContextVar("choices", default=None)

@@ -16,7 +16,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import graphpdl as gp
 from graphpdl.errors import PipelineError
-from graphpdl.models.tally import distinct
 from graphpdl.models.token_loop import Sampling, TokenLoop
 from graphpdl.runtime.launches import Chosen, noting_choices
 from graphpdl.runtime.shipped import CONFIGS
@@ -285,7 +284,7 @@ def test_seeded_activations_stay_ordinary_through_48_layers_and_routing_varies(t
 
 def test_an_expert_counts_once_however_many_rows_choose_it():
     stack = gp.Weight(torch.zeros(5, 16, 16))
-    assert distinct(Chosen(stack, torch.tensor([[4, 1], [1, -1], [5, 4]]))) == 2
+    assert Chosen(stack, torch.tensor([[4, 1], [1, -1], [5, 4]])).distinct() == 2
 
 
 @pytest.mark.gpu
