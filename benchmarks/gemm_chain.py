@@ -6,12 +6,11 @@ layer on the pipeline's own weights; ours also do the norms, quantisation, SwiGL
 
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import yaml
-from timing import replay_us
+from timing import graph_us, replay_us
 
 import graphpdl as gp
 from graphpdl.graph.wrap import prepare
@@ -31,14 +30,6 @@ def pipeline_us(pipe: gp.Pipeline, tokens: int, programmatic: bool = True) -> fl
     step, args, kwargs = as_step(pipe, tokens=tokens)
     with gp.pdl(programmatic):
         return replay_us(prepare(step, *args, **kwargs).captured.replay)
-
-
-def graph_us(launches: Callable[[], object]) -> float:
-    launches()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        launches()
-    return replay_us(graph.replay)
 
 
 def ceiling() -> None:

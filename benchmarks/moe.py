@@ -11,7 +11,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import torch
-from timing import replay_us
+from timing import graph_us, replay_us
 
 import graphpdl as gp
 from graphpdl.graph.wrap import prepare
@@ -43,11 +43,7 @@ def deep_gemm_us(choices: Sequence[Chosen]) -> float:
         for call in calls:
             deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked(*call)
 
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run()
-    return replay_us(graph.replay)
+    return graph_us(run)
 
 
 def main() -> None:

@@ -17,6 +17,15 @@ def replay_us(replay: Callable[[], object]) -> float:
     return statistics.median(_round_us(replay, count) for _ in range(_ROUNDS))
 
 
+def graph_us(launches: Callable[[], object]) -> float:
+    """The same for a peer's launches, captured with `torch.cuda.graph`."""
+    launches()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        launches()
+    return replay_us(graph.replay)
+
+
 def _round_us(replay: Callable[[], object], count: int) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     replay()  # So that the GPU is at work when the clock starts.
