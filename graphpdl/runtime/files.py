@@ -1,4 +1,4 @@
-"""Writing the files that a user asks for."""
+"""Writing a file whole or not at all, and checking a user's path before the work."""
 
 import contextlib
 import os
@@ -26,13 +26,19 @@ def require_writable(path: Path | None, suffixes: Sequence[str]) -> None:
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """`replace_whole`, for a path that a user gave."""
+    try:
+        replace_whole(path, content)
+    except OSError as error:
+        raise ArgumentError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def replace_whole(path: Path, content: bytes) -> None:
     """Replace the file whole, or leave it as it was."""
     draft = path.parent / f".{uuid.uuid4().hex}.draft"
     try:
         draft.write_bytes(content)
         draft.replace(path)
-    except OSError as error:
-        raise ArgumentError(f"{path}: cannot be written: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

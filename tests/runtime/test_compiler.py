@@ -95,6 +95,41 @@ def test_a_corrupt_entry_is_replaced(damage):
     assert compile_kernel(SOURCE, "fill") == good
 
 
+def overfill(folder, names):
+    """Old files, oldest first, of which the last four fit. They are sparse, and take no room."""
+    folder.mkdir(exist_ok=True)
+    for seconds, name in enumerate(names, 1):
+        with open(folder / name, "wb") as file:
+            file.truncate(cache._MOST_BYTES * 2 // 9 if name in names[-5:] else 1)
+        os.utime(folder / name, (seconds, seconds))
+
+
+def entry_names(count):
+    return [f"{number:064x}.kernel" for number in range(count)]
+
+
+def test_a_full_cache_loses_its_oldest_files_and_none_of_the_users(folder):
+    users, stale = ["notes.txt", "mine.kernel", "letter.draft"], entry_names(7)
+    overfill(folder, [*users, f".{0:032x}.draft", *stale])
+    cache.write("new", b"code")
+    assert set(os.listdir(folder)) == {*users, *stale[-4:], "new.kernel"}
+
+
+def test_processes_that_trim_together_keep_what_is_in_use(folder, capfd):
+    compile_kernel(SOURCE, "fill")
+    (oldest,) = cache.entries()
+    os.utime(oldest, (0, 0))
+    stale = entry_names(2000)
+    overfill(folder, stale)
+    assert not compiles(SOURCE, "fill")
+
+    together = [start(IN_A_NEW_PROCESS.replace("= 7", f"= {rank}")) for rank in range(3)]
+    assert [process.communicate()[0].strip() for process in together] == ["1"] * 3
+    assert "GRAPHPDL_CACHE_DIR" not in capfd.readouterr().err
+    assert set(stale) & set(os.listdir(folder)) == set(stale[-4:])
+    assert not any(compiles(SOURCE.replace("7", value), "fill") for value in "0127")
+
+
 def test_an_unwritable_cache_costs_one_warning(folder, caplog):
     folder.write_text("a file in the way stops root too")
     assert not cache.is_writable()
