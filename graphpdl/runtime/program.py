@@ -55,9 +55,10 @@ class Call:
     geometry: Geometry
     arguments: Sequence[Argument]
     pdl: bool
+    weight_bytes: int | None
 
     def launch(self) -> None:
-        self.program.launch(self.device, self.geometry, self.arguments, self.pdl)
+        self.program.launch(self.device, self.geometry, self.arguments, self.pdl, self.weight_bytes)
 
 
 _interceptor: ContextVar[Callable[[Call], None] | None] = ContextVar("interceptor", default=None)
@@ -117,7 +118,7 @@ class Program:
         """
         if (interceptor := _interceptor.get()) is not None:
             with intercepting(None):
-                return interceptor(Call(self, device, geometry, arguments, pdl))
+                return interceptor(Call(self, device, geometry, arguments, pdl, weight_bytes))
         record = launches.current_record()
         node = 0
         if device.type != "meta":

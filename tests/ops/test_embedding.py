@@ -12,6 +12,7 @@ from support.ops import (
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
 from graphpdl.runtime.launches import recording
+from graphpdl.runtime.program import Call, intercepting
 
 
 @pytest.mark.parametrize("columns", [1, 576, 1001, 14336])
@@ -63,7 +64,9 @@ def test_only_the_rows_read_count_as_weight_bytes():
     with recording() as launches:
         gp.ops.embedding(ids, gp.Weight(table))
         gp.ops.embedding(ids, table)
-    assert [launch.weight_bytes for launch in launches] == [3 * 64 * 2, 0]
+        with intercepting(Call.launch):
+            gp.ops.embedding(ids, gp.Weight(table))
+    assert [launch.weight_bytes for launch in launches] == [3 * 64 * 2, 0, 3 * 64 * 2]
 
 
 def test_torch_compile_traces_through_it():
