@@ -11,23 +11,65 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
-import torch.nn.functional as F
 
-from graphpdl.errors import ArgumentError, GraphPDLError
+from graphpdl.errors import GraphPDLError
 from graphpdl.ops import gemm
-from graphpdl.ops.checks import Checks
+from graphpdl.ops.checks import FLOAT32, Checks
+from graphpdl.ops.deep_gemm_scales import (
+    align,
+    ceil_div,
+    ceil_to_ue8m0,
+    check_recipes,
+    get_mn_major_tma_aligned_tensor,
+    get_tma_aligned_size,
+    per_block_cast_to_fp8,
+    per_channel_cast_to_fp8,
+    per_token_cast_to_fp8,
+    transform_sf_into_required_layout,
+)
 from graphpdl.ops.linear import COLUMN_MULTIPLE
 from graphpdl.ops.quantize import Operand
 from graphpdl.runtime import fp8
 from graphpdl.runtime.device import H100, gpu_of, resolve
-from graphpdl.runtime.flag import get_pdl as get_pdl
+from graphpdl.runtime.flag import get_pdl
 from graphpdl.runtime.flag import set_pdl as _set_flag
+
+__all__ = [
+    "align",
+    "bf16_gemm_nt",
+    "bf16_m_grouped_gemm_nt_masked",
+    "ceil_div",
+    "ceil_to_ue8m0",
+    "fp8_fp4_gemm_nt",
+    "fp8_gemm_nt",
+    "fp8_m_grouped_gemm_nt_masked",
+    "get_k_alignment_for_contiguous_layout",
+    "get_m_alignment_for_contiguous_layout",
+    "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_tensor",
+    "get_num_sms",
+    "get_pdl",
+    "get_theoretical_mk_alignment_for_contiguous_layout",
+    "get_tma_aligned_size",
+    "m_grouped_bf16_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_masked",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+    "per_block_cast_to_fp8",
+    "per_channel_cast_to_fp8",
+    "per_token_cast_to_fp8",
+    "set_mk_alignment_for_contiguous_layout",
+    "set_num_sms",
+    "set_pdl",
+    "transform_sf_into_required_layout",
+]
 
 _Pair = Sequence[torch.Tensor]
 _Recipe = Sequence[int] | None
 
 _DEFAULT_ALIGNMENT = 128
-_FLOAT32 = (torch.float32,)
 _INT32 = (torch.int32,)
 
 _NOT_COVERED = frozenset(
@@ -163,7 +205,7 @@ def m_grouped_bf16_gemm_nt_masked(
 
 
 def set_pdl(enabled: bool) -> None:
-    """`graphpdl.set_pdl`, which here also takes 0 and 1."""
+    """`graphpdl.set_pdl`, which here takes whatever equals 0 or 1, such as a numpy bool."""
     _set_flag(bool(enabled) if enabled in (0, 1) else enabled)
 
 
@@ -189,79 +231,6 @@ def get_mk_alignment_for_contiguous_layout() -> int:
 
 def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
     return _DEFAULT_ALIGNMENT
-
-
-def ceil_div(x: int, y: int) -> int:
-    return fp8.blocks(x, y)
-
-
-def align(x: int, y: int) -> int:
-    return fp8.blocks(x, y) * y
-
-
-def get_tma_aligned_size(mn: int, element_size: int) -> int:
-    """`mn` rounded up to a whole number of 16 bytes."""
-    return align(mn, 16 // element_size)
-
-
-def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
-    """Scales [..., M, blocks] with adjacent rows, and columns that start on 16-byte boundaries."""
-    check = Checks("get_mn_major_tma_aligned_tensor")
-    if check.tensor("sf", sf, _FLOAT32).dim() < 2:
-        raise check.error(f"sf has shape {list(sf.shape)}; expected rows and columns")
-    *groups, rows, across = sf.shape
-    pitch = get_tma_aligned_size(rows, sf.itemsize)
-    if sf.stride() == (across * pitch, 1, pitch)[-sf.dim() :]:
-        return sf
-    return sf.new_empty(*groups, across, pitch).mT[..., :rows, :].copy_(sf)
-
-
-def transform_sf_into_required_layout(
-    sf: torch.Tensor,
-    mn: int,
-    k: int,
-    recipe: Sequence[int],
-    num_groups: int | None = None,
-    is_sfa: bool | None = None,
-    disable_ue8m0_cast: bool = False,
-) -> torch.Tensor:
-    """Scales for single rows become MN-major, and those for blocks stay as they are."""
-    check = Checks("transform_sf_into_required_layout")
-    _check_recipes(check, recipe=recipe or ())
-    scale_rows = recipe[0 if is_sfa or len(recipe) == 2 else 1]
-    if recipe[-1] != fp8.BLOCK:
-        raise check.error(f"recipe is {recipe!r}; only scales for 128 columns are covered")
-    groups = [] if num_groups is None else [num_groups]
-    check.tensor("sf", sf, _FLOAT32, [*groups, fp8.blocks(mn, scale_rows), fp8.blocks(k)])
-    return get_mn_major_tma_aligned_tensor(sf) if scale_rows == 1 else sf
-
-
-def ceil_to_ue8m0(x: torch.Tensor) -> torch.Tensor:
-    """The least normal float32 power of two that is no less than `|x|`."""
-    fraction, exponent = x.abs().float().clamp(2.0**-126, 2.0**127).frexp()
-    return ((exponent + 127 - (fraction == 0.5).int()) << 23).view(torch.float32)
-
-
-def per_token_cast_to_fp8(
-    x: torch.Tensor, use_ue8m0: bool = False, gran_k: int = 128, use_packed_ue8m0: bool = False
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if use_packed_ue8m0:
-        raise ArgumentError(
-            "per_token_cast_to_fp8: packed scales are not covered; Hopper's are float32"
-        )
-    return _cast(Checks("per_token_cast_to_fp8"), x, 1, gran_k, use_ue8m0)
-
-
-def per_block_cast_to_fp8(
-    x: torch.Tensor, use_ue8m0: bool = False, gran_k: int = 128
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return _cast(Checks("per_block_cast_to_fp8"), x, gran_k, gran_k, use_ue8m0)
-
-
-def per_channel_cast_to_fp8(
-    x: torch.Tensor, use_ue8m0: bool = False, gran_k: int = 128
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return _cast(Checks("per_channel_cast_to_fp8"), x, gran_k, 1, use_ue8m0)
 
 
 fp8_fp4_gemm_nt = fp8_gemm_nt
@@ -346,7 +315,7 @@ def _check_shapes(
 def _fp8_operands(
     check: Checks, a: object, b: object, recipe: _Recipe, recipe_a: _Recipe, recipe_b: _Recipe
 ) -> tuple[Operand, gemm.Scaled]:
-    _check_recipes(check, recipe=recipe, recipe_a=recipe_a, recipe_b=recipe_b)
+    check_recipes(check, recipe=recipe, recipe_a=recipe_a, recipe_b=recipe_b)
     if recipe is not None:
         recipe_a, recipe_b = (*recipe[:1], *recipe[2:]), recipe[1:]
     of_a, of_b = tuple(recipe_a or (1, 128)), tuple(recipe_b or (128, 128))
@@ -357,16 +326,6 @@ def _fp8_operands(
         )
     left = Operand(*_fp8_pair(check, "a", a, 1))
     return left, gemm.Scaled(*_fp8_pair(check, "b", b, of_b[0]), of_b[0])
-
-
-def _check_recipes(check: Checks, **recipes: object) -> None:
-    for name, recipe in recipes.items():
-        if recipe is None:
-            continue
-        if not isinstance(recipe, tuple | list) or len(recipe) not in (2, 3):
-            raise check.error(f"{name} is {recipe!r}; expected block sizes, as in (1, 128, 128)")
-        for size in recipe:
-            check.integer(f"a size in {name}", size, 1)
 
 
 def _fp8_pair(
@@ -381,24 +340,7 @@ def _fp8_pair(
         raise check.error(f"{name} has shape {list(values.shape)}; expected rows and columns")
     *groups, rows, columns = values.shape
     shape = [*groups, fp8.blocks(rows, scale_rows), fp8.blocks(columns)]
-    return values, check.tensor(f"the tensor of {name}'s scales", pair[1], _FLOAT32, shape)
-
-
-def _cast(
-    check: Checks, x: torch.Tensor, height: int, width: int, powers_of_two: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Unlike `fp8.quantize`, this rounds each step as DeepGEMM does, and so gives its bits."""
-    floats = (torch.bfloat16, torch.float16, torch.float32)
-    if check.tensor("x", x, floats).dim() != 2:
-        raise check.error(f"x has shape {list(x.shape)}; expected [rows, columns]")
-    height, width = (check.integer("gran_k", size, 1) for size in (height, width))
-    rows, columns = x.shape
-    padded = F.pad(x.float(), (0, -columns % width, 0, -rows % height))
-    tiles = padded.reshape(fp8.blocks(rows, height), height, fp8.blocks(columns, width), width)
-    scales = tiles.abs().amax(dim=(1, 3)).clamp_min(fp8.SMALLEST_PEAK) / fp8.LARGEST
-    scales = ceil_to_ue8m0(scales) if powers_of_two else scales
-    values = (tiles * scales.reciprocal()[:, None, :, None]).to(fp8.FP8)
-    return values.reshape(padded.shape)[:rows, :columns].contiguous(), scales
+    return values, check.tensor(f"the tensor of {name}'s scales", pair[1], FLOAT32, shape)
 
 
 def _scheduling() -> gemm.Scheduling:

@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 from support.ops import bf16
@@ -6,6 +8,7 @@ from support.products import FP8, assert_rounds_to, group_ids, product, scaled
 import graphpdl as gp
 import graphpdl.deep_gemm as deep_gemm
 from graphpdl.errors import ArgumentError, GraphPDLError
+from graphpdl.ops import deep_gemm_scales
 from graphpdl.runtime import launches
 from graphpdl.runtime.program import intercepting, memory_of
 
@@ -130,6 +133,19 @@ def test_scales_become_mn_major_once():
     assert deep_gemm.get_mn_major_tma_aligned_tensor(moved) is moved
 
 
+def test_a_star_import_brings_the_covered_functions_and_nothing_else():
+    names = {}
+    exec("from graphpdl.deep_gemm import *", names)
+    del names["__builtins__"]
+    defined = {
+        name
+        for module in (deep_gemm, deep_gemm_scales)
+        for name, value in vars(module).items()
+        if inspect.isfunction(value) and value.__module__ == module.__name__ and name[0] != "_"
+    }
+    assert set(names) == defined - {"check_recipes"} | {"get_pdl"}
+
+
 def test_a_name_that_is_not_covered_says_so_when_called():
     with pytest.raises(GraphPDLError, match="does not cover fp8_gemm_tn"):
         deep_gemm.fp8_gemm_tn()
@@ -190,6 +206,7 @@ def test_helpers_can_be_imported_from_deep_gemms_submodules():
     [
         (lambda: deep_gemm.fp8_gemm_nt(pair(1, 128), pair(1, 128), None, recipe=3), "recipe is 3"),
         (lambda: deep_gemm.per_token_cast_to_fp8(torch.ones(1, 8), gran_k=0), "gran_k is 0"),
+        (lambda: deep_gemm.per_token_cast_to_fp8(bf16(1, 8), True, 128, True), "use_packed_ue8m0"),
         (lambda: deep_gemm.get_mn_major_tma_aligned_tensor(torch.ones(3)), "sf has shape"),
         (
             lambda: deep_gemm.transform_sf_into_required_layout(torch.ones(1, 1), 1, 128, None),

@@ -11,6 +11,7 @@ from graphpdl.errors import ArgumentError
 from graphpdl.runtime.weight import Weight, data_of
 
 BF16 = (torch.bfloat16,)
+FLOAT32 = (torch.float32,)
 INDICES = (torch.int32, torch.int64)
 NEVER = -1
 """The value of a ratio that turns its overlap or prefetch off."""
