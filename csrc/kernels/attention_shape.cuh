@@ -17,20 +17,11 @@ namespace graphpdl {
 constexpr int kChunkKeys = 16;
 constexpr float kNoScore = -3e38f;  // Finite, so that the difference of two is not NaN.
 
-template <int kBytes>
-struct IndexOf {
-  using Type = int;
-};
-template <>
-struct IndexOf<8> {
-  using Type = i64;
-};
-
 template <class Config>
 struct AttentionShape : Config {
   using C = Config;
-  using Position = typename IndexOf<C::kPositionBytes>::Type;
-  using PageId = typename IndexOf<C::kTableBytes>::Type;
+  using Position = Index<C::kWidePositions>;
+  using PageId = Index<C::kWideTables>;
   static constexpr int kThreads = 32 * C::kWarps;
   static constexpr int kBlockHeads = least(C::kGroup, 8);
   static constexpr int kTeams = blocks(C::kGroup, 8);  // Clusters for each row and kv head.

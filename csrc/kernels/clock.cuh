@@ -1,4 +1,5 @@
 // Finds the smallest step of the clock that traces read. One thread runs it.
+// It never waits, so it is launched with plain edges only.
 #pragma once
 
 namespace graphpdl {

@@ -1,4 +1,4 @@
-// Reads of global memory. Those named `early_` may come before the wait, on Weights alone.
+// Accesses to global memory. Only those named `early_` may come before the wait, on Weights alone.
 #pragma once
 
 #include <graphpdl/barrier.cuh>
@@ -17,6 +17,13 @@ __device__ __forceinline__ u64 evict_first_policy() {
   return policy;
 }
 
+// For a weight that other blocks will read too.
+__device__ __forceinline__ u64 evict_normal_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 __device__ __forceinline__ void early_prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -30,6 +37,18 @@ __device__ __forceinline__ void early_copy_box(void* target, const TensorMap& ma
       :
       : "r"(shared_address(target)), "l"(&map), "r"(byte), "r"(row), "r"(barrier.address()),
         "l"(policy)
+      : "memory");
+}
+
+// As early_copy_box, to the same place and barrier in both blocks of a cluster of two.
+__device__ __forceinline__ void early_copy_box_to_pair(void* target, const TensorMap& map, int row,
+                                                       int byte, Barrier& barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
+      :
+      : "r"(shared_address(target)), "l"(&map), "r"(byte), "r"(row), "r"(barrier.address()),
+        "h"(static_cast<unsigned short>(0b11)), "l"(policy)
       : "memory");
 }
 
@@ -67,10 +86,6 @@ __device__ __forceinline__ uint4 load_vector(const bf16* source) {
 
 __device__ __forceinline__ bf16 load_value(const bf16* source) { return {__ldcg(&source->bits)}; }
 
-__device__ __forceinline__ void store_value(bf16* target, bf16 value) {
-  __stwb(&target->bits, value.bits);
-}
-
 // Copies 16 bytes to shared memory without holding the thread up.
 __device__ __forceinline__ void copy_vector(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)),
@@ -90,25 +105,6 @@ __device__ __forceinline__ void await_copies() {
   __syncwarp();
 }
 
-// For a weight that other blocks will read too.
-__device__ __forceinline__ u64 evict_normal_policy() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-// As early_copy_box, to the same place and barrier in both blocks of a cluster of two.
-__device__ __forceinline__ void early_copy_box_to_pair(void* target, const TensorMap& map, int row,
-                                                       int byte, Barrier& barrier, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
-      :
-      : "r"(shared_address(target)), "l"(&map), "r"(byte), "r"(row), "r"(barrier.address()),
-        "h"(static_cast<unsigned short>(0b11)), "l"(policy)
-      : "memory");
-}
-
 // Copies a multiple of 16 bytes between aligned addresses, and counts them on `barrier`.
 __device__ __forceinline__ void copy_bytes(void* target, const void* source, int bytes,
                                            Barrier& barrier) {
@@ -117,19 +113,6 @@ __device__ __forceinline__ void copy_bytes(void* target, const void* source, int
       :
       : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(barrier.address())
       : "memory");
-}
-
-// A store with no branch around it, into which the compiler would move the work before.
-__device__ __forceinline__ void store_if(bool wanted, bf16* target, const uint4& values) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
-               :
-               : "r"(u32{wanted}), "l"(target), "r"(values.x), "r"(values.y), "r"(values.z),
-                 "r"(values.w)
-               : "memory");
-}
-
-__device__ __forceinline__ void store_if(bool wanted, bf16* target, bf16 value) {
-  if (wanted) *target = value;
 }
 
 // As the early_ copies of the same names, for what another kernel may have written.
@@ -146,6 +129,23 @@ __device__ __forceinline__ void copy_box(void* target, const TensorMap& map, int
 __device__ __forceinline__ void copy_word(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
                : "memory");
+}
+
+__device__ __forceinline__ void store_value(bf16* target, bf16 value) {
+  __stwb(&target->bits, value.bits);
+}
+
+// A store with no branch around it, into which the compiler would move the work before.
+__device__ __forceinline__ void store_if(bool wanted, bf16* target, const uint4& values) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               :
+               : "r"(u32{wanted}), "l"(target), "r"(values.x), "r"(values.y), "r"(values.z),
+                 "r"(values.w)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_if(bool wanted, bf16* target, bf16 value) {
+  if (wanted) *target = value;
 }
 
 }  // namespace graphpdl

@@ -9,6 +9,7 @@
 #include <graphpdl/gemm_epilogue.cuh>
 #include <graphpdl/gemm_loads.cuh>
 #include <graphpdl/gemm_product.cuh>
+#include <graphpdl/registers.cuh>
 
 namespace graphpdl {
 

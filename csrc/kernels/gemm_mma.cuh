@@ -1,4 +1,7 @@
 // The products of mma.cuh in every width that is a multiple of 16, up to 192.
+//
+// Here the descriptors are asm outputs, so that one list of operands serves every width. That
+// changes the instructions of `linear`'s loop, which is why it keeps the form in mma.cuh.
 #pragma once
 
 #include <graphpdl/mma.cuh>
@@ -54,16 +57,5 @@ __device__ __forceinline__ void multiply_wide(float* sums, Descriptor a, Descrip
   GRAPHPDL_WIDTH(144); GRAPHPDL_WIDTH(160); GRAPHPDL_WIDTH(176); GRAPHPDL_WIDTH(192);
 }
 // clang-format on
-
-// A warpgroup gives registers up to its block's pool, or waits to take them from it.
-template <int kRegisters>
-__device__ __forceinline__ void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-
-template <int kRegisters>
-__device__ __forceinline__ void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
 
 }  // namespace graphpdl

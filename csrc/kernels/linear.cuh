@@ -9,6 +9,7 @@
 #include <graphpdl/linear_operand.cuh>
 #include <graphpdl/linear_product.cuh>
 #include <graphpdl/linear_weights.cuh>
+#include <graphpdl/registers.cuh>
 
 namespace graphpdl {
 
@@ -28,12 +29,6 @@ __device__ __forceinline__ void init_barriers(typename S::Shared& shared) {
   }
   publish_barriers();
   __syncwarp();
-}
-
-// Makes the compiler give a kernel all the registers that __maxnreg__ allows it, used or not.
-// `never` is false, in a way that the compiler cannot know.
-__device__ __forceinline__ void claim_all_registers(bool never) {
-  if (never) asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
 }
 
 // Brings this block's biases into L2.

@@ -116,12 +116,8 @@ class OperandLoader {
       widen(vectors.x[i], v);
       if constexpr (S::kNorm) {
         float gains[8];
-        widen(
-            shared_
-                .gain[in_panel(round)
-                          ? gain_index_ + round * kRoundBlocks * (S::kBlockColumns / 8) + kTeam * i
-                          : 0],
-            gains);
+        const u32 at = gain_index_ + round * kRoundBlocks * (S::kBlockColumns / 8) + kTeam * i;
+        widen(shared_.gain[in_panel(round) ? at : 0], gains);
 #pragma unroll
         for (int e = 0; e < 8; ++e) squares_ = fmaf(v[e], v[e], squares_), v[e] *= gains[e];
       }

@@ -8,6 +8,18 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
+// An element of an int64 tensor if kWide, and else of an int32 one.
+template <bool kWide>
+struct IndexOf {
+  using Type = int;
+};
+template <>
+struct IndexOf<true> {
+  using Type = i64;
+};
+template <bool kWide>
+using Index = typename IndexOf<kWide>::Type;
+
 struct bf16 {
   unsigned short bits;
 };
@@ -52,6 +64,16 @@ __device__ __forceinline__ float peak_of(const uint4& packed) {
   };
   const u32 pair = larger(larger(packed.x, packed.y), larger(packed.z, packed.w));
   return fabsf(__uint_as_float(larger(pair, pair << 16) & 0xffff0000u));
+}
+
+// The largest of eight bf16 values, compared two at a time. It is NaN only if all are.
+__device__ __forceinline__ float largest_of(const uint4& group) {
+  const auto larger = [](u32 a, u32 b) {
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  };
+  const u32 pair = larger(larger(group.x, group.y), larger(group.z, group.w));
+  return __uint_as_float(larger(pair, pair << 16) & 0xffff0000u);
 }
 
 __device__ __forceinline__ u32 to_bf16_pair(float low, float high) {
@@ -125,6 +147,18 @@ __device__ __forceinline__ float max_over_lanes(float value) {
 #pragma unroll
   for (int gap = kLanes / 2; gap; gap /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, gap));
   return value;
+}
+
+// The sum over all kThreads threads of a block. A kernel may call it only once.
+template <int kThreads>
+__device__ __forceinline__ float sum_over_block(float value) {
+  __shared__ float warp_sums[kThreads / 32];
+  value = sum_over_lanes<32>(value);
+  if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = value;
+  __syncthreads();
+  float sum = 0;
+  for (float part : warp_sums) sum += part;
+  return sum;
 }
 
 // Lane 0's value, which the compiler then knows to be the same in all lanes.

@@ -10,17 +10,6 @@
 
 namespace graphpdl {
 
-template <int kThreads>
-__device__ __forceinline__ float sum_over_block(float value) {
-  __shared__ float warp_sums[kThreads / 32];
-  value = sum_over_lanes<32>(value);
-  if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = value;
-  __syncthreads();
-  float sum = 0;
-  for (float part : warp_sums) sum += part;
-  return sum;
-}
-
 // `scales` is [blocks of columns][scale_pitch].
 template <class C>
 __global__ void __launch_bounds__(C::kThreads)

@@ -14,7 +14,6 @@ __global__ void __launch_bounds__(C::kThreads)
     rmsnorm(const bf16* x, i64 x_stride, const bf16* gain, bf16* y, i64 y_stride, float eps,
             int trigger_phase) {
   constexpr int kStride = C::kThreads * C::kVector;
-  __shared__ float warp_squares[C::kThreads / 32];
   const int first = threadIdx.x * C::kVector;
   x += blockIdx.x * x_stride;
   y += blockIdx.x * y_stride;
@@ -38,11 +37,7 @@ __global__ void __launch_bounds__(C::kThreads)
     add_squares(later);
   }
   add_squares(span);
-  squares = sum_over_lanes<32>(squares);
-  if (threadIdx.x % 32 == 0) warp_squares[threadIdx.x / 32] = squares;
-  __syncthreads();
-  squares = 0;
-  for (float part : warp_squares) squares += part;
+  squares = sum_over_block<C::kThreads>(squares);
   const float inverse_rms = rsqrtf(squares / C::kColumns + eps);
   if (trigger_phase == 2) trigger();
 

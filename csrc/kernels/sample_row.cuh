@@ -15,16 +15,6 @@ struct Choice {
   int column = 0;
 };
 
-// The largest of eight bf16 values, compared two at a time. It is NaN only if all are.
-__device__ __forceinline__ float largest_of(const uint4& group) {
-  const auto larger = [](u32 a, u32 b) {
-    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-  };
-  const u32 pair = larger(larger(group.x, group.y), larger(group.z, group.w));
-  return __uint_as_float(larger(pair, pair << 16) & 0xffff0000u);
-}
-
 // One thread's logits, visited in the order of their columns, with -inf past the row's end.
 // The first groups are loaded all at once and stay in registers; later ones are read at each visit.
 template <class C>

@@ -25,13 +25,9 @@ struct Span {
   }
 };
 
-// One element of an int64 tensor if kWide, and else of an int32 one.
 template <bool kWide>
 __device__ __forceinline__ i64 load_index(const void* indices, i64 offset) {
-  if constexpr (kWide)
-    return __ldcg(static_cast<const i64*>(indices) + offset);
-  else
-    return __ldcg(static_cast<const int*>(indices) + offset);
+  return __ldcg(static_cast<const Index<kWide>*>(indices) + offset);
 }
 
 }  // namespace graphpdl

@@ -8,9 +8,9 @@ import torch
 
 from graphpdl.ops import library
 from graphpdl.ops.checks import INDICES, Checks
-from graphpdl.ops.dispatch import deliver, specialised, target_of, without_autocast
+from graphpdl.ops.dispatch import deliver, specialised, target_of, trigger_phase, without_autocast
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
-from graphpdl.ops.rmsnorm import inverse_rms, trigger_phase
+from graphpdl.ops.rmsnorm import inverse_rms
 from graphpdl.ops.rope import Rope
 from graphpdl.runtime.fp8 import blocks
 from graphpdl.runtime.program import Geometry
@@ -27,7 +27,7 @@ _MOST_FUSED_ROWS = 64
 
 @dataclass(frozen=True)
 class Config:
-    """The kernel's constants; attention.cuh explains them."""
+    """The kernel's constants; attention_shape.cuh explains them."""
 
     size: int
     kv_heads: int
@@ -35,8 +35,8 @@ class Config:
     page: int
     q_norm: bool
     k_norm: bool
-    position_bytes: int
-    table_bytes: int
+    wide_positions: bool
+    wide_tables: bool
     splits: int
     warps: int
     shared_bytes: int
@@ -124,7 +124,8 @@ def attention(
     warps = 8 if size <= 128 else 4
     fused = Config(
         *(size, kv_heads, group, page, q_norm is not None, k_norm is not None),
-        *(positions.itemsize, tables.itemsize),
+        wide_positions=positions.dtype == torch.int64,
+        wide_tables=tables.dtype == torch.int64,
         splits=splits,
         warps=warps,
         shared_bytes=_shared_bytes(size, group, splits, warps),

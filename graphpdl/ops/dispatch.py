@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from graphpdl.ops.checks import NEVER
 from graphpdl.runtime.device import H100, Gpu, gpu_of, runs_kernels
 from graphpdl.runtime.program import Program
 
@@ -58,6 +59,13 @@ def target_of(device: torch.device) -> Gpu | None:
     if device.type == "meta":
         return steering.gpu if (steering := _steering.get()) else H100
     return gpu_of(device) if runs_kernels(device) else None
+
+
+def trigger_phase(overlap_ratio: float | None) -> int:
+    """A row kernel can trigger at entry (0), after its wait (1), halfway (2) or last (3)."""
+    if overlap_ratio == NEVER:
+        return NEVER
+    return 1 + int(2 * overlap_ratio) if overlap_ratio else 0
 
 
 def without_autocast(reference: Callable[P, T]) -> Callable[P, T]:

@@ -6,9 +6,8 @@ import torch
 
 from graphpdl.ops import library
 from graphpdl.ops.checks import INDICES, Checks
-from graphpdl.ops.dispatch import deliver, specialised, target_of
+from graphpdl.ops.dispatch import deliver, specialised, target_of, trigger_phase
 from graphpdl.ops.layout import as_rows, rows_to_write
-from graphpdl.ops.rmsnorm import trigger_phase
 from graphpdl.runtime.fp8 import blocks
 from graphpdl.runtime.program import Geometry
 from graphpdl.runtime.weight import Weight, data_of

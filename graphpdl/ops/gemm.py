@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from graphpdl.ops import gemm_launch
 from graphpdl.ops.dispatch import deliver, specialised, target_of, without_autocast
 from graphpdl.ops.gemm_launch import Grouping
-from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
+from graphpdl.ops.layout import as_dense, as_rows, last_offset, rows_to_write
 from graphpdl.ops.quantize import Operand
 from graphpdl.runtime import fp8
 from graphpdl.runtime.program import ScalesOf
@@ -191,8 +191,8 @@ def _strides(scales: torch.Tensor | None) -> list[int]:
 def _is_aligned(scales: torch.Tensor) -> bool:
     """Whether each column can be read in runs of four, the last of which may be partly padding."""
     group_step, row_step, block_step = _strides(scales)
-    last = sum((size - 1) * step for size, step in zip(scales.shape, scales.stride(), strict=True))
-    room = scales.untyped_storage().nbytes() // 4 - scales.storage_offset() > last | 3
+    stored = scales.untyped_storage().nbytes() // 4 - scales.storage_offset()
+    room = stored > last_offset(scales) | 3
     adjacent = row_step == 1 or scales.shape[-2] == 1
     return room and adjacent and not (scales.data_ptr() % 16 or group_step % 4 or block_step % 4)
 

@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from graphpdl.ops.checks import NEVER
+from graphpdl.runtime.device import HOPPER_SHARED_BYTES
 from graphpdl.runtime.fp8 import blocks
 from graphpdl.runtime.program import Geometry
 
-_SHARED_BYTES = 227 << 10
 _MOST_REGISTERS = 232  # Of a math thread, when two warpgroups multiply.
 _WIDTHS = (*range(16, 193, 16), 224, 256)
 _MOST_STAGES = 10
@@ -192,6 +192,7 @@ def _tiled(
         scale_run = math.gcd(problem.scale_rows, *starts)
     scale_run = scale_run if scale_run >= 8 else 1
     depth = 2 if height + width <= 192 else 1  # Small stages cost more in barriers than in bytes.
+    widest_double = 96 if problem.residual or scale_run == 1 else 128  # For want of registers.
     cluster_tokens = height * (2 if paired else 1)
     return Config(
         **asdict(problem),
@@ -202,9 +203,7 @@ def _tiled(
         depth=depth,
         scale_run=scale_run,
         passes=2 if width > 192 else 1,
-        buffers=2
-        if not problem.fp8 or width <= (96 if problem.residual or scale_run == 1 else 128)
-        else 1,
+        buffers=2 if not problem.fp8 or width <= widest_double else 1,
         burst=4 // depth,
         band=_BAND_TOKENS // cluster_tokens,
         evict_first=load.tokens <= cluster_tokens,
@@ -218,7 +217,7 @@ def _sized(config: Config) -> Config:
     results = 16 * height * (width // (16 if config.swiglu else 8) | 1)
     partials = 64 * width * blocks(height // 16, config.split) * (config.split - 1)
     fixed = results + partials + 640
-    stages = min(_MOST_STAGES, (_SHARED_BYTES - fixed) // stage)
+    stages = min(_MOST_STAGES, (HOPPER_SHARED_BYTES - fixed) // stage)
 
     pieces = (
         config.buffers * width // config.passes // 2 + config.buffers * min(runs, width // 4)

@@ -53,6 +53,11 @@ def rows_to_write(
     out.detach().copy_(scratch)
 
 
+def last_offset(tensor: torch.Tensor) -> int:
+    """How many elements of memory its last element lies past its first."""
+    return sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _view_as_rows(tensor: torch.Tensor) -> torch.Tensor | None:
     try:
         return tensor.view(-1, tensor.shape[-1])
@@ -80,5 +85,4 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _end(tensor: torch.Tensor) -> int:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + (last + 1) * tensor.itemsize
+    return tensor.data_ptr() + (last_offset(tensor) + 1) * tensor.itemsize

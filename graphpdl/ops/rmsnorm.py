@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from graphpdl.ops import library
-from graphpdl.ops.checks import NEVER, Checks
-from graphpdl.ops.dispatch import deliver, specialised, target_of
+from graphpdl.ops.checks import Checks
+from graphpdl.ops.dispatch import deliver, specialised, target_of, trigger_phase
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
 from graphpdl.runtime.fp8 import blocks
 from graphpdl.runtime.program import Geometry
@@ -70,10 +70,3 @@ def inverse_rms(x: torch.Tensor, eps: float) -> torch.Tensor:
 def configure(columns: int) -> Config:
     vector = 1 if columns % 8 else 8
     return Config(columns, vector, threads=min(_MOST_THREADS, 32 * blocks(columns // vector, 32)))
-
-
-def trigger_phase(overlap_ratio: float | None) -> int:
-    """A row kernel can trigger at entry (0), after its wait (1), halfway (2) or last (3)."""
-    if overlap_ratio == NEVER:
-        return NEVER
-    return 1 + int(2 * overlap_ratio) if overlap_ratio else 0

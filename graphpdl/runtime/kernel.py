@@ -9,10 +9,8 @@ from graphpdl.errors import ArgumentError, CaptureError, CompileError, DeviceErr
 from graphpdl.runtime import sass
 from graphpdl.runtime.arguments import bind, geometry_of, writable
 from graphpdl.runtime.compiler import Binary
-from graphpdl.runtime.device import gpu_of, is_capturing, resolve
+from graphpdl.runtime.device import HOPPER_SHARED_BYTES, gpu_of, is_capturing, resolve
 from graphpdl.runtime.program import Argument, Geometry, Program, memory_of, most_shared_bytes
-
-_HOPPER_SHARED_BYTES = 227 << 10
 
 Size = int | Sequence[int]
 
@@ -113,7 +111,7 @@ class Kernel:
         return device
 
     def _require_fit(self, geometry: Geometry, device: torch.device) -> None:
-        most = _HOPPER_SHARED_BYTES
+        most = HOPPER_SHARED_BYTES
         if device.type == "cuda":
             most = most_shared_bytes(device.index)
             if geometry.cluster and gpu_of(device).capability < (9, 0):
