@@ -7,11 +7,12 @@ replayed graph whose weights are several times the size of L2.
 import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 
 import deep_gemm
 import torch
-from timing import replay_us
+from timing import by_hand, replay_us
 
 import graphpdl.deep_gemm
 
@@ -48,10 +49,7 @@ def compare(name: str, step: Callable[[ModuleType], object], calls: int) -> floa
     graphs = []
     for library in (graphpdl.deep_gemm, deep_gemm):
         library.set_pdl(True)
-        step(library)
-        graphs.append(torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graphs[-1]):
-            step(library)
+        graphs.append(by_hand(partial(step, library), warm_ups=1)[0])
     times = [replay_us(graph.replay) / calls for graph in (*graphs, *reversed(graphs))]
     ours, theirs = (times[0] + times[3]) / 2, (times[1] + times[2]) / 2
     print(f"{name:<36} {ours:8.1f} us   DeepGEMM {theirs:8.1f} us   {theirs / ours:.2f}x")

@@ -1,9 +1,12 @@
-"""The timer that the benchmarks share."""
+"""The timer and the plain capture that the benchmarks share."""
 
 import statistics
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 _ROUNDS = 9
 _ROUND_US = 10_000  # Long enough to hide the events, and the first launch's latency.
@@ -19,11 +22,17 @@ def replay_us(replay: Callable[[], object]) -> float:
 
 def graph_us(launches: Callable[[], object]) -> float:
     """The same for a peer's launches, captured with `torch.cuda.graph`."""
-    launches()
+    return replay_us(by_hand(launches, warm_ups=1)[0].replay)
+
+
+def by_hand(launches: Callable[[], T], warm_ups: int = 2) -> tuple[torch.cuda.CUDAGraph, T]:
+    """The graph that `torch.cuda.graph` captures, and the result that its replays write."""
+    for _ in range(warm_ups):
+        launches()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        launches()
-    return replay_us(graph.replay)
+        result = launches()
+    return graph, result
 
 
 def _round_us(replay: Callable[[], object], count: int) -> float:

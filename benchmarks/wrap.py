@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from timing import replay_us
+from timing import by_hand, replay_us
 
 import graphpdl as gp
 
@@ -21,15 +21,6 @@ LLAMA_3_2_1B = {
     "tie_word_embeddings": True,
 }
 CONTEXT = 256
-
-
-def by_hand(function: Callable[[], torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
-    function()
-    function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = function()
-    return graph, output
 
 
 def cpu_us(call: Callable[[], object], count: int = 200) -> float:
