@@ -10,15 +10,19 @@ from cuda.bindings import driver
 
 from graphpdl import __version__
 from graphpdl.errors import GraphPDLError
-from graphpdl.runtime import cache, sass, toolchain
+from graphpdl.runtime import cache, sass, shipped, toolchain
 from graphpdl.runtime.compiler import compile_kernel
 from graphpdl.runtime.device import Gpu, gpu_of
 from graphpdl.runtime.driver import call
 from graphpdl.runtime.flag import get_pdl
+from graphpdl.runtime.fp8 import FP8
 from graphpdl.runtime.program import Geometry, Program
 
 Status = Literal["ok", "limited", "broken"]
 _Answer = tuple[Status, str]
+
+_TRIED_CARD, _TRIED_TORCH = "NVIDIA H100 80GB HBM3", "2.11"
+"""The one pair that graphpdl has run on. docs/limits.md says the same."""
 
 _PROBE = """#include <graphpdl/pdl.cuh>
 __global__ void probe(int* y) { graphpdl::wait(); *y = 1; }
@@ -49,18 +53,34 @@ def diagnose() -> list[Fact]:
         _ask("disassembler", _disassembler),
         _ask("headers", _headers),
         _ask("cache", _cache),
+        Fact("pipelines", "ok", str(shipped.CONFIGS)),
     ]
     facts += [_ask(str(device), functools.partial(_gpu, device)) for device in gpus]
-    no_gpu = "none: the torch references run eagerly on the CPU, and nothing is replayed"
+    no_gpu = "torch sees none: the torch references run eagerly on the CPU; nothing is replayed"
     return facts if gpus else [*facts, Fact("gpu", "limited", no_gpu)]
 
 
-def what_runs_on(gpu: Gpu) -> str:
+def what_runs_on(gpu: Gpu, cuda: str | None) -> _Answer:
+    """The path that a card gets, beside a torch that was built for this version of CUDA."""
+    has_13 = (cuda or "").startswith("13.")
+    if gpu.is_hopper and has_13:
+        return "ok", "the kernels run, in graphs with programmatic edges"
     if gpu.is_hopper:
-        return "the kernels run, in graphs with programmatic edges"
-    if gpu.capability > (9, 0):
-        return "the torch references run, and only your own kernels get programmatic edges"
-    return "the torch references run, in graphs with plain edges"
+        return "broken", "every op is refused; install a CUDA 13 build of torch 2.11 or later"
+    path = "the torch references run, in graphs with plain edges"
+    if not has_13:
+        path += "; a gp.Kernel needs a CUDA 13 build of torch"
+    elif gpu.capability > (9, 0):
+        path += "; only your own kernels get programmatic ones"
+    return "limited", path
+
+
+def what_has_run_on(gpu: Gpu, torch_version: str) -> str:
+    if gpu.name != _TRIED_CARD:
+        return f"This card is untried: graphpdl has run only on an {_TRIED_CARD} (SXM)"
+    if not torch_version.startswith(f"{_TRIED_TORCH}."):
+        return f"This torch is untried: graphpdl has run on this card only with {_TRIED_TORCH}"
+    return "graphpdl is tested on this card, with this torch"
 
 
 def _ask(name: str, question: Callable[[], _Answer]) -> Fact:
@@ -120,15 +140,33 @@ def _cache() -> _Answer:
 
 
 def _gpu(device: torch.device) -> _Answer:
-    """On Hopper a kernel is really launched, which tries the driver, torch and NVRTC together."""
     gpu = gpu_of(device)
     major, minor = gpu.capability
-    detail = f"{gpu.name}, compute capability {major}.{minor}, {gpu.sm_count} SMs"
-    if not gpu.is_hopper:
-        return "limited", f"{detail}: {what_runs_on(gpu)}"
+    card = f"{gpu.name}, compute capability {major}.{minor}, {gpu.sm_count} SMs"
+    status, path = what_runs_on(gpu, torch.version.cuda)
+    if status != "broken" and (fault := _fault_of(device, kernels=gpu.is_hopper)):
+        status, path = "broken", fault
+    return status, f"{card}: {path}. {what_has_run_on(gpu, torch.__version__)}"
+
+
+def _fault_of(device: torch.device, kernels: bool) -> str | None:
+    """Takes the card's path for real, which tries the driver, torch and NVRTC together."""
+    try:
+        result = _launch_a_kernel(device) if kernels else _compute_as_references_do(device)
+    except (GraphPDLError, RuntimeError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        return f"a test failed ({cause}); check that this torch and driver support the card"
+    return None if result == 1 else f"a test gave {result} instead of 1"
+
+
+def _launch_a_kernel(device: torch.device) -> float:
     mark = torch.zeros(1, dtype=torch.int32, device=device)
     probe = Program(_PROBE, "probe", "probe", waits=True)
     probe.launch(device, Geometry((1, 1, 1), (1, 1, 1)), [mark], pdl=False)
-    if not mark.item():
-        return "broken", f"{detail}: a test kernel ran without effect"
-    return "ok", f"{detail}: {what_runs_on(gpu)}"
+    return mark.item()
+
+
+def _compute_as_references_do(device: torch.device) -> float:
+    """They store bf16 and FP8 but multiply in float32, so a card needs neither's instructions."""
+    values = torch.full((16, 16), 0.25, dtype=torch.bfloat16, device=device).float().to(FP8).float()
+    return (values @ values).bfloat16()[0, 0].item()

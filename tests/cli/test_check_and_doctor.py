@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,9 +7,9 @@ import torch
 import graphpdl as gp
 from graphpdl.cli import main
 from graphpdl.errors import CompileError
-from graphpdl.runtime import toolchain
+from graphpdl.runtime import diagnosis, toolchain
 from graphpdl.runtime.device import Gpu
-from graphpdl.runtime.diagnosis import what_runs_on
+from graphpdl.runtime.diagnosis import what_has_run_on, what_runs_on
 
 RACY = """
 import torch, graphpdl as gp
@@ -78,9 +79,50 @@ def test_doctor_reports_a_missing_tool_and_goes_on(command, monkeypatch):
     assert (status, statuses["disassembler"], statuses["compiler"]) == (1, "broken", "ok")
 
 
+def test_doctor_shows_where_the_shipped_pipelines_lie(command):
+    facts = {fact["name"]: fact for fact in json.loads(command("doctor", "--json")[1])["facts"]}
+    assert Path(facts["pipelines"]["detail"], "llama.yaml").is_file()
+
+
 @pytest.mark.parametrize(
-    ("capability", "words"),
-    [((8, 0), "plain edges"), ((9, 0), "the kernels run"), ((10, 0), "only your own kernels")],
+    ("capability", "cuda", "status", "ending"),
+    [
+        ((7, 5), "13.0", "limited", "references run, in graphs with plain edges"),
+        ((8, 0), "13.0", "limited", "references run, in graphs with plain edges"),
+        ((8, 9), "12.8", "limited", "plain edges; a gp.Kernel needs a CUDA 13 build of torch"),
+        ((9, 0), "13.0", "ok", "the kernels run, in graphs with programmatic edges"),
+        ((9, 0), "12.8", "broken", "install a CUDA 13 build of torch 2.11 or later"),
+        ((10, 0), "13.0", "limited", "plain edges; only your own kernels get programmatic ones"),
+        ((12, 0), "12.8", "limited", "plain edges; a gp.Kernel needs a CUDA 13 build of torch"),
+    ],
 )
-def test_each_generation_is_told_what_it_gets(capability, words):
-    assert words in what_runs_on(Gpu("card", capability, 100, 0))
+def test_each_generation_is_told_what_it_gets(capability, cuda, status, ending):
+    found, words = what_runs_on(Gpu("card", capability, 100, 0), cuda)
+    assert found == status
+    assert words.endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "words"),
+    [
+        ("NVIDIA H100 80GB HBM3", "2.11.0+cu130", "is tested on this card"),
+        ("NVIDIA H100 80GB HBM3", "2.13.0+cu130", "This torch is untried"),
+        ("NVIDIA H100 PCIe", "2.11.0+cu130", "This card is untried"),
+        ("NVIDIA H200", "2.11.0+cu130", "This card is untried"),
+    ],
+)
+def test_only_one_card_with_one_torch_is_called_tested(name, version, words):
+    assert words in what_has_run_on(Gpu(name, (9, 0), 132, 0), version)
+
+
+def test_the_test_for_other_cards_passes_where_torch_works(device):
+    assert diagnosis._fault_of(device, kernels=False) is None
+
+
+def test_a_card_that_torch_has_no_code_for_is_told_so(monkeypatch):
+    def fail(*args, **options):
+        raise RuntimeError("CUDA error: no kernel image is available\nFor debugging consider")
+
+    monkeypatch.setattr(torch, "full", fail)
+    fault = diagnosis._fault_of(torch.device("cpu"), kernels=False)
+    assert "no kernel image is available); check that this torch" in fault
