@@ -60,7 +60,8 @@ def pipeline_for(config: Config) -> Path:
     if not isinstance(kind, str) or kind not in models:
         raise PipelineError(
             f"config.json has model_type = {kind!r}, which is not supported; expected one of "
-            f"{', '.join(models)}, or a pipeline of your own for it"
+            f"{', '.join(models)}, or a pipeline of your own for it: start from a copy of "
+            f"{shipped.CONFIGS / 'llama.yaml'}"
         )
     return models[kind]
 
