@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from graphpdl.graph.interrupt import uninterrupted
 from graphpdl.runtime.device import is_capturing
 from graphpdl.runtime.driver import call, on_gpu
 
@@ -59,18 +60,19 @@ def join(pool: Pool, device: torch.device) -> Arena:
 def retire(graph: torch.cuda.CUDAGraph, arena: Arena) -> None:
     """Destroy a graph now, or later if that could ruin a capture. Finalisers may call this."""
     _retired.append((graph, arena))
-    if TURN.acquire(blocking=False):
-        try:
-            _destroy_retired()
-        finally:
-            TURN.release()
+    with uninterrupted():
+        if TURN.acquire(blocking=False):
+            try:
+                _destroy_retired()
+            finally:
+                TURN.release()
 
 
 @contextmanager
 def exclusive() -> Iterator[None]:
-    """Keep out other threads' steps, and the destruction of graphs."""
+    """Keep out other threads' steps, the destruction of graphs, and Ctrl-C."""
     global _held_back
-    with TURN:
+    with TURN, uninterrupted():
         _destroy_retired()
         before, _held_back = _held_back, True
         try:

@@ -85,11 +85,13 @@ class Route:
         signature = self.signature
         stream = queue_up(self._pool, self._gpu)
         if stream not in signature.streams:
-            signature.streams.add(stream)
             for buffer in self.graph.inputs:
                 buffer.record_stream(torch.cuda.current_stream(self._gpu))
-        self._copy(self._targets, [t.detach() for t in tensors] if self._detach else tensors)
+            signature.streams.add(stream)
         if signature.padded_for is not self._token or signature.written:
+            signature.padded_for = None  # The copy spoils that padding, and Ctrl-C may follow it.
+        self._copy(self._targets, [t.detach() for t in tensors] if self._detach else tensors)
+        if signature.padded_for is None:
             for margin, fill in self._margins:
                 margin.fill_(fill)
             signature.padded_for = self._token

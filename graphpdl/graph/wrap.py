@@ -20,6 +20,7 @@ from graphpdl.graph.buffers import allocate, borrowed, corner, require_dense, re
 from graphpdl.graph.call import Call, Form, Role, form_of
 from graphpdl.graph.capture import Captured, capture
 from graphpdl.graph.eager import run_eagerly
+from graphpdl.graph.interrupt import uninterrupted
 from graphpdl.graph.options import Options, parameters_of, parse
 from graphpdl.graph.pool import TURN, Pool, queue_up
 from graphpdl.graph.replay import Graph, Route, Signature
@@ -151,7 +152,7 @@ class Step(Unwatched):
 
     def close(self) -> None:
         """Give back the graphs and their memory. A later call starts afresh."""
-        with TURN:
+        with TURN, uninterrupted():
             while self._signatures:
                 self._drop_graphs(self._signatures.popitem()[1])
 
@@ -260,6 +261,7 @@ class Step(Unwatched):
             oldest = min(self._signatures, key=lambda each: self._signatures[each].last_used)
             self._drop_graphs(self._signatures.pop(oldest))
 
+    @uninterrupted()
     def _drop_graphs(self, signature: Signature) -> None:
         signature.rehearsed.clear()
         if signature.graphs:
