@@ -53,6 +53,15 @@ def copy_back(buffer: Tensor, tensor: Tensor) -> None:
         tensor.detach().copy_(corner(buffer, tensor.shape))
 
 
+def shape_of(name: str, tensor: Tensor) -> torch.Size:
+    if tensor.is_nested and tensor.layout == torch.strided:
+        raise ArgumentError(
+            f"wrap: {name!r} is or has a nested tensor, which has no shape; expected a dense "
+            "tensor, such as its to_padded_tensor(0) gives"
+        )
+    return tensor.shape
+
+
 def require_dense(name: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided:
         raise ArgumentError(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphpdl.errors import ArgumentError
+from graphpdl.graph.buffers import shape_of
 from graphpdl.graph.tree import Branch, flatten, rebuild
 from graphpdl.graph.watch import holds_tensors
 from graphpdl.runtime.weight import Weight
@@ -44,12 +45,12 @@ class Call:
                 key.append(None)
             elif isinstance(value, Tensor):
                 self.tensors.append(value)
-                key.append((value.shape, value.dtype, value.device, value.requires_grad))
+                key.append(_tensor_key(name, value))
             elif type(value) in _SCALARS:
                 key.append(_constant(value))
             else:
                 leaves: list[Any] = []
-                outline = flatten(value, leaves, _is_leaf, _never)
+                outline = flatten(value, leaves, _is_leaf)
                 key.append((outline, *[self._sort(name, leaf) for leaf in leaves]))
         self.key = tuple(key)
         """Equal for calls that one graph can serve with the same padding."""
@@ -91,7 +92,7 @@ class Call:
     def _sort(self, name: str, leaf: Any) -> Hashable:
         if isinstance(leaf, Tensor):
             self.tensors.append(leaf)
-            return leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad
+            return _tensor_key(name, leaf)
         if isinstance(leaf, ALWAYS_STATIC):
             self.static.append(leaf)
             return None
@@ -135,7 +136,7 @@ def _argument(value: Any, position: int, name: str, is_static: bool) -> Argument
     if is_static and type(value) not in _SCALARS:
         return Argument(name, position, None, [value], [Role.STATIC])
     leaves: list[Any] = []
-    outline = flatten(value, leaves, _is_leaf, _never)
+    outline = flatten(value, leaves, _is_leaf)
     return Argument(name, position, outline, leaves, list(map(_role, leaves)))
 
 
@@ -143,6 +144,10 @@ def _role(leaf: Any) -> Role:
     if isinstance(leaf, Tensor):
         return Role.COPIED
     return Role.STATIC if isinstance(leaf, ALWAYS_STATIC) else Role.CONSTANT
+
+
+def _tensor_key(name: str, tensor: Tensor) -> Hashable:
+    return shape_of(name, tensor), tensor.dtype, tensor.device, tensor.requires_grad
 
 
 def _constant(value: Any) -> tuple[type, Any]:
@@ -168,7 +173,3 @@ def _require_constant(name: str, value: Any) -> None:
 
 def _is_leaf(value: Any) -> bool:
     return type(value) in _SCALARS or isinstance(value, (Tensor, *ALWAYS_STATIC))
-
-
-def _never(_value: Any) -> bool:
-    return False

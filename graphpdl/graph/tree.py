@@ -25,7 +25,9 @@ class Branch:
     build: Callable[[list[Any]], Any] = field(compare=False)
 
 
-def flatten(value: Any, leaves: list[Any], is_leaf: Test, is_record: Test) -> Branch | None:
+def flatten(
+    value: Any, leaves: list[Any], is_leaf: Test, is_record: Test = lambda _: False
+) -> Branch | None:
     """Append the leaves of `value`, and return its outline.
 
     Containers are those that torch knows, dataclasses, and objects that pass `is_record`.

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphpdl.graph.buffers import shape_of
+
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 _address = torch.Tensor.data_ptr
 
@@ -50,7 +52,8 @@ class Watch:
         seen: dict[int, bool] = {}
         for name, root in zip(names, roots, strict=True):
             if not self._search(name, root, seen):
-                self._note(name, root, (root if isinstance(root, Hashable) else id(root),))
+                by_value = isinstance(root, Hashable) and not isinstance(root, torch.Tensor)
+                self._note(name, root, (root if by_value else id(root),))
         self._sizes = list(map(len, self._sized))
         self._addresses = list(map(_address, self.tensors))
         self._shapes = [(root, root.shape) for root in roots if isinstance(root, torch.Tensor)]
@@ -79,12 +82,12 @@ class Watch:
         """Record `value` if it leads to a tensor or a generator, and say whether it does."""
         if value is None or isinstance(value, _NEVER_SEARCHED) or inspect.isroutine(value):
             return False
+        memory = _memory(path, value)
         if id(value) in seen:
             if seen[id(value)]:
-                self._note(path, value, _memory(value))
+                self._note(path, value, memory)
             return seen[id(value)]
         seen[id(value)] = False
-        memory = _memory(value)
         found = memory is not None
         if isinstance(value, torch.Generator):
             self.generators.append(value)
@@ -147,10 +150,10 @@ def slots_of(kind: type) -> list[str]:
 
 
 def holds_tensors(value: Any) -> bool:
-    return bool(Watch([""], [value]).tensors)
+    return bool(Watch([type(value).__name__], [value]).tensors)
 
 
-def _memory(value: Any) -> tuple[object, ...] | None:
+def _memory(path: str, value: Any) -> tuple[object, ...] | None:
     """None for anything but a generator or a tensor with memory of its own."""
     if isinstance(value, torch.Generator):
         return (id(value),)
@@ -158,4 +161,4 @@ def _memory(value: Any) -> tuple[object, ...] | None:
         return None
     if value.layout != torch.strided:
         return None
-    return _address(value), value.shape, value.stride(), value.dtype, value.device
+    return _address(value), shape_of(path, value), value.stride(), value.dtype, value.device

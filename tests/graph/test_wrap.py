@@ -434,6 +434,21 @@ def test_a_sparse_argument_is_refused_by_name(buckets):
         step(torch.eye(3).to_sparse())
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("static", [[], ["x"]])
+@pytest.mark.parametrize("packed", [lambda x: x, lambda x: [x]], ids=["alone", "in a list"])
+def test_a_nested_tensor_is_refused_by_name(static, packed):
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    with pytest.raises(ArgumentError, match=r"'x(\[0\])?' is or has a nested tensor"):
+        gp.wrap(lambda x: pytest.fail("it ran"), static=static)(packed(nested))
+
+
+def test_a_static_sparse_argument_may_be_replaced():
+    step, x = gp.wrap(lambda matrix, x: matrix @ x, static=["matrix"]), torch.randn(3, 2)
+    for scale in (1, 2):
+        assert_close(step((scale * torch.eye(3)).to_sparse(), x), scale * x)
+
+
 def test_a_reset_that_is_no_function_is_refused_before_the_step_runs():
     x = torch.zeros(1)
     with pytest.raises(ArgumentError, match="reset is 3"):
