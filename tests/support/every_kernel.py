@@ -1,19 +1,31 @@
-"""Launches every kernel of the ops on ragged sizes, with ids and counts out of range."""
+"""Launches every kernel in its main variants, on ragged sizes, with ids and counts out of range.
+
+Usage: every_kernel.py GROUP, or a planted fault's name. Sizes are small, since racecheck is slow.
+"""
 
 import sys
+from functools import partial
 
 import torch
 
 import graphpdl as gp
-from graphpdl import deep_gemm
+from graphpdl.measure import ceiling, race, trace
+from graphpdl.ops import gemm
+from graphpdl.ops.dispatch import steered
+from graphpdl.ops.quantize import Operand, quantize_rows
+from graphpdl.runtime.program import Geometry
 
 WILD = [-1, -(2**31), 2**31 - 1, 8]
+FP8, BF16 = gp.Weight.quantize, gp.Weight
 
-OVERRUN = """
-namespace graphpdl {
-__global__ void overrun(float* y) { y[threadIdx.x] = 0; }
+# Bodies of a kernel of 64 threads, whose y has 8 values.
+FAULTS = {
+    "overrun": "y[threadIdx.x] = 0;",
+    "race": """__shared__ volatile float s[64];
+        s[threadIdx.x] = y[0];
+        y[threadIdx.x % 8] = s[63 - threadIdx.x];""",
+    "wrong_mask": "if (threadIdx.x <= 16) __syncwarp(__float_as_uint(y[0]) | 0xffff), y[1] = 1;",
 }
-"""
 
 
 def noise(*shape):
@@ -27,55 +39,162 @@ def ids(count, below, dtype=torch.int32):
     return values
 
 
-def dense_ops(make):
-    weight, gain, bias = make(noise(1000, 592)), gp.Weight(noise(592)), gp.Weight(noise(1000))
-    for tokens in (1, 19, 70):
-        x, residual = noise(tokens, 592), noise(tokens, 500)
-        gp.ops.linear(x, weight, bias, gain, activation="swiglu", residual=residual)
+def row_scaled(matrix):
+    return gp.Weight(matrix.to(torch.float8_e4m3fn), torch.rand(len(matrix), 1))
 
 
-def row_ops():
-    gp.ops.rmsnorm(noise(3, 1001), noise(1001))
-    gp.ops.embedding(ids(12, 8), noise(8, 576))
-    gp.ops.sample(noise(3, 5003), temperature=1.0, top_k=5, top_p=0.9)
-    for rows in (7, 70):
-        tables = ids(rows * 6, 8).view(rows, 6)
-        caches = noise(8, 16, 2, 64), noise(8, 16, 2, 64)
-        gp.ops.attention(noise(rows, 10 * 64), *caches, ids(rows, 96), tables)
+def linear(make, tokens, rows, columns, tiling=None, fused=True):
+    options = {
+        "bias": gp.Weight(noise(rows)),
+        "norm": gp.Weight(noise(columns)),
+        "activation": "swiglu",
+        "residual": noise(tokens, rows // 2),
+    }
+    x, weight = noise(tokens, columns), make(noise(rows, columns))
+    with steered({"tiling": tiling}) as offered:
+        gp.ops.linear(x, weight, **options if fused else {})
+    assert tiling is None or tiling in offered["tiling"], offered
 
 
-def experts(make):
-    router, gate_up, down = noise(8, 208), make(noise(8, 288, 208)), make(noise(8, 208, 144))
-    for tokens in (3, 150):
-        x = noise(tokens, 208)
-        gp.ops.moe(x, gp.Weight(router), gate_up, down, top_k=2, norm=noise(208), residual=x)
+def dense(make, tokens, rows, columns, sm_count):
+    """With few SMs, a small product has a large one's tiles, and several for each block."""
+    weight = make(noise(rows, columns))
+    operand = quantize_rows(noise(tokens, columns), weight.dtype)
+    gemm.dense(operand, weight, scheduling=gemm.Scheduling(sm_count=sm_count))
+
+
+def row_major_operand(*shape):
+    return Operand(noise(*shape).to(torch.float8_e4m3fn), torch.rand(*shape[:-1], shape[-1] // 128))
+
+
+def contiguous():
+    groups = torch.tensor([7, *WILD], dtype=torch.int32).repeat_interleave(128)[:560].contiguous()
+    gemm.contiguous(row_major_operand(560, 256), FP8(noise(8, 200, 256)), groups, 128)
+
+
+def masked():
+    operand, weight = row_major_operand(8, 70, 256), FP8(noise(8, 200, 256))
+    gemm.masked(operand, weight, ids(8, 71), 16, noise(8, 70, 200))
+
+
+def attention(rows, blocks, heads=6, size=64, normed=False):
+    tables = ids(rows * blocks, 8).view(rows, blocks)
+    positions = ids(rows, 16 * blocks)
+    positions[0] = 16 * blocks - 1
+    if rows > 2:  # The first row attends to what the third writes.
+        tables[0, 0], positions[2] = 0, 5
+        tables[2] = tables[0]
+    caches = noise(8, 16, 2, size), noise(8, 16, 2, size)
+    gain = gp.Weight(noise(size)) if normed else None
+    qkv = noise(rows, (heads + 4) * size)
+    gp.ops.attention(qkv, *caches, positions, tables, q_norm=gain, k_norm=gain)
+
+
+def experts(make, tokens, routed, hidden=208, **options):
+    x = noise(tokens, hidden)
+    gate_up, down = make(noise(8, 288, hidden)), make(noise(8, hidden, 144))
+    if routed:
+        options = {"top_k": 2, "norm": noise(hidden), "residual": x} | options
+        gp.ops.moe(x, gp.Weight(noise(8, hidden)), gate_up, down, **options)
+    else:
         routing = {"ids": ids(2 * tokens, 8).view(tokens, 2), "weights": torch.rand(tokens, 2)}
         gp.ops.moe(x, None, gate_up, down, **routing)
 
 
-def grouped():
-    weight = gp.Weight.quantize(noise(8, 200, 256))
-    b, (values, scales) = (
-        (weight.data, weight.scales),
-        deep_gemm.per_token_cast_to_fp8(noise(560, 256), False),
-    )
-    groups = torch.tensor([7, *WILD], dtype=torch.int32).repeat_interleave(128)[:560].contiguous()
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous((values, scales), b, noise(560, 200), groups)
-    a = values.view(8, 70, 256), scales.view(8, 70, 2)
-    deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, noise(8, 70, 200), ids(8, 71), 16)
+def rmsnorm(columns):
+    gp.ops.rmsnorm(noise(3, columns), noise(columns))
+
+
+def embedding(columns, dtype):
+    gp.ops.embedding(ids(12, 8, dtype), noise(8, columns))
+
+
+def sample(vocab, **options):
+    gp.ops.sample(noise(2, vocab), **options)
+
+
+def measuring():
+    device, two_blocks = torch.get_default_device(), Geometry((2, 1, 1), (512, 1, 1))
+    word = torch.zeros(1, dtype=torch.int32)
+    for program in (ceiling.STREAMING_READ, ceiling.EVICTING_READ):
+        program.launch(device, two_blocks, [noise(9001, 8), 9001, word])
+    trace._CLOCK_STEP.launch(device, Geometry((1, 1, 1), (1, 1, 1)), [word])
+    live, poisoned, stash = (noise(1002)[1:] for _ in range(3))
+    spans = torch.tensor([[*(t.data_ptr() for t in (live, poisoned, stash)), live.nbytes]])
+    race.SLOW_PRODUCER.launch(device, two_blocks, [spans, 1, word])
+
+
+GROUPS = {
+    "linear": [
+        partial(linear, FP8, 1, 1000, 592, "split 1 fold 2 groups 1"),
+        partial(linear, BF16, 3, 72, 1168, "split 1 fold 1 groups 1", fused=False),
+        partial(linear, FP8, 1, 2200, 592, "split 1 fold 4 groups 1", fused=False),
+        partial(linear, row_scaled, 32, 136, 2064, "split 1 fold 1 groups 2"),
+    ],
+    "linear_clusters": [
+        partial(linear, FP8, 19, 1000, 592),
+        partial(linear, BF16, 1, 1000, 592, "split 2 fold 1 groups 1"),
+        partial(linear, FP8, 8, 1100, 592, "split 6 fold 1 groups 1"),
+        partial(linear, BF16, 19, 136, 592, "split 4 fold 1 groups 1 packed"),
+    ],
+    "gemm": [
+        partial(linear, FP8, 70, 1000, 592),
+        partial(linear, BF16, 70, 1000, 592),
+        partial(dense, FP8, 250, 200, 1424, sm_count=1),
+    ],
+    "gemm_clusters": [
+        partial(dense, FP8, 64, 32, 8208, sm_count=8),
+        partial(dense, BF16, 500, 40, 720, sm_count=2),
+        partial(dense, FP8, 500, 256, 720, sm_count=2),
+    ],
+    "gemm_groups": [contiguous, masked],
+    "attention": [
+        partial(attention, 7, 3),
+        partial(attention, 70, 2),
+        partial(attention, 1, 3, heads=20, size=256),
+        partial(attention, 1, 75, size=128, normed=True),
+        partial(attention, 7, 6),
+    ],
+    "few_experts": [
+        partial(experts, FP8, 1, routed=True, hidden=1168),
+        partial(experts, FP8, 3, routed=False),
+        partial(experts, BF16, 3, routed=True, scoring="sigmoid", groups=4, top_groups=2),
+        partial(experts, BF16, 3, routed=False),
+    ],
+    "many_experts": [
+        partial(experts, FP8, 150, routed=True),
+        partial(experts, FP8, 150, routed=False),
+        partial(experts, BF16, 150, routed=True),
+        partial(experts, BF16, 150, routed=False),
+    ],
+    "most_experts": [partial(experts, FP8, 1060, routed=True)],
+    "rows": [
+        partial(rmsnorm, 1001),
+        partial(rmsnorm, 14336),
+        partial(embedding, 576, torch.int32),
+        partial(embedding, 1001, torch.int64),
+        measuring,
+    ],
+    "sample": [
+        partial(sample, 4096),
+        partial(sample, 5003, temperature=1.0, top_k=5, top_p=0.9),
+    ],
+}
+
+
+def plant(fault):
+    source = f"namespace graphpdl {{ __global__ void planted(float* y) {{ {FAULTS[fault]} }} }}"
+    return gp.Kernel(source, "graphpdl::planted")
 
 
 if __name__ == "__main__":
-    torch.set_default_device(sys.argv[1])
+    torch.set_default_device("cuda:0")
     torch.manual_seed(0)
     gp.set_pdl(True)
-    if "overrun" in sys.argv:
-        gp.Kernel(OVERRUN, "graphpdl::overrun").launch(1, 64, torch.zeros(8))
-    else:
-        for make in (gp.Weight.quantize, gp.Weight):
-            dense_ops(make)
-            experts(make)
-        row_ops()
-        grouped()
-    torch.zeros(1).item()
+    name = sys.argv[1]
+    cases = GROUPS.get(name) or [partial(plant(name).launch, 1, 64, torch.zeros(8))]
+    for number, case in enumerate(cases):
+        print(f"case {number} of {name}", flush=True)
+        case()
+        torch.cuda.synchronize()
     print("finished")
