@@ -14,7 +14,7 @@ __global__ void moe_choose(const float* logits, const float* bias, float scale, 
   if (triggers) trigger();
   wait();
   if (token >= tokens) return;
-  Ranking<C> ranking(logits + token * C::kExperts);
+  Ranking<C> ranking(logits + token * C::kRanked);
   const int expert = ranking.choose(bias);
   const float weight = ranking.weight(scale);
   if (rank >= C::kTopK) return;

@@ -15,7 +15,7 @@ __device__ __forceinline__ void route(Schedule<C>& schedule, int tokens, const f
                                       const float* bias, float scale, int* ids, float* weights) {
   const int warp = threadIdx.x / 32, rank = threadIdx.x % 32;
   const auto load = [&](int token) {
-    return Ranking<C>(logits + least(token, tokens - 1) * C::kExperts);
+    return Ranking<C>(logits + least(token, tokens - 1) * C::kRanked);
   };
   if (warp >= C::kTokens) return;
   Ranking<C> next = load(warp);
@@ -42,7 +42,7 @@ __global__ void __maxnreg__(C::kRegisters)
   auto& memory = *reinterpret_cast<ExpertMemory<C>*>(shared);
   Schedule<C>& schedule = memory.schedule;
   ExpertStream<C> stream(memory, gate_up, scales);
-  if (C::kBias && 8 * threadIdx.x < C::kExperts) early_prefetch(bias + 8 * threadIdx.x);
+  if (C::kBias && 8 * threadIdx.x < C::kRanked) early_prefetch(bias + 8 * threadIdx.x);
   wait();
 
   if constexpr (C::kRouted) {

@@ -11,14 +11,15 @@ class Ranking {
   // Starts to load a token's logits.
   __device__ __forceinline__ explicit Ranking(const float* logits) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) scores_[i] = __ldcg(logits + least(expert(i), C::kExperts - 1));
+    for (int i = 0; i < kHeld; ++i) scores_[i] = __ldcg(logits + least(expert(i), C::kRanked - 1));
   }
 
-  // Lane r gets the token's r-th choice. `bias` matters only with C::kBias.
+  // Lane r gets the token's r-th choice, as an index into the experts that are held here, which is
+  // out of range for any other. `bias` matters only with C::kBias.
   __device__ __forceinline__ int choose(const float* bias) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const int at = least(expert(i), C::kExperts - 1);
+      const int at = least(expert(i), C::kRanked - 1);
       const float logit = finite(scores_[i]);
       scores_[i] = C::kSigmoid ? 1.f / (1.f + expf(-logit)) : logit;
       const float merit = C::kBias ? finite(scores_[i] + __ldcg(bias + at)) : scores_[i];
@@ -30,7 +31,7 @@ class Ranking {
       const int best = take_best(keys_).index;
       if (lane() == rank) chosen_ = best;
     }
-    return chosen_;
+    return chosen_ - C::kFirstExpert;
   }
 
   // That choice's weight. The whole warp calls it.
@@ -55,7 +56,7 @@ class Ranking {
   }
 
  private:
-  static constexpr int kHeld = blocks(C::kExperts, 32);
+  static constexpr int kHeld = blocks(C::kRanked, 32);
   static constexpr u32 kGone = 0;  // Below the key of any number.
 
   struct Best {
@@ -65,7 +66,7 @@ class Ranking {
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
   static __device__ __forceinline__ int expert(int i) { return 32 * i + lane(); }
-  static __device__ __forceinline__ bool exists(int i) { return expert(i) < C::kExperts; }
+  static __device__ __forceinline__ bool exists(int i) { return expert(i) < C::kRanked; }
 
   // NaN becomes the lowest number.
   static __device__ __forceinline__ float finite(float value) {
@@ -100,7 +101,7 @@ class Ranking {
 
   // A group is worth the sum of its two best experts.
   __device__ __forceinline__ void keep_best_groups() {
-    constexpr int kMembers = C::kExperts / C::kGroups;
+    constexpr int kMembers = C::kRanked / C::kGroups;
     u32 worth[1] = {kGone}, kept = 0;
 #pragma unroll
     for (int group = 0; group < C::kGroups; ++group) {

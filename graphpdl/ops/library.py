@@ -208,6 +208,7 @@ _register(
         "shared_down": _WEIGHT,
         "ids": "Tensor?",
         "weights": "Tensor?",
+        "first_expert": "SymInt?",
         "pdl": "bool",
         "overlap_ratio": "float?",
         "prefetch_ratio": "float?",

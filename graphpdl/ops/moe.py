@@ -42,6 +42,7 @@ def moe(
     shared_down: Weight | torch.Tensor | None = None,
     ids: torch.Tensor | None = None,
     weights: torch.Tensor | None = None,
+    first_expert: int | None = None,
     pdl: bool = True,
     overlap_ratio: float | None = None,
     prefetch_ratio: float | None = None,
@@ -50,21 +51,24 @@ def moe(
 
     `x` is bf16 [..., H] and `router` bf16 [E, H]. `gate_up` [E, 2W, H], gate rows first, and
     `down` [E, H, W] are FP8 or bf16. With `router=None`, `ids` and `weights` [..., k] are the
-    routing as it stands, and an id of -1 means none. docs/experts.md explains the rest.
+    routing as it stands, and an id of -1 means none. With `first_expert`, `gate_up` and `down` hold
+    only some experts, from that id on, and others add nothing. docs/experts.md explains the rest.
     """
     if torch.compiler.is_dynamo_compiling():
         usual = (x, router, gate_up, down, top_k, renormalize, norm, residual, eps)
         ranking = (scoring, bias, groups, top_groups, scale)
-        others = (shared_gate_up, shared_down, ids, weights, pdl, overlap_ratio, prefetch_ratio)
-        return library.traced("moe", out, *usual, *ranking, *others)
+        others = (shared_gate_up, shared_down, ids, weights, first_expert)
+        pacing = (pdl, overlap_ratio, prefetch_ratio)
+        return library.traced("moe", out, *usual, *ranking, *others, *pacing)
     check = Checks("moe")
     hidden = check.rows("x", x).shape[-1]
     (experts,) = _check_experts(check, hidden, gate_up, down, shared=False)
     if shared_gate_up is not None or shared_down is not None:
         _check_experts(check, hidden, shared_gate_up, shared_down, shared=True)
+    first = 0 if first_expert is None else check.integer("first_expert", first_expert, most=2**30)
     routing: Router | Choices
     if router is None:
-        routing = _checked_choices(check, x, ids, weights)
+        routing = _checked_choices(check, x, ids, weights, first)
         ranking = (scoring, bias, groups, top_groups, scale)
         if any(isinstance(each, torch.Tensor) for each in ranking) or ranking != _NO_RANKING:
             raise check.error(
@@ -74,13 +78,15 @@ def moe(
     else:
         if ids is not None or weights is not None:
             raise check.error("ids and weights take the router's place; pass router=None with them")
+        if first_expert is not None:
+            experts = _ranked_experts(check, router, first + experts)
         check.weight("router", router, shape=[experts, hidden])
         rule = checked_rule(check, experts, top_k, scoring, renormalize, groups, top_groups, scale)
         if bias is not None:
             check.weight("bias", bias, _FLOATS, [experts])
             if not rule.sigmoid:
                 raise check.error("bias corrects sigmoid scores; pass scoring='sigmoid' with it")
-        routing = Router(router, bias, rule)
+        routing = Router(router, bias, rule, first)
     if norm is not None:
         check.weight("norm", norm, shape=[hidden])
     if residual is not None:
@@ -123,7 +129,8 @@ def reference(block: Block) -> torch.Tensor:
     if isinstance(routing, Router):
         logits = rows.float() @ data_of(routing.matrix).float().T
         bias = None if routing.bias is None else data_of(routing.bias)
-        routing = choose(logits, routing.rule, bias)
+        among_all = choose(logits, routing.rule, bias)
+        routing = Choices(among_all.ids - routing.first_expert, among_all.weights)
     y = torch.zeros_like(rows, dtype=torch.float32)
     for expert, tokens in _candidates(routing.ids, block.down.shape[0]):
         gate, up = _product(rows[tokens], block.gate_up, expert).tensor_split(2, dim=-1)
@@ -175,7 +182,19 @@ def _check_experts(
     return shape[:-2]
 
 
-def _checked_choices(check: Checks, x: torch.Tensor, ids: object, weights: object) -> Choices:
+def _ranked_experts(check: Checks, router: object, least: int) -> int:
+    shape = list(check.weight("router", router).shape)
+    if len(shape) != 2 or shape[0] < least:
+        raise check.error(
+            f"router has shape {shape}, but first_expert puts the last expert of gate_up at "
+            f"{least - 1}; expected a row for every expert"
+        )
+    return shape[0]
+
+
+def _checked_choices(
+    check: Checks, x: torch.Tensor, ids: object, weights: object, first: int
+) -> Choices:
     if ids is None or weights is None:
         raise check.error("router is None; pass a router, or else both ids and weights")
     chosen = check.tensor("ids", ids, INDICES)
@@ -186,4 +205,5 @@ def _checked_choices(check: Checks, x: torch.Tensor, ids: object, weights: objec
             f"{MOST_CHOICES} choices"
         )
     shares = check.tensor("weights", weights, _FLOATS, shape)
+    chosen = chosen - first if first else chosen
     return Choices(chosen.reshape(-1, shape[-1]), shares.reshape(-1, shape[-1]))

@@ -98,8 +98,10 @@ def _score(block: Block, router: Router, gpu: Gpu) -> _Scored:
         block.scheduling.pdl,
     )
     routing = Routing(
-        experts=experts,
+        experts=block.down.shape[0],
+        ranked=experts,
         top_k=rule.top_k,
+        first_expert=router.first_expert,
         routed=True,
         sigmoid=rule.sigmoid,
         renormalize=rule.renormalize,
@@ -117,11 +119,8 @@ def _take_choices(block: Block, given: Choices) -> _Scored:
     rows, pdl = block.x, block.scheduling.pdl
     if block.norm is not None:
         rows = rmsnorm(rows, block.norm, block.eps, pdl=pdl)
-    routing = Routing(
-        experts=block.down.shape[0],
-        top_k=given.ids.shape[1],
-        wide_ids=given.ids.dtype == torch.int64,
-    )
+    experts, wide_ids = block.down.shape[0], given.ids.dtype == torch.int64
+    routing = Routing(experts=experts, ranked=experts, top_k=given.ids.shape[1], wide_ids=wide_ids)
     return _Scored(as_rows(rows, vectors=True), choices, routing)
 
 
@@ -144,8 +143,7 @@ def _stream_experts(block: Block, scored: _Scored, out: torch.Tensor, gpu: Gpu) 
         rows.device, config.geometry, arguments, scheduling.pdl, _most_bytes(gate_up, ids)
     )
 
-    chosen = Routing(experts=routing.experts, top_k=routing.top_k, wide_ids=routing.wide_ids)
-    config = moe_launch.plan_stream(_matrices(down, False), chosen, tokens, gpu.sm_count)
+    config = moe_launch.plan_stream(_matrices(down, False), routing.given(), tokens, gpu.sm_count)
     with rows_to_write(out, False, [down, ids, weights], in_place=residual) as y:
         arguments = [
             *(TensorMap(down, CHUNK_ROWS), ScalesOf(down), inner, tokens, ids, weights),

@@ -41,7 +41,10 @@ class Routing:
     """The constants of moe_routing.cuh. Unless `routed`, the caller gives the ids."""
 
     experts: int
+    """Those whose weights are held here, which start at `first_expert` of the `ranked`."""
+    ranked: int
     top_k: int
+    first_expert: int = 0
     routed: bool = False
     wide_ids: bool = False
     sigmoid: bool = False
@@ -49,6 +52,12 @@ class Routing:
     bias: bool = False
     groups: int = 1
     top_groups: int = 1
+
+    def given(self) -> "Routing":
+        """For a kernel that reads the ids which an earlier one has chosen."""
+        return Routing(
+            experts=self.experts, ranked=self.ranked, top_k=self.top_k, wide_ids=self.wide_ids
+        )
 
 
 @dataclass(frozen=True)
@@ -105,7 +114,7 @@ class RouterConfig:
 def streams(tokens: int, routing: Routing) -> bool:
     """Whether the kernels for a few tokens serve, and else the grouped GEMM."""
     pairs = _bucket(tokens) * routing.top_k
-    return tokens == 1 or pairs <= min(_MOST_PAIRS, _ROWS_PER_EXPERT * routing.experts)
+    return tokens == 1 or pairs <= min(_MOST_PAIRS, _ROWS_PER_EXPERT * routing.ranked)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,7 +123,7 @@ def plan_stream(matrices: Matrices, routing: Routing, tokens: int, sm_count: int
     pairs, tiles = tokens * routing.top_k, matrices.rows // CHUNK_ROWS
     row_pieces = blocks(matrices.columns * (1 if matrices.fp8 else 2), 128)
     # A chunk of over four pieces takes one token at a time, so it suits experts with few tokens.
-    most_pieces = 4 if matrices.swiglu or pairs > min(routing.experts, 128) else 6
+    most_pieces = 4 if matrices.swiglu or pairs > min(routing.ranked, 128) else 6
     chunks = blocks(row_pieces, most_pieces)
     pieces = blocks(row_pieces, chunks)
     part_bytes = 4 * pairs * CHUNK_ROWS

@@ -31,6 +31,8 @@ class Router:
     matrix: Weight | torch.Tensor
     bias: Weight | torch.Tensor | None
     rule: Rule
+    first_expert: int
+    """The matrix's row for the first of the experts that are held here."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -105,6 +105,28 @@ def test_a_block_is_the_weighted_sum_of_each_tokens_best_experts(device, tokens,
     assert guarded.intact()
 
 
+@PATHS
+@pytest.mark.parametrize("routed", [True, False])
+def test_a_share_of_the_experts_adds_only_what_they_give(device, tokens, routed):
+    experts, router, _ = routed_block(device)
+    x = bf16(tokens, HIDDEN, device=device)
+    logits, ids = (exact(x) @ exact(router).T).topk(TOP_K)
+    weights = logits.softmax(-1)
+    given = {} if routed else {"ids": ids.to(device), "weights": weights.float().to(device)}
+    for first in range(0, EXPERTS, 3):  # With one token, some share has none of its three experts.
+        own = slice(first, first + 3)
+        share = [gp.Weight(w.data[own], w.scales[own]) for w in experts.weights]
+        y = gp.ops.moe(x, router if routed else None, *share, TOP_K, first_expert=first, **given)
+        held = (ids >= own.start) & (ids < own.stop)
+        assert_close(y, experts.mix(x, ids.where(held, -1), weights))
+
+
+def test_a_share_past_the_routers_last_expert_is_refused():
+    experts, router, _ = routed_block("cpu")
+    with pytest.raises(ArgumentError, match=r"\[12, 576\], but first_expert puts the last .* 12"):
+        gp.ops.moe(bf16(1, HIDDEN), router, *experts.weights, TOP_K, first_expert=1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "count", "top_k", "hidden", "width"),

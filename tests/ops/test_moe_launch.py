@@ -11,7 +11,7 @@ sizes = st.integers(1, 1024).map(lambda size: 16 * size)
 @seeded
 @given(sizes, sizes, st.booleans(), st.booleans(), st.integers(1, 512), st.integers(1, 32))
 def test_a_block_fits_beside_another(rows, columns, fp8, swiglu, tokens, top_k):
-    routing = Routing(experts=256, top_k=top_k)
+    routing = Routing(experts=256, ranked=256, top_k=top_k)
     if not moe_launch.streams(tokens, routing):
         return
     matrices = Matrices(rows, columns, fp8, swiglu, 0, 0, 0)
