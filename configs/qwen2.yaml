@@ -38,6 +38,7 @@ supports:
   layer_types: full_attention
   rope_parameters.rope_type: default
   rope_parameters.partial_rotary_factor: 1
+split: {heads: evenly, kv_heads: or_repeat, width: evenly, vocab: or_whole}
 inputs:
   ids: {shape: [tokens], dtype: int64, example: arange}
   positions: {shape: [tokens], dtype: int64, pad: -1, example: context - 1}
@@ -45,7 +46,8 @@ inputs:
 weights:
   embed: {shape: [vocab, hidden], dtype: bf16, from: model.embed_tokens.weight}
   head_gain: {shape: [hidden], dtype: bf16, from: model.norm.weight}
-  head: {shape: [vocab, hidden], dtype: bf16, from: lm_head.weight, else: embed, when: tied}
+  head: {shape: [vocab, hidden], dtype: bf16, from: lm_head.weight, else: embed, when: tied,
+         shard: {rows: vocab}}
 steps:
   - {name: embed, op: embedding, ids: ids, table: embed, out: x}
   - repeat: layers
@@ -58,6 +60,7 @@ steps:
           - model.layers.$i.self_attn.q_proj.weight
           - model.layers.$i.self_attn.k_proj.weight
           - model.layers.$i.self_attn.v_proj.weight
+        shard: {rows: [heads, kv_heads, kv_heads]}
       qkv_bias:
         shape: [q + 2 * kv]
         dtype: bf16
@@ -65,24 +68,31 @@ steps:
           - model.layers.$i.self_attn.q_proj.bias
           - model.layers.$i.self_attn.k_proj.bias
           - model.layers.$i.self_attn.v_proj.bias
-      o: {shape: [hidden, q], dtype: auto, from: model.layers.$i.self_attn.o_proj.weight}
+        shard: {rows: [heads, kv_heads, kv_heads]}
+      o: {shape: [hidden, q], dtype: auto, from: model.layers.$i.self_attn.o_proj.weight,
+          shard: {columns: heads}}
       mlp_gain: {shape: [hidden], dtype: bf16, from: model.layers.$i.post_attention_layernorm.weight}
       gate_up:
         shape: [2 * width, hidden]
         dtype: auto
         from: [model.layers.$i.mlp.gate_proj.weight, model.layers.$i.mlp.up_proj.weight]
-      down: {shape: [hidden, width], dtype: auto, from: model.layers.$i.mlp.down_proj.weight}
+        shard: {rows: [width, width]}
+      down: {shape: [hidden, width], dtype: auto, from: model.layers.$i.mlp.down_proj.weight,
+             shard: {columns: width}}
     state:
-      keys: {shape: [blocks, block_size, kv_heads, head_size], dtype: bf16}
-      values: {shape: [blocks, block_size, kv_heads, head_size], dtype: bf16}
+      keys: {shape: [blocks, block_size, share(kv_heads), head_size], dtype: bf16}
+      values: {shape: [blocks, block_size, share(kv_heads), head_size], dtype: bf16}
     steps:
       - {name: qkv, op: linear, x: x, norm: qkv_gain, eps: epsilon, weight: qkv, bias: qkv_bias,
          out: h}
       - {name: attention, op: attention, qkv: h, k_cache: keys, v_cache: values,
          positions: positions, block_tables: block_tables, rope_theta: theta, out: h}
-      - {name: o, op: linear, x: h, weight: o, residual: x, out: x}
+      - {name: o, op: linear, x: h, weight: o, residual: once(x), out: x}
+      - {name: o_sum, op: all_reduce, x: x, out: x}
       - {name: gate_up, op: linear, x: x, norm: mlp_gain, eps: epsilon, weight: gate_up,
          activation: swiglu, out: h}
-      - {name: down, op: linear, x: h, weight: down, residual: x, out: x}
+      - {name: down, op: linear, x: h, weight: down, residual: once(x), out: x}
+      - {name: down_sum, op: all_reduce, x: x, out: x}
   - {name: head, op: linear, x: x, norm: head_gain, eps: epsilon, weight: head, out: logits}
+  - {name: gather, op: all_gather, x: logits, columns: vocab, out: logits}
 outputs: [logits]

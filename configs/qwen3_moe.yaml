@@ -47,6 +47,7 @@ supports:
   mlp_only_layers: []
   rope_parameters.rope_type: default
   rope_parameters.partial_rotary_factor: 1
+split: {heads: evenly, kv_heads: or_repeat, experts: evenly, vocab: or_whole}
 inputs:
   ids: {shape: [tokens], dtype: int64, example: arange}
   positions: {shape: [tokens], dtype: int64, pad: -1, example: context - 1}
@@ -54,7 +55,8 @@ inputs:
 weights:
   embed: {shape: [vocab, hidden], dtype: bf16, from: model.embed_tokens.weight}
   head_gain: {shape: [hidden], dtype: bf16, from: model.norm.weight}
-  head: {shape: [vocab, hidden], dtype: bf16, from: lm_head.weight, else: embed, when: tied}
+  head: {shape: [vocab, hidden], dtype: bf16, from: lm_head.weight, else: embed, when: tied,
+         shard: {rows: vocab}}
 steps:
   - {name: embed, op: embedding, ids: ids, table: embed, out: x}
   - repeat: layers
@@ -67,9 +69,11 @@ steps:
           - model.layers.$i.self_attn.q_proj.weight
           - model.layers.$i.self_attn.k_proj.weight
           - model.layers.$i.self_attn.v_proj.weight
+        shard: {rows: [heads, kv_heads, kv_heads]}
       q_gain: {shape: [head_size], dtype: bf16, from: model.layers.$i.self_attn.q_norm.weight}
       k_gain: {shape: [head_size], dtype: bf16, from: model.layers.$i.self_attn.k_norm.weight}
-      o: {shape: [hidden, q], dtype: auto, from: model.layers.$i.self_attn.o_proj.weight}
+      o: {shape: [hidden, q], dtype: auto, from: model.layers.$i.self_attn.o_proj.weight,
+          shard: {columns: heads}}
       mlp_gain: {shape: [hidden], dtype: bf16, from: model.layers.$i.post_attention_layernorm.weight}
       router: {shape: [experts, hidden], dtype: bf16, from: model.layers.$i.mlp.gate.weight}
       gate_up:
@@ -79,21 +83,27 @@ steps:
           - model.layers.$i.mlp.experts.$e.gate_proj.weight
           - model.layers.$i.mlp.experts.$e.up_proj.weight
         or: model.layers.$i.mlp.experts.gate_up_proj
+        shard: {experts: experts}
       down:
         shape: [experts, hidden, width]
         dtype: auto
         from: model.layers.$i.mlp.experts.$e.down_proj.weight
         or: model.layers.$i.mlp.experts.down_proj
+        shard: {experts: experts}
     state:
-      keys: {shape: [blocks, block_size, kv_heads, head_size], dtype: bf16}
-      values: {shape: [blocks, block_size, kv_heads, head_size], dtype: bf16}
+      keys: {shape: [blocks, block_size, share(kv_heads), head_size], dtype: bf16}
+      values: {shape: [blocks, block_size, share(kv_heads), head_size], dtype: bf16}
     steps:
       - {name: qkv, op: linear, x: x, norm: qkv_gain, eps: epsilon, weight: qkv, out: h}
       - {name: attention, op: attention, qkv: h, k_cache: keys, v_cache: values,
          positions: positions, block_tables: block_tables, rope_theta: theta,
          q_norm: q_gain, k_norm: k_gain, eps: epsilon, out: h}
-      - {name: o, op: linear, x: h, weight: o, residual: x, out: x}
+      - {name: o, op: linear, x: h, weight: o, residual: once(x), out: x}
+      - {name: o_sum, op: all_reduce, x: x, out: x}
       - {name: experts, op: moe, x: x, norm: mlp_gain, eps: epsilon, router: router, top_k: top_k,
-         renormalize: renormalize, gate_up: gate_up, down: down, residual: x, out: x}
+         renormalize: renormalize, gate_up: gate_up, down: down, first_expert: first(experts),
+         residual: once(x), out: x}
+      - {name: experts_sum, op: all_reduce, x: x, out: x}
   - {name: head, op: linear, x: x, norm: head_gain, eps: epsilon, weight: head, out: logits}
+  - {name: gather, op: all_gather, x: logits, columns: vocab, out: logits}
 outputs: [logits]

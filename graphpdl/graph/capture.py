@@ -17,14 +17,17 @@ from graphpdl.graph.edges import Link, decide
 from graphpdl.graph.guard import ESCAPED, guarded
 from graphpdl.graph.pool import TURN, Arena, Pool, exclusive, join, retire
 from graphpdl.graph.view import Edge, GraphView, Node, short_name
+from graphpdl.graph.watchdog import watchdog_of
 from graphpdl.runtime.declared import declares_wait
 from graphpdl.runtime.device import gpu_of, is_capturing, resolve
 from graphpdl.runtime.driver import call
 from graphpdl.runtime.launches import Launch, recording
+from graphpdl.runtime.ranks import Ranks
 
 T = TypeVar("T")
 
 _Status = driver.CUstreamCaptureStatus
+_with_collectives: "weakref.WeakSet[Captured]" = weakref.WeakSet()
 
 
 class Captured:
@@ -36,8 +39,12 @@ class Captured:
         arena: Arena,
         launches: list[Launch],
         memory: list[torch.UntypedStorage],
+        ranks: Ranks,
     ) -> None:
         self.launches = launches
+        self.ranks = ranks
+        """Those that must replay it together."""
+        self._watchdog = watchdog_of(ranks) if ranks.count > 1 else None
         self.device = arena.stream.device
         self._graph, self._memory = graph, memory
         self._handle = graph.raw_cuda_graph()
@@ -47,6 +54,8 @@ class Captured:
         self._follow(_core.get_pdl())
         self._retire = weakref.finalize(self, retire, graph, arena)
         self._retire.atexit = False
+        if self._watchdog is not None:
+            _with_collectives.add(self)
 
     def replay(self) -> None:
         """Launch on the current stream, with the edges that the flag asks for."""
@@ -54,6 +63,8 @@ class Captured:
         if flag is not self._flag:
             self._follow(flag)
         self._graph.replay()
+        if self._watchdog is not None:
+            self._watchdog.expect(torch.cuda.current_stream(self.device))
 
     def view(self) -> GraphView:
         """The nodes and the kinds of the edges, as the driver reports them."""
@@ -135,9 +146,15 @@ def capture(
                 if isinstance(error, CaptureError) or _is_about_capture(error):
                     raise explain(error, origin or fn) from error
                 raise
-            captured = Captured(graph, arena, launches, guard.survivors())
+            captured = Captured(graph, arena, launches, guard.survivors(), guard.ranks)
             on_failure.pop_all()
     return captured, result
+
+
+def close_collective_graphs() -> None:
+    """NCCL does not let a group be destroyed while a graph holds one of its collectives."""
+    for captured in list(_with_collectives):
+        captured.close()
 
 
 @contextmanager

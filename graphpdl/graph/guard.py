@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from graphpdl.errors import CaptureError
 from graphpdl.runtime.device import is_capturing
+from graphpdl.runtime.ranks import ALONE, Ranks
 
 ESCAPED = (
     "runs on a stream outside the capture, so replays would leave it out. Use the current "
@@ -30,6 +32,8 @@ class Guard(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
+        self.ranks = ALONE
+        """Those of the largest group that the capture has a collective of."""
         self._touched: weakref.WeakValueDictionary[int, torch.UntypedStorage]
         self._touched = weakref.WeakValueDictionary()
 
@@ -45,10 +49,20 @@ class Guard(TorchDispatchMode):
         devices |= {d for d in leaves if isinstance(d, torch.device) and d.type == "cuda"}
         if devices:
             self._check(func.__name__.partition(".")[0], devices)
+        if getattr(func, "namespace", None) == "c10d":
+            self._note_group(
+                dict(zip((a.name for a in func._schema.arguments), args, strict=False))
+            )
         for tensor in filter(torch._C._has_storage, tensors):
             storage = tensor.untyped_storage()
             self._touched[id(storage)] = storage
         return func(*args, **kwargs)
+
+    def _note_group(self, arguments: dict[str, Any]) -> None:
+        if "process_group" in arguments:
+            group = dist.ProcessGroup.unbox(arguments["process_group"])
+            if group.size() > self.ranks.count:
+                self.ranks = Ranks(group.rank(), group.size(), group, self._device)
 
     def _check(self, name: str, devices: set[torch.device]) -> None:
         if name in _READS_A_VALUE:

@@ -12,8 +12,9 @@ from numbers import Integral
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from graphpdl.errors import ArgumentError, require_callback
+from graphpdl.errors import ArgumentError, PipelineError, require_callback
 from graphpdl.models import files
 from graphpdl.models.contract import require_model
 from graphpdl.models.token_loop import Sampling, TokenLoop
@@ -23,6 +24,7 @@ from graphpdl.pipeline.model_config import read_json
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
 from graphpdl.pipeline.weights import Progress
 from graphpdl.runtime.device import resolve
+from graphpdl.runtime.ranks import ranks_of
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Between batches, whose rows are numbered alike.
 
@@ -54,7 +56,7 @@ class Decoder:
             )
         require_model(plan_of(pipeline))
         self._pipeline, self._stop = pipeline, tuple(_token_ids("stop", stop))
-        self._loop = TokenLoop(pipeline)
+        self._loop, self._ranks = TokenLoop(pipeline), plan_of(pipeline).spec.ranks
         self._usage = Usage()
         self._lock, self._busy = threading.RLock(), False
 
@@ -66,6 +68,7 @@ class Decoder:
         max_batch: int = 1,
         max_context: int = 4096,
         pipeline: str | os.PathLike[str] | None = None,
+        group: dist.ProcessGroup | None = None,
         *,
         device: torch.device | str | int | None = None,
         progress: Progress | None = None,
@@ -73,7 +76,8 @@ class Decoder:
         """Load a folder or a hub name, with a cache for `max_batch` sequences of `max_context`.
 
         `precision` is "fp8", "bf16", or "auto" for what the checkpoint has; embedding and head stay
-        bf16. `pipeline` replaces the shipped one for the model's type.
+        bf16. `pipeline` replaces the shipped one for the model's type. With a `group`, its ranks
+        hold the model between them; all must make the same calls, and get the same results.
         """
         check = Checks("Decoder")
         require_precision(precision)
@@ -85,14 +89,18 @@ class Decoder:
             "context": check.integer("max_context", max_context, least=1),
         }
         device = resolve(device)
+        ranks = ranks_of(group, device)
         folder = files.folder_of(model, files.SMALL_FILES)
         config = read_json(folder / "config.json")
         pipeline = files.pipeline_for(config) if pipeline is None else pipeline
-        require_model(read_plan(pipeline, None, None, config)[1])  # Before the long download.
+        try:  # Before the long download.
+            require_model(read_plan(pipeline, None, None, config, ranks)[1])
+        except PipelineError as error:
+            raise PipelineError(f"{os.fspath(model)}: {error}") from None
         stop = files.stop_tokens(folder, config)
         weights = files.folder_of(model, files.WEIGHT_FILES)
         options: dict[str, Any] = {"precision": precision, "config": config, "progress": progress}
-        return cls(load(pipeline, dims, weights, device=device, **options), stop)
+        return cls(load(pipeline, dims, weights, device=device, group=group, **options), stop)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -135,7 +143,8 @@ class Decoder:
         """The new ids for each prompt, up to and including a stop token. Greedy by default.
 
         `on_token(prompt's index, id)` is called as they arrive. Without a `seed`, torch's
-        generator gives one. More than `max_batch` prompts are taken a batch at a time.
+        generator gives one; of several ranks, the first's counts. More than
+        `max_batch` prompts are taken a batch at a time.
         """
         check = Checks("generate")
         count = check.integer("max_new_tokens", max_new_tokens)
@@ -150,6 +159,10 @@ class Decoder:
         results: list[list[int]] = [[] for _ in checked]
 
         with self._turn():
+            self._ranks.require_same(
+                "arguments of generate", checked, count, sampling, sorted(ends)
+            )
+            seed = self._ranks.first(seed % 2**63)
             self._usage = Usage()
             for first in range(0, len(checked) if count else 0, self.max_batch):
                 batch = checked[first : first + self.max_batch]
@@ -168,6 +181,7 @@ class Decoder:
         chunk = Checks("logits").integer("chunk", chunk, least=1)
         prompt, loop = self._prompt("ids", ids, new_tokens=0), self._loop
         with self._turn():
+            self._ranks.require_same("arguments of logits", prompt, chunk)
             if chunk > 1:
                 return torch.cat(list(loop.chunked_logits(prompt, chunk)))
             step = loop.step_for(1, Sampling())

@@ -59,7 +59,7 @@ def perform(call: Call, function: Callable[..., Any], values: Values) -> torch.T
         arguments["out"] = state
     try:
         with labelled(call.label):
-            result = function(**arguments, **step.scalars)
+            result = function(**arguments | step.scalars)
     except ArgumentError as error:
         raise step_error(call, _with_names(call, str(error))) from None
     if isinstance(state, torch.Tensor):

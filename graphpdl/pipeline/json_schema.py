@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphpdl.pipeline import dtypes, schema, tuning
+from graphpdl.pipeline import dtypes, schema, split, tuning
 from graphpdl.pipeline.document import Keys
 from graphpdl.pipeline.model_config import SOURCE_KEYS
 from graphpdl.pipeline.registry import STEP_KEYS, Kind, Op, known_ops
@@ -38,6 +38,7 @@ def json_schema() -> Schema:
         "params": (_named(_SCALAR), "Other scalars, for use as op arguments."),
         "config": (_named(_source()), "The keys of config.json that give dims and params."),
         "supports": (_named(_one_or_more(_SCALAR)), "The values that config.json may have."),
+        "split": (_named(_word(split.RULES)), "The dims that ranks divide, each with its rule."),
         "inputs": (_declarations("input"), "The tensors that a call takes."),
         "outputs": (_one_or_more(_TEXT), "The names that a call returns."),
         tuning.SECTION: ({"type": ["array", "object", "null"]}, "Written by `graphpdl tune`."),
@@ -77,15 +78,26 @@ def _declarations(role: schema.Role) -> Schema:
         "or": (_one_or_more(_TEXT), "The keys to read where those of `from` are absent."),
         "else": (_TEXT, "The weight to share where the key is absent."),
         "when": (_ARGUMENTS[Kind.FLAG][0], "A condition on `else`."),
+        "shard": (_shard(), "How ranks divide it."),
     }
     return _named(_mapping(schema.DECLARATION_KEYS[role], values))
 
 
+def _shard() -> Schema:
+    dims = (_one_or_more(_TEXT), "The dim of `split` that counts them, or one for each stretch.")
+    one_axis = {"minProperties": 1, "maxProperties": 1}
+    return _mapping(split.SHARD_KEYS, dict.fromkeys(split.AXES, dims)) | one_axis
+
+
 def _dtype(more: Sequence[str]) -> Schema:
+    prefixed = f"{re.escape(dtypes.PREFIX)}({'|'.join(dtypes.BY_NAME)})"
+    return _word([*dtypes.BY_NAME, *more], prefixed)
+
+
+def _word(words: Sequence[str], *patterns: str) -> Schema:
     """The list is what gets completed, and the pattern admits the other spellings."""
-    names = f"({re.escape(dtypes.PREFIX)})?({'|'.join(dtypes.BY_NAME)})"
-    any_case = re.sub("[a-z]", lambda m: f"[{m[0]}{m[0].upper()}]", "|".join([names, *more]))
-    return {"anyOf": [{"enum": [*dtypes.BY_NAME, *more]}, {**_TEXT, "pattern": f"^({any_case})$"}]}
+    any_case = re.sub("[a-z]", lambda m: f"[{m[0]}{m[0].upper()}]", "|".join([*words, *patterns]))
+    return {"anyOf": [{"enum": list(words)}, {**_TEXT, "pattern": f"^({any_case})$"}]}
 
 
 def _step() -> Schema:

@@ -1,26 +1,38 @@
 """`load`: every check comes first, and only then is anything allocated."""
 
 import os
+import traceback
 from collections.abc import Mapping
 from numbers import Integral
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from graphpdl.errors import ArgumentError, DeviceError, PipelineError, require_callback
 from graphpdl.pipeline import document
 from graphpdl.pipeline.memory import require_memory, tensor_bytes, weight_needs
 from graphpdl.pipeline.model_config import Config, read_json
+from graphpdl.pipeline.partial_sums import check_sums
 from graphpdl.pipeline.pipeline import Pipeline, check_tensor
 from graphpdl.pipeline.plan import Plan, unroll
 from graphpdl.pipeline.rehearse import check_steps
-from graphpdl.pipeline.schema import read_spec
+from graphpdl.pipeline.schema import Declared, read_spec
 from graphpdl.pipeline.sizes import Overrides
 from graphpdl.pipeline.tuning import Tuning, apply_tunings, read_tunings, split
-from graphpdl.pipeline.weights import PRECISIONS, Progress, WeightSource, choose_recipes, follow
+from graphpdl.pipeline.weights import (
+    PRECISIONS,
+    Progress,
+    Recipe,
+    WeightSource,
+    choose_recipes,
+    follow,
+)
 from graphpdl.pipeline.words import choices
 from graphpdl.runtime import shipped
 from graphpdl.runtime.device import resolve
+from graphpdl.runtime.ranks import ALONE, Ranks, ranks_of
+from graphpdl.runtime.weight import Weight
 
 
 def load(
@@ -34,20 +46,26 @@ def load(
     precision: str = "auto",
     config: Config | None = None,
     progress: Progress | None = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Pipeline:
     """Load a YAML file, or a shipped pipeline by its bare name.
 
     `dims` replaces the file's sizes. `weights` is a dict, or a safetensors file or folder; without
     it they come from `seed`. Tensors in `state` are used in place, and other states start as zeros.
     `precision` decides `dtype: auto`. `config` is a model's config.json, by default the one beside
-    its weights. `progress(done, total)` is called after each weight.
+    its weights. `progress(done, total)` is called after each weight. With a `group`, each of its
+    ranks holds its share of the weights, and all must make the same calls.
     """
     if not isinstance(seed, Integral):
         raise ArgumentError(f"seed is {seed!r}; expected a whole number")
     require_precision(precision)
     require_callback("progress", progress, "done and total")
-    file, plan, tunings = read_plan(pipeline, dims, weights, config)
     device = resolve(device)
+    ranks = ranks_of(group, device)
+    file, plan, tunings = read_plan(pipeline, dims, weights, config, ranks)
+    sizes = sorted(plan.spec.dims.fixed.items()), plan.spec.dims.buckets
+    steps = [call.label for call in plan.calls]
+    ranks.require_same("steps, dims, precision or seed", steps, sizes, precision, int(seed))
     given_state = _checked_state(plan, state, device)
     new_state = [declared for name, declared in plan.state.items() if name not in given_state]
     recipes = choose_recipes(plan, weights, precision, seed, device)
@@ -64,14 +82,24 @@ def load(
     plan = apply_tunings(file, plan, metas, tunings, device)
 
     try:
-        with torch.inference_mode(False):  # Or else later calls could not write the state.
-            made = follow(recipes, progress)
-            zeros = {s.name: torch.zeros(s.shape, dtype=s.dtype, device=device) for s in new_state}
-    except torch.OutOfMemoryError:
+        made, zeros = _allocate(recipes, new_state, device, progress)
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # They hold what was loaded so far.
         raise DeviceError(
             f"{file}: {device} ran out of memory while loading; free some, or use smaller dims"
         ) from None
     return Pipeline(plan, made, given_state | zeros, device, seed)
+
+
+def _allocate(
+    recipes: dict[str, Recipe],
+    state: list[Declared],
+    device: torch.device,
+    progress: Progress | None,
+) -> tuple[dict[str, Weight], dict[str, torch.Tensor]]:
+    with torch.inference_mode(False):  # Or else later calls could not write the state.
+        made = follow(recipes, progress)
+        return made, {s.name: torch.zeros(s.shape, dtype=s.dtype, device=device) for s in state}
 
 
 def require_precision(precision: object) -> None:
@@ -80,7 +108,11 @@ def require_precision(precision: object) -> None:
 
 
 def read_plan(
-    pipeline: object, dims: Overrides | None, weights: WeightSource, config: Config | None
+    pipeline: object,
+    dims: Overrides | None,
+    weights: WeightSource,
+    config: Config | None,
+    ranks: Ranks = ALONE,
 ) -> tuple[str, Plan, list[Tuning | None]]:
     """What messages call the file, its plan and its tunings. No weight is opened."""
     if not isinstance(config, Mapping | None):
@@ -89,7 +121,9 @@ def read_plan(
     root, entries = split(document.read(path, file))
     if config is None and "config" in root.entries("the file"):
         config = _config_beside(weights)
-    return file, unroll(read_spec(root, dims, config)), read_tunings(entries)
+    plan = unroll(read_spec(root, dims, config, ranks))
+    check_sums(plan)
+    return file, plan, read_tunings(entries)
 
 
 def _config_beside(weights: WeightSource) -> Config | None:

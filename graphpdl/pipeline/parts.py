@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from graphpdl.errors import ArgumentError
 from graphpdl.runtime import fp8
 from graphpdl.runtime.weight import Weight, scale_grid
 
@@ -41,6 +42,45 @@ class Part:
         if self.scales is None or self.scales.numel() == 1:
             return [Part(values, self.scales) for values in self.values]
         return list(map(Part, self.values, self.scales))
+
+    def narrow(self, axis: int, span: range) -> "Part":
+        """A view of some experts, rows or columns, under the scales that they had."""
+        values = self.values.narrow(axis, span.start, len(span))
+        if self.scales is None or self.scales.numel() == 1:
+            return Part(values, self.scales)
+        layout, height = scale_grid(self.meta())
+        assert layout is not None
+        grid, covered = self.scales.reshape(layout.shape), (1, height, fp8.BLOCK)[axis]
+        if grid.shape[axis] == 1:
+            return Part(values, grid)
+        if axis == -2:
+            covered = math.gcd(height, span.start)
+            grid = grid.repeat_interleave(height // covered, dim=axis)
+        first = span.start // covered
+        count = fp8.blocks(span.stop, covered) - first
+        ends_inside = span.stop % covered and span.stop < self.values.shape[axis]
+        if axis == -1 and count > 1 and (span.start % covered or ends_inside):
+            raise ArgumentError(
+                f"a rank's {len(span)} columns cut across the checkpoint's FP8 blocks of "
+                f"{fp8.BLOCK}; use a number of ranks that leaves a multiple of {fp8.BLOCK}, or the "
+                "model's bf16 checkpoint"
+            )
+        return Part(values, grid.narrow(axis, first, count))
+
+
+def cut(parts: Sequence[Part], axis: int, spans: Sequence[range]) -> list[Part]:
+    """The `spans` of one axis of what the parts make, when joined along their first."""
+    if -axis == parts[0].values.dim():
+        lengths = [len(part.values) for part in parts]
+        starts = itertools.accumulate(lengths, initial=0)
+        return [
+            part.narrow(axis, overlap)
+            for part, start, length in zip(parts, starts, lengths, strict=False)
+            for span in spans
+            if (overlap := range(max(span.start - start, 0), min(span.stop - start, length)))
+        ]
+    matrices = [matrix for part in parts for matrix in part.matrices()]
+    return [matrix.narrow(axis, span) for matrix in matrices for span in spans]
 
 
 def scales_of(key: str, given: Mapping[str, object]) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""The ops that a step may name: graphpdl's own, `slice`, and those registered from Python."""
+"""The ops that a step may name: graphpdl's own, `slice`, collectives and those of the user."""
 
 import enum
 import functools
@@ -12,6 +12,8 @@ import torch
 
 from graphpdl import ops
 from graphpdl.errors import ArgumentError
+from graphpdl.pipeline import collectives
+from graphpdl.runtime.ranks import ALONE, Ranks
 
 STEP_KEYS = ("op", "out", "name")
 """Keys of a step that are not arguments of its op."""
@@ -65,7 +67,7 @@ def register_op(
     """
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
         raise ArgumentError(f"register_op: name is {name!r}; expected letters, digits, _ . or -")
-    if name in _built_in():
+    if name in (*_built_in(), *collectives.NAMES):
         raise ArgumentError(f"register_op: {name!r} is one of graphpdl's ops; choose another name")
     for role, value in {"function": function, "meta": function if meta is None else meta}.items():
         if not callable(value):
@@ -73,12 +75,13 @@ def register_op(
     _registered[name] = _describe(name, function, meta)
 
 
-def known_ops() -> dict[str, Op]:
-    return _built_in() | _registered
+def known_ops(ranks: Ranks = ALONE) -> dict[str, Op]:
+    bound = {name: getattr(collectives.Collectives(ranks), name) for name in collectives.NAMES}
+    return _built_in() | {name: _describe(name, f, f) for name, f in bound.items()} | _registered
 
 
 def is_built_in(op: Op) -> bool:
-    return op.name in _built_in()
+    return op.name in _built_in() or op.name in collectives.NAMES
 
 
 def _slice(x: torch.Tensor, start: int = 0, stop: int | None = None) -> torch.Tensor:

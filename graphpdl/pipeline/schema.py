@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 import re
 from dataclasses import dataclass, replace
@@ -12,13 +13,16 @@ from typing import Literal
 import torch
 
 from graphpdl.errors import PipelineError
+from graphpdl.pipeline.collectives import Collectives
 from graphpdl.pipeline.document import Keys, Node, Place, Scalar, scalar_of
 from graphpdl.pipeline.dtypes import dtype_of, name_of
 from graphpdl.pipeline.model_config import Config, configured
-from graphpdl.pipeline.registry import STEP_KEYS, Kind, Op, known_ops
+from graphpdl.pipeline.registry import STEP_KEYS, Kind, Op, is_built_in, known_ops
 from graphpdl.pipeline.sizes import LARGEST, Dims, Overrides, read_dims, require_identifier
+from graphpdl.pipeline.split import Shard, read_shard, with_shares
 from graphpdl.pipeline.words import choices
 from graphpdl.runtime.fp8 import FP8
+from graphpdl.runtime.ranks import ALONE, Ranks
 
 Role = Literal["input", "weight", "state", "result"]
 
@@ -27,12 +31,12 @@ AUTO = "auto"
 ARANGE: Literal["arange"] = "arange"
 FILE_KEYS = Keys(
     ("version", "steps", "outputs"),
-    ("name", "dims", "params", "config", "supports", "inputs", "weights", "state"),
+    ("name", "dims", "params", "config", "supports", "split", "inputs", "weights", "state"),
 )
 REPEAT_KEYS = Keys(("repeat", "steps"), ("weights", "state"))
 DECLARATION_KEYS = {
     "input": Keys(("shape", "dtype"), ("pad", "example")),
-    "weight": Keys(("shape", "dtype"), ("from", "or", "else", "when")),
+    "weight": Keys(("shape", "dtype"), ("from", "or", "else", "when", "shard")),
     "state": Keys(("shape", "dtype")),
 }
 
@@ -70,6 +74,12 @@ class Declared:
     """A weight's `or`: how other checkpoints store it."""
     fallback: Ref | None = None
     """A weight's `else`."""
+    shard: Shard | None = None
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        """Of this rank's part of a weight."""
+        return self.shape if self.shard is None else self.shard.shape_of(self.shape)
 
     def shape_at(self, rows: int) -> tuple[int, ...]:
         return (rows, *self.shape) if self.batched else self.shape
@@ -83,6 +93,8 @@ class Step:
     tensors: dict[str, Ref]
     scalars: dict[str, Scalar]
     out: Ref | None
+    once: frozenset[str] = frozenset()
+    """Tensors that only rank 0 passes. On the others `scalars` has None to go in their place."""
 
 
 @dataclass(frozen=True)
@@ -103,21 +115,29 @@ class Spec:
     inputs: dict[str, Declared]
     body: Block
     outputs: tuple[str, ...]
+    ranks: Ranks
 
 
-def read_spec(root: Node, overrides: Overrides | None, config: Config | None = None) -> Spec:
+def read_spec(
+    root: Node, overrides: Overrides | None, config: Config | None = None, ranks: Ranks = ALONE
+) -> Spec:
     version = root.entries("the file").get("version")
     if version is not None and scalar_of(version.text("version")) != VERSION:
         raise version.mismatch("version", f"{VERSION}, the only one that this graphpdl reads")
     fields = root.fields("a pipeline", *FILE_KEYS)
-    sizes, params = _settings(fields, config)
-    dims = read_dims(sizes, overrides)
-    reader = _Reader(dims, _params(params, dims))
-    inputs = {one.name: one for one in reader.declare(_section(fields, "inputs"), "input", 0)}
-    body = reader.block(root.place, fields, rounds=1, depth=0)
     named = fields.get("name", _NOTHING)
     name = named.text("name") if named.value else Path(root.place.file).stem
-    return Spec(name, dims, inputs, body, reader.outputs(fields["outputs"]))
+    sizes, params = _settings(fields, config)
+    dims = with_shares(read_dims(sizes, overrides), _section(fields, "split"), ranks, name)
+    if ranks.count > 1 and not dims.shares:
+        raise root.place.error(
+            f"{name} does not say how {ranks.count} ranks are to divide it; add `split`, as in "
+            "llama.yaml, or run it in one process"
+        )
+    reader = _Reader(dims, _params(params, dims), ranks)
+    inputs = {one.name: one for one in reader.declare(_section(fields, "inputs"), "input", 0)}
+    body = reader.block(root.place, fields, rounds=1, depth=0)
+    return Spec(name, dims, inputs, body, reader.outputs(fields["outputs"]), ranks)
 
 
 def _section(fields: dict[str, Node], key: str) -> dict[str, Node]:
@@ -151,9 +171,9 @@ def _params(entries: dict[str, Node], dims: Dims) -> dict[str, Scalar]:
 class _Reader:
     """Reads the file from top to bottom, keeping the names that a step may use at that point."""
 
-    def __init__(self, dims: Dims, params: dict[str, Scalar]) -> None:
-        self._dims, self._params = dims, params
-        self._ops = known_ops()
+    def __init__(self, dims: Dims, params: dict[str, Scalar], ranks: Ranks) -> None:
+        self._dims, self._params, self._ranks = dims, params, ranks
+        self._ops = known_ops(ranks)
         self._scope: dict[str, Ref] = {}
 
     def block(self, place: Place, fields: dict[str, Node], rounds: int, depth: int) -> Block:
@@ -163,6 +183,7 @@ class _Reader:
         steps = [self._entry(node, depth) for node in fields["steps"].items()]
         if not steps:
             raise fields["steps"].place.error("steps is empty; expected at least one step")
+        steps[1:] = [self._after(*pair) for pair in itertools.pairwise(steps)]
         # A repeat keeps its declarations to itself, and has no results unless it runs.
         while rounds == 0 and len(self._scope) > outer:
             self._scope.popitem()
@@ -227,7 +248,11 @@ class _Reader:
             raise fields["when"].place.error(f"{what}: `when` is a condition on `else`; add one")
         if "when" in fields and not self._argument(fields["when"], f"{what}: when", Kind.FLAG):
             fallback = None
-        return replace(declared, keys=keys, other_keys=other_keys, fallback=fallback)
+        shard = None
+        if "shard" in fields:
+            joined = max(len(keys), len(other_keys))
+            shard = read_shard(fields["shard"], what, shape, joined, self._dims, self._ranks)
+        return replace(declared, keys=keys, other_keys=other_keys, fallback=fallback, shard=shard)
 
     def _example(self, node: Node, what: str) -> int | Literal["arange"]:
         return ARANGE if node.value == ARANGE else self._dims.size(node, f"example of {what}")
@@ -250,16 +275,40 @@ class _Reader:
             raise op_node.place.error(f"there is no op {wanted!r}; {choices(wanted, self._ops)}")
         keys = node.entries("a step") if op.takes_any_key else [*op.kinds, *STEP_KEYS]
         fields = node.fields(op.name, op.required, keys)
+        given = {key: value for key, value in fields.items() if key not in STEP_KEYS}
+        once = {key: inner for key, value in given.items() if (inner := self._once(op, key, value))}
         arguments = {
             key: self._argument(value, f"{op.name}: {key}", op.kinds.get(key, Kind.ANY))
-            for key, value in fields.items()
-            if key not in STEP_KEYS
+            for key, value in (given | once).items()
         }
         out = self._bind(fields["out"], op) if "out" in fields else None
         name = fields.get("name", fields.get("out", op_node)).text(f"{op.name}: name")
         tensors = {key: value for key, value in arguments.items() if isinstance(value, Ref)}
         scalars = {key: value for key, value in arguments.items() if not isinstance(value, Ref)}
-        return Step(name, node.place, op, tensors, scalars, out)
+        scalars |= dict.fromkeys(once if self._ranks.rank else ())
+        return Step(name, node.place, op, tensors, scalars, out, frozenset(once))
+
+    def _once(self, op: Op, key: str, node: Node) -> Node | None:
+        """The `x` of `once(x)`."""
+        found = re.fullmatch(r"once *\((.*)\)", node.value) if isinstance(node.value, str) else None
+        if found is None or node.value in self._scope or op.kinds.get(key) == Kind.TEXT:
+            return None
+        if key in op.required and is_built_in(op):
+            raise node.place.error(f"{op.name}: every rank needs {key}; remove once()")
+        inner = replace(node, value=found[1].strip())
+        self._ref(inner, f"{op.name}: {key}")
+        return inner
+
+    def _after(self, before: Step | Block, step: Step | Block) -> Step | Block:
+        """An all_reduce needs no copy where it replaces a result that was only just made."""
+        match before, step:
+            case (
+                Step(op=Op(name="linear" | "moe"), out=Ref(role="result") as fresh),
+                Step(op=Op(name="all_reduce") as op) as reduction,
+            ) if reduction.tensors.get("x") == reduction.out == fresh:
+                function = Collectives(self._ranks).all_reduce_in_place
+                return replace(reduction, op=replace(op, function=function))
+        return step
 
     def _argument(self, node: Node, what: str, kind: Kind) -> Ref | Scalar:
         value = node.scalar(what)

@@ -36,6 +36,8 @@ class Dims:
     bucketed: str | None = None
     """The one dim that may differ from call to call."""
     buckets: tuple[int, ...] = ()
+    shares: Mapping[str, range] = field(default_factory=dict)
+    """This rank's part of each dim that ranks divide."""
 
     def size(self, node: Node, what: str, least: int = -LARGEST) -> int:
         text = node.text(what).strip()
@@ -66,6 +68,14 @@ class Dims:
                 raise node.place.error(f"{what}: there is no dim {name!r}; {choices(name, known)}")
             case ast.Call(ast.Name("max"), [ast.Name(name)]) if name == self.bucketed:
                 return self.buckets[-1]
+            case ast.Call(ast.Name("share" | "first" as function), [ast.Name(name)]):
+                if name not in self.shares:
+                    raise node.place.error(
+                        f"{what}: {function}({name}) takes a dim of `split`, and cannot stand in "
+                        "`dims`"
+                    )
+                share = self.shares[name]
+                return len(share) if function == "share" else share.start
             case ast.UnaryOp(ast.USub(), operand):
                 return -self._walk(operand, node, what)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:

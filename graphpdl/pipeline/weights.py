@@ -3,24 +3,34 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.pipeline.checkpoint import Checkpoint
 from graphpdl.pipeline.dtypes import name_of
-from graphpdl.pipeline.parts import SCALE_SUFFIXES, Part, joined, joined_fp8, quantized, scales_of
+from graphpdl.pipeline.parts import (
+    SCALE_SUFFIXES,
+    Part,
+    cut,
+    joined,
+    joined_fp8,
+    quantized,
+    scales_of,
+)
 from graphpdl.pipeline.plan import Plan
 from graphpdl.pipeline.rehearse import meta_like
 from graphpdl.pipeline.schema import Declared
-from graphpdl.pipeline.seeded import distributions, seeded_weight
+from graphpdl.pipeline.seeded import Normal, distributions, seeded_weight
 from graphpdl.pipeline.words import choices
 from graphpdl.runtime import fp8
 from graphpdl.runtime.weight import Weight
 
+T = TypeVar("T")
 Given = Mapping[str, torch.Tensor | Weight]
 WeightSource = Given | str | os.PathLike[str] | None
 Progress = Callable[[int, int], None]
@@ -54,25 +64,29 @@ def choose_recipes(
                     f"weights: the pipeline has no weight {name!r}; {choices(name, plan.weights)}"
                 )
     normals = distributions(plan)
-    recipes: dict[str, Recipe] = {}
-    for name, weight in plan.weights.items():
+
+    def recipe(weight: Declared) -> Recipe:
         if weight.auto and (dtype := PRECISIONS[precision]) is not None:
             weight = replace(weight, dtype=dtype, auto=False)
-        if _repeats_its_fallback(plan, weight, given):
-            continue
-        elif _has_keys(weight, given):
-            recipes[name] = _from_parts(weight, list(_parts(weight, given)), device)
-        elif name in given:
-            recipes[name] = _from_name(weight, given, device)
-        elif weight.fallback is not None:
-            continue
-        elif complete:
-            raise _missing(weight, _expert_keys(weight, 0)[0] if weight.keys else name, given)
-        else:
-            meta = _meta(weight.shape, weight.dtype)
-            make = functools.partial(seeded_weight, weight, normals[name], seed, device)
-            recipes[name] = Recipe(meta, make, meta.nbytes)
-    return {name: recipes.get(name) or _shared(plan, name, recipes) for name in plan.weights}
+        if _has_keys(weight, given):
+            return _from_parts(weight, list(_parts(weight, given)), device)
+        if weight.name in given:
+            return _from_name(weight, given, device)
+        if complete:
+            raise _missing(weight, _first_keys(weight)[0] if weight.keys else weight.name, given)
+        return _from_seed(weight, normals[weight.name], seed, device)
+
+    recipes = {
+        name: recipe(w) for name, w in plan.weights.items() if not _falls_back(plan, w, given)
+    }
+
+    def shared(weight: Declared) -> Recipe:
+        """Where a head is cut and its embedding is whole, the head gets a copy of its share."""
+        other = _fallback_of(plan, weight, recipes)
+        alike = (weight.own_shape, _spans(weight)) == (other.own_shape, _spans(other))
+        return recipes[other.name] if alike else recipe(replace(other, shard=weight.shard))
+
+    return {name: recipes.get(name) or shared(w) for name, w in plan.weights.items()}
 
 
 def follow(recipes: dict[str, Recipe], progress: Progress | None) -> dict[str, Weight]:
@@ -107,13 +121,17 @@ def _uses_checkpoint_keys(plan: Plan, given: Given) -> bool:
 
 
 def _has_keys(weight: Declared, given: Given) -> bool:
-    return any(key in given for key in _expert_keys(weight, 0))
+    return any(key in given for key in _first_keys(weight))
+
+
+def _falls_back(plan: Plan, weight: Declared, given: Given) -> bool:
+    absent = not _has_keys(weight, given) and weight.name not in given
+    return weight.fallback is not None and (absent or _repeats_its_fallback(plan, weight, given))
 
 
 def _repeats_its_fallback(plan: Plan, weight: Declared, given: Given) -> bool:
     """Some checkpoints store a tied head a second time."""
-    if weight.fallback is None:
-        return False
+    assert weight.fallback is not None
     found = [given.get(key) for key in weight.keys + plan.weights[weight.fallback.name].keys]
     match found:
         case [torch.Tensor() as a, torch.Tensor() as b] if len(weight.keys) == 1:
@@ -126,11 +144,40 @@ def _expert_keys(weight: Declared, expert: int) -> list[str]:
     return [key.replace("$e", str(expert)) for key in weight.keys]
 
 
+def _first_keys(weight: Declared) -> list[str]:
+    return _expert_keys(weight, _stacked_experts(weight)[0])
+
+
+def _stacked_experts(weight: Declared) -> Sequence[int]:
+    """The values of $e that this rank reads."""
+    if not weight.keys or "$e" not in weight.keys[0]:
+        return [0]
+    if _cuts_first_axis(weight):
+        return [expert for span in _spans(weight) for expert in span]
+    return range(weight.shape[0])
+
+
+def _spans(weight: Declared) -> tuple[range, ...]:
+    """Empty where this rank holds it all."""
+    return () if weight.shard is None or weight.own_shape == weight.shape else weight.shard.spans
+
+
+def _cuts_first_axis(weight: Declared) -> bool:
+    return weight.own_shape[:1] != weight.shape[:1]
+
+
+def _own(weight: Declared, parts: list[Part]) -> list[Part]:
+    """This rank's share of the parts, as views."""
+    if weight.shard is None or not _spans(weight):
+        return parts
+    return _named(weight, functools.partial(cut, parts, weight.shard.axis, weight.shard.spans))
+
+
 def _parts(weight: Declared, given: Given) -> Iterator[Part]:
-    """The tensors that `from` names, in the order in which they lie in the weight."""
+    """This rank's share of the tensors that `from` names, in the order in which they lie."""
     stacked = "$e" in weight.keys[0]
     shape = weight.shape[stacked:]
-    for expert in range(weight.shape[0] if stacked else 1):
+    for expert in _stacked_experts(weight):
         keys = _expert_keys(weight, expert)
         parts = [_part(weight, key, given) for key in keys]
         if _joined_shape([part.values for part in parts]) != shape:
@@ -139,7 +186,7 @@ def _parts(weight: Declared, given: Given) -> Iterator[Part]:
                 for key, part in zip(keys, parts, strict=True)
             )
             raise _misshapen(weight, found)
-        yield from parts
+        yield from parts if stacked and _cuts_first_axis(weight) else _own(weight, parts)
 
 
 def _joined_shape(parts: list[torch.Tensor]) -> tuple[int, ...] | None:
@@ -151,18 +198,46 @@ def _joined_shape(parts: list[torch.Tensor]) -> tuple[int, ...] | None:
 
 
 def _from_name(weight: Declared, given: Given, device: torch.device) -> Recipe:
+    """What is given may be the whole weight, or this rank's share of it."""
     value = given[weight.name]
-    parts = [] if isinstance(value, Weight) else [_part(weight, weight.name, given)]
-    if value.shape != weight.shape:
+    if isinstance(value, Weight):
+        part, weight = (
+            Part(value.data, value.scales),
+            replace(weight, dtype=value.dtype, auto=False),
+        )
+    else:
+        part = _part(weight, weight.name, given)
+    if value.shape not in (weight.shape, weight.own_shape):
         raise _misshapen(weight, f"the one given has shape {list(value.shape)}")
+    if value.shape != weight.own_shape:
+        return _from_parts(weight, _own(weight, [part]), device)
     if not isinstance(value, Weight):
-        return _from_parts(weight, parts, device)
+        return _from_parts(weight, [part], device)
     if value.device != device:
         raise weight.place.error(
             f"the Weight given for {weight.name!r} is on {value.device} but the pipeline is on "
             f"{device}; make it there, or pass its tensor"
         )
     return Recipe(meta_like(value), lambda: value, nbytes=0)
+
+
+def _from_seed(weight: Declared, normal: Normal, seed: int, device: torch.device) -> Recipe:
+    """Every rank makes the whole weight for a moment, so that their shares fit together."""
+    whole = _meta(weight.shape, weight.dtype)
+    make = functools.partial(seeded_weight, weight, normal, seed, device)
+    if not _spans(weight):
+        return Recipe(whole, make, whole.nbytes)
+
+    def share(made: Weight) -> Recipe:
+        try:
+            parts = _own(weight, [Part(made.data, made.scales)])
+        except PipelineError:  # It cuts across blocks, and is quantised anew.
+            parts = _own(weight, [Part(made.dequantize())])
+        return _from_parts(replace(weight, auto=False), parts, device)
+
+    planned = share(whole)
+    staging = planned.staging_bytes + whole.nbytes
+    return replace(planned, make=lambda: share(make()).make(), staging_bytes=staging)
 
 
 def _part(weight: Declared, key: str, given: Given) -> Part:
@@ -193,7 +268,7 @@ def _part(weight: Declared, key: str, given: Given) -> Part:
 
 
 def _from_parts(weight: Declared, parts: list[Part], device: torch.device) -> Recipe:
-    shape, scaled = weight.shape, [part.scales is not None for part in parts]
+    shape, scaled = weight.own_shape, [part.scales is not None for part in parts]
     dtype = torch.bfloat16 if weight.auto and not all(scaled) else weight.dtype
     meta, elements = _meta(shape, dtype), math.prod(shape)
 
@@ -216,24 +291,24 @@ def _from_parts(weight: Declared, parts: list[Part], device: torch.device) -> Re
     return Recipe(meta, functools.partial(_named, weight, make), meta.nbytes, staging)
 
 
-def _named(weight: Declared, make: Callable[[], Weight]) -> Weight:
+def _named(weight: Declared, make: Callable[[], T]) -> T:
     try:
         return make()
     except ArgumentError as error:
         raise weight.place.error(f"weight {weight.name!r}: {error}") from None
 
 
-def _shared(plan: Plan, name: str, recipes: dict[str, Recipe]) -> Recipe:
-    weight = plan.weights[name]
+def _fallback_of(plan: Plan, weight: Declared, recipes: dict[str, Recipe]) -> Declared:
     assert weight.fallback is not None
     other = plan.weights[weight.fallback.name]
     if other.name not in recipes:
         raise weight.place.error(
-            f"weight {name!r}: else names {other.name!r}, which is itself shared; name its source"
+            f"weight {weight.name!r}: else names {other.name!r}, which is itself shared; "
+            "name its source"
         )
     if other.shape != weight.shape:
         raise _misshapen(weight, f"its else, {other.name!r}, has shape {list(other.shape)}")
-    return recipes[other.name]
+    return other
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,66 @@
+"""The steps in which ranks exchange results. With one rank, each returns its `x` as it is."""
+
+from dataclasses import dataclass
+
+import torch
+
+from graphpdl.errors import ArgumentError
+from graphpdl.runtime.launches import Launch, current_label, current_record
+from graphpdl.runtime.program import Program
+from graphpdl.runtime.ranks import Ranks
+
+NAMES = ("all_reduce", "all_gather")
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64)
+
+
+@dataclass(frozen=True)
+class Collectives:
+    ranks: Ranks
+
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        """The sum of every rank's `x`."""
+        _check("all_reduce", x)
+        if self.ranks.count == 1:
+            return x
+        return self.all_reduce_in_place(x.clone(memory_format=torch.contiguous_format))
+
+    def all_reduce_in_place(self, x: torch.Tensor) -> torch.Tensor:
+        """For a result that nothing else can see."""
+        if self.ranks.count > 1 and x.is_meta:
+            _plan("all_reduce")
+            return x
+        return self.ranks.sum_(x)
+
+    def all_gather(self, x: torch.Tensor, columns: int) -> torch.Tensor:
+        """Every rank's columns side by side, unless `x` has all the `columns` already."""
+        _check("all_gather", x)
+        count = self.ranks.count
+        if (
+            type(columns) is not int
+            or x.dim() == 0
+            or x.shape[-1] not in (columns, columns / count)
+        ):
+            raise ArgumentError(
+                f"all_gather: x has shape {list(x.shape)} on each of {count} ranks, which does not "
+                f"make {columns!r} columns"
+            )
+        if x.shape[-1] == columns:
+            return x
+        if x.is_meta:
+            _plan("all_gather")
+            return x.new_empty(*x.shape[:-1], columns)
+        return self.ranks.stack(x).movedim(0, -2).flatten(-2)
+
+
+def _check(name: str, x: object) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise ArgumentError(f"{name}: x is no tensor; expected an input, a state or a result")
+    if x.dtype not in _DTYPES:
+        raise ArgumentError(f"{name}: x is {x.dtype}; expected bf16, fp16, fp32, int32 or int64")
+
+
+def _plan(name: str) -> None:
+    """In a planned graph, a kernel that does not wait stands for NCCL's."""
+    if (record := current_record()) is not None:
+        record.append(Launch(Program("", "", name, waits=False), current_label(), True, (), 0, 0))

@@ -1,0 +1,113 @@
+"""How ranks divide a pipeline: their shares of its dims, and of its weights. All pure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from graphpdl.pipeline.document import Keys, Node
+from graphpdl.pipeline.sizes import Dims
+from graphpdl.pipeline.words import choices
+from graphpdl.runtime.ranks import Ranks
+
+EVENLY, OR_REPEAT, OR_WHOLE = RULES = ("evenly", "or_repeat", "or_whole")
+AXES = {"experts": -3, "rows": -2, "columns": -1}
+SHARD_KEYS = Keys((), tuple(AXES))
+
+_MOST_SUGGESTED = 64
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The part of a weight that this rank holds."""
+
+    along: str
+    axis: int
+    """Counted from the last."""
+    spans: tuple[range, ...]
+    """The indices on that axis. With one rank there are none, since nothing is cut."""
+
+    def shape_of(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        shape = list(whole)
+        shape[self.axis] = sum(map(len, self.spans)) or shape[self.axis]
+        return tuple(shape)
+
+
+def share_of(size: int, rule: str, rank: int, count: int) -> range | None:
+    """None if the rule does not let `count` ranks divide `size`."""
+    if size % count == 0:
+        return range(rank * size // count, (rank + 1) * size // count)
+    if rule == OR_REPEAT and count % size == 0:
+        return range(own := rank * size // count, own + 1)
+    return range(size) if rule == OR_WHOLE else None
+
+
+def with_shares(dims: Dims, entries: Mapping[str, Node], ranks: Ranks, name: str) -> Dims:
+    """`entries` are those of the `split` section of the pipeline `name`."""
+    rules = {dim: _rule(dim, node, dims) for dim, node in entries.items()}
+
+    def divides(count: int) -> bool:
+        return all(share_of(dims.fixed[d], rule, 0, count) is not None for d, rule in rules.items())
+
+    shares = {}
+    for dim, rule in rules.items():
+        if (share := share_of(dims.fixed[dim], rule, ranks.rank, ranks.count)) is None:
+            *fewer, most = map(str, filter(divides, range(1, _MOST_SUGGESTED + 1)))
+            cure = f"use {', '.join(fewer)} or {most} ranks" if fewer else "use one rank"
+            raise entries[dim].place.error(
+                f"{name} cannot be split: {dim} is {dims.fixed[dim]}, which {ranks.count} ranks "
+                f"cannot share equally; {cure}"
+            )
+        shares[dim] = share
+    return replace(dims, shares=shares)
+
+
+def read_shard(
+    node: Node, what: str, shape: tuple[int, ...], joined: int, dims: Dims, ranks: Ranks
+) -> Shard:
+    """For a weight whose rows are those of `joined` tensors.
+
+    Each dim that `node` lists counts the units of one stretch, and all units are equally long.
+    """
+    what = f"{what}: shard"
+    if not isinstance(node.value, dict) or len(node.value) != 1:
+        raise node.mismatch(what, "one of rows, columns or experts with dims, as in {rows: heads}")
+    ((along, listed),) = node.fields(what, *SHARD_KEYS).items()
+    axis = -1 if along == "rows" and len(shape) == 1 else AXES[along]
+    if -axis > len(shape) or (along == "columns" and len(shape) == 1):
+        raise node.place.error(f"{what}: the shape {list(shape)} has no {along}")
+    names = [item.text(what) for item in listed.items()]
+    for name in names:
+        if name not in dims.shares:
+            raise node.place.error(
+                f"{what}: {name!r} is no dim of `split`; {choices(name, dims.shares)}"
+            )
+    if not names or (along != "rows" and len(names) > 1):
+        raise listed.mismatch(f"{what}: {along}", "a dim of `split`; only rows take several")
+    if along == "rows" and len(names) < joined:
+        raise node.place.error(
+            f"{what}: its rows join {joined} tensors, and a rank needs its share of each; "
+            "list a dim for every one, as in {rows: [width, width]}"
+        )
+    if ranks.count == 1:
+        return Shard(along, axis, ())
+    units = sum(dims.fixed[name] for name in names)
+    if not units or shape[axis] % units:
+        raise node.place.error(
+            f"{what}: its {shape[axis]} {along} are no multiple of {' + '.join(names)} = {units}"
+        )
+    length, start, spans = shape[axis] // units, 0, []
+    for name in names:
+        share = dims.shares[name]
+        spans.append(range(start + share.start * length, start + share.stop * length))
+        start += dims.fixed[name] * length
+    return Shard(along, axis, tuple(spans))
+
+
+def _rule(dim: str, node: Node, dims: Dims) -> str:
+    if dim == dims.bucketed:
+        raise node.place.error(f"split: {dim!r} has buckets, and every rank gets all its rows")
+    if dim not in dims.fixed:
+        raise node.place.error(f"split: there is no dim {dim!r}; {choices(dim, dims.fixed)}")
+    rule = node.text(f"split: {dim}").lower()
+    if rule not in RULES:
+        raise node.place.error(f"split: {dim} is {node.value!r}; {choices(rule, RULES)}")
+    return rule
