@@ -1,5 +1,7 @@
 """The command line. A command imports torch only when it runs, so that `--help` is instant."""
 
+import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -7,6 +9,7 @@ from typing import Annotated
 import typer
 
 from graphpdl import __version__
+from graphpdl.cli import job
 from graphpdl.cli.bench import bench
 from graphpdl.cli.check import check
 from graphpdl.cli.common import stderr, stdout
@@ -51,8 +54,25 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit with its status."""
+    speaker = ""
     try:
+        if job.size() > 1:
+            speaker = f"rank {job.rank()}: "
+        if not job.is_first():
+            _fall_silent()
         app(args=arguments, prog_name="graphpdl")
     except GraphPDLError as error:
-        stderr.print(f"error: {error}")
+        stderr.print(f"{speaker}error: {error}")
+        if speaker:  # Closing a group waits for ranks that may be stuck without this one.
+            sys.stdout.flush()
+            os._exit(_BAD_INPUT)
         sys.exit(_BAD_INPUT)
+    except SystemExit:
+        job.leave()
+        raise
+
+
+def _fall_silent() -> None:
+    """But for errors, the other ranks would say what the first does."""
+    sys.stdout = open(os.devnull, "w")  # noqa: SIM115 - it lasts as long as the process.
+    logging.getLogger("graphpdl").setLevel(logging.ERROR)

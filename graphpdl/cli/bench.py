@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from graphpdl.cli import common
+from graphpdl.cli import common, job
 from graphpdl.cli.common import Subject, progress, stdout
 from graphpdl.errors import ArgumentError, DeviceError
 from graphpdl.measure import regression
@@ -49,9 +49,11 @@ def bench(
 ) -> None:
     """Time replays with plain and with programmatic edges, against the GPU's read ceiling."""
     swept, cases = _cases(sweep, dim or [])
+    needs_times = "--plot" if plot else "--save" if save else "--baseline" if baseline else None
+    if not job.is_first():
+        plot = save = baseline = None
     _check_options(swept, plot, save, tolerance)
     saved = regression.read_baseline(baseline) if baseline else None
-    needs_times = "--plot" if plot else "--save" if save else "--baseline" if baseline else None
 
     reports = []
     for dims in cases:
@@ -153,8 +155,9 @@ def _changes_in_words(
 
 
 def _identity(subject: Subject) -> dict[str, object]:
-    return {"name": subject.name, "dims": subject.dims}
+    return {"name": subject.name, "ranks": job.size(), "dims": subject.dims}
 
 
 def _title(subject: Subject) -> str:
-    return " ".join([subject.name, *(f"{name}={size}" for name, size in subject.dims.items())])
+    sizes = (f"{name}={size}" for name, size in subject.dims.items())
+    return " ".join([subject.name, *sizes]) + common.rank_in_words()

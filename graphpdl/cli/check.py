@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from graphpdl.cli import common
+from graphpdl.cli import common, job
 
 _RACE_FOUND = 1
 
@@ -35,14 +35,15 @@ def check(
             advance(done, len(cases))
             results.append((dims, check_step(target, *subject.args, **(dims or subject.kwargs))))
     ok = all(report.ok and not (strict and report.unchecked) for _, report in results)
-    if json:
+    if json and job.is_first():
         runs = [{"dims": dims, **report.to_dict()} for dims, report in results]
         common.print_json({"name": subject.name, "ok": ok, "runs": runs})
-    else:
+    elif job.is_first() or not ok:
+        console = common.stdout if job.is_first() else common.stderr
         for dims, report in results:
             heading = " ".join([subject.name, *(f"{name}={size}" for name, size in dims.items())])
-            common.stdout.print(heading, style="bold")
-            common.stdout.print(textwrap.indent(str(report), "  "))
+            console.print(heading + common.rank_in_words(), style="bold")
+            console.print(textwrap.indent(str(report), "  "))
     if not ok:
         raise typer.Exit(_RACE_FOUND)
 

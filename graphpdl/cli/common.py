@@ -16,6 +16,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from graphpdl.cli import job
 from graphpdl.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def progress(description: str) -> Iterator[Callable[[int, int], None]]:
         console=stderr,
         transient=True,
         redirect_stdout=False,
-        disable=not stderr.is_terminal,
+        disable=not (stderr.is_terminal and job.is_first()),
     ) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
@@ -110,15 +111,27 @@ def open_pipeline(
     dims = parse_dims(dim)
     from graphpdl.pipeline import load
 
+    options: dict[str, Any] = {"precision": precision, "group": job.join(device)}
     with progress("Loading weights") as report:
-        return load(
-            pipeline, dims, weights, device=device, seed=seed, precision=precision, progress=report
-        )
+        return load(pipeline, dims, weights, device=device, seed=seed, progress=report, **options)
 
 
 def facts_of(pipe: Pipeline) -> dict[str, Any]:
     """How a JSON document about a pipeline begins."""
-    return {"pipeline": pipe.name, "device": str(pipe.device), "dims": pipe.dims}
+    return {
+        "pipeline": pipe.name,
+        "device": str(pipe.device),
+        "ranks": job.size(),
+        "dims": pipe.dims,
+    }
+
+
+def title_of(pipe: Pipeline) -> str:
+    return f"{pipe.name} on {pipe.device}{rank_in_words()}"
+
+
+def rank_in_words() -> str:
+    return f", rank {job.rank()} of {job.size()}" if job.size() > 1 else ""
 
 
 def parse_dims(dim: Sequence[str] | None, option: str = "--dim") -> dict[str, int | list[int]]:
@@ -176,6 +189,7 @@ def open_step(
     for option, value in {**given, "--precision": precision != "auto"}.items():
         if value:
             raise ArgumentError(f"{option} applies to a pipeline file; set it inside {target}")
+    job.join(None)
     return _subject_from(target, _import(module, function)())
 
 

@@ -13,7 +13,7 @@ import typer
 from typer import Option
 
 import graphpdl as gp
-from graphpdl.cli import common
+from graphpdl.cli import common, job
 from graphpdl.cli.common import stderr
 from graphpdl.errors import ArgumentError
 
@@ -59,16 +59,17 @@ def generate(
             f"a prompt has {longest} tokens and --max-new-tokens is {max_new_tokens}, but the "
             f"cache holds {max_context}; ask for fewer, or pass --max-context {needed}"
         )
+    wanted = model, precision, len(prompts), max_context, pipeline, job.join(device)
     with common.progress("Loading weights") as report:
-        decoder = gp.Decoder.from_pretrained(
-            model, precision, len(prompts), max_context, pipeline, device=device, progress=report
-        )
+        decoder = gp.Decoder.from_pretrained(*wanted, device=device, progress=report)
     ends = {*decoder.stop, *more_stops}
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     run = partial(decoder.generate, encoded, max_new_tokens, seed=seed, stop=ends, **options)
     streaming = len(prompts) == 1 and not as_json
     with gp.pdl(pdl), nullcontext() if streaming else common.progress("Generating"):
         results = _streamed(run, codec, ends) if streaming else run()
+    if not job.is_first():
+        return
 
     answers = [
         {
@@ -82,7 +83,7 @@ def generate(
     speed = _speed(decoder)
     if as_json:
         facts = {"model": model, "device": str(decoder.device), "precision": precision, "pdl": pdl}
-        common.print_json({**facts, "answers": answers, **speed})
+        common.print_json({**facts, "ranks": job.size(), "answers": answers, **speed})
         return
     if not streaming:
         _write("\n".join("> {prompt}\n{text}\n".format(**answer) for answer in answers))

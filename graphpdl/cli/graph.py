@@ -38,7 +38,7 @@ def graph(
     elif as_json:
         common.print_json({**common.facts_of(pipe), "pdl": pdl, **view.to_dict()})
     else:
-        stdout.print(f"{pipe.name} on {pipe.device}")
+        stdout.print(common.title_of(pipe))
         stdout.print("\n".join(_lines(view)))
         print_summary(view)
 

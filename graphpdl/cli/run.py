@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import graphpdl as gp
-from graphpdl.cli import common
+from graphpdl.cli import common, job
 from graphpdl.cli.common import stdout
 from graphpdl.cli.graph import edge_counts, print_summary
 
@@ -48,6 +48,7 @@ def run(
 
     given = {name: tensor_files.read_input(Path(file), name) for name, file in files.items()}
     pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision)
+    output = output if job.is_first() else None
     if output is not None:
         tensor_files.check_output_path(output, pipe.outputs)
     for name in given.keys() & pipe.inputs.keys():
@@ -73,7 +74,7 @@ def run(
             }
         )
         return
-    stdout.print(f"{pipe.name} on {pipe.device}, with weights from {weights or f'seed {seed}'}")
+    stdout.print(f"{common.title_of(pipe)}, with weights from {weights or f'seed {seed}'}")
     for name, facts in described.items():
         stdout.print(
             "  {}: {dtype} {shape}, mean {mean:.4g}, rms {rms:.4g}, "

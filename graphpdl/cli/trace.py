@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from graphpdl.cli import common
+from graphpdl.cli import common, job
 from graphpdl.errors import ArgumentError, DeviceError
 from graphpdl.runtime.files import PICTURES, require_writable
 
@@ -55,6 +55,10 @@ def trace(
     from graphpdl.measure.trace_report import Trace
 
     window = _parse_window(kernels)
+    if not job.is_first():
+        if not pipeline.lower().endswith(".json"):
+            _record(common.open_step(pipeline, dim, weights, device, seed, precision))
+        return
     require_writable(output, [".json"])
     require_writable(picture, PICTURES)
     if pipeline.lower().endswith(".json"):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphpdl.cli import common
+from graphpdl.cli import common, job
 from graphpdl.cli.common import stdout
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ def tune(
     source, called = locate(pipeline)
     output = output or tune_file.default_output(source, shipped=called != pipeline)
     tune_file.require_output(source, output)
+    job.join(device)
     require_tunable(resolve(device), budget)
     earlier = tune_file.tunings_in(output if output.exists() else source)
     pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision)
@@ -58,7 +59,8 @@ def tune(
             result = tune_bucket(
                 pipe, bucket, budget, earlier, lambda share: report(round(100 * share), 100)
             )
-        tune_file.save(source, output, result.tuning)
+        if job.is_first():
+            tune_file.save(source, output, result.tuning)
         results.append(result)
         if not as_json:
             stdout.print(f"{pipe.name}, {result}\n")

@@ -143,7 +143,7 @@ def _time_both_modes(
     captured: Captured, variants: Variants, eviction_bytes: int
 ) -> tuple[list[list[float]], list[list[float]]]:
     """Microseconds for each replay of each round: plain, and programmatic."""
-    stopwatch = Stopwatch()
+    stopwatch = Stopwatch(captured.ranks)
     ballast = Ballast(captured.device, eviction_bytes) if eviction_bytes else None
     turns = {False: itertools.count(), True: itertools.count()}
 
@@ -162,7 +162,7 @@ def _time_both_modes(
     replays(False, 1)
     began = time.perf_counter()
     replays(False, 2)
-    schedule = rounds.schedule((time.perf_counter() - began) / 3)
+    schedule = rounds.schedule(captured.ranks.largest(time.perf_counter() - began) / 3)
     times: dict[bool, list[list[float]]] = {False: [], True: []}
     for enabled in schedule.flags():
         times[enabled].append(replays(enabled, schedule.replays))

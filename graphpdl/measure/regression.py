@@ -74,7 +74,12 @@ def _change(new: Point, old: Point, mode: str, tolerance: float) -> Change:
 
 def _differences(new: Point, old: Point) -> list[str]:
     now, then = (
-        {"the GPU": each["gpu"], "the precision": each.get("precision", "auto"), **each["dims"]}
+        {
+            "the GPU": each["gpu"],
+            "the number of ranks": each.get("ranks", 1),
+            "the precision": each.get("precision", "auto"),
+            **each["dims"],
+        }
         for each in (new, old)
     )
     return [

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from graphpdl.runtime.ranks import ALONE, Ranks
+
 _FIRST_HOLD_CYCLES = 100_000  # About 50 µs.
 _LONGEST_HOLD_CYCLES = 64 * _FIRST_HOLD_CYCLES
 
@@ -13,9 +15,12 @@ class Stopwatch:
 
     A one-thread kernel spins ahead of the first event while the CPU queues the rest. It touches no
     memory and does not run the work, so it changes neither L2 nor a step's state.
+
+    Several `ranks` start together, and all get the time of the slowest.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks = ALONE) -> None:
+        self._ranks = ranks
         self._start = torch.cuda.Event(enable_timing=True)
         self._stop = torch.cuda.Event(enable_timing=True)
         self._hold_cycles = _FIRST_HOLD_CYCLES
@@ -28,11 +33,12 @@ class Stopwatch:
             if before is not None:
                 before()
             torch.cuda._sleep(self._hold_cycles)
+            self._ranks.meet()
             self._start.record()
             work()
             self._stop.record()
             fell_behind = self._start.query()
             self._stop.synchronize()
-            if not fell_behind or self._hold_cycles >= _LONGEST_HOLD_CYCLES:
-                return self._start.elapsed_time(self._stop) * 1e3
+            if not self._ranks.largest(fell_behind) or self._hold_cycles >= _LONGEST_HOLD_CYCLES:
+                return self._ranks.largest(self._start.elapsed_time(self._stop) * 1e3)
             self._hold_cycles *= 2

@@ -164,13 +164,14 @@ def _record(prepared: Prepared, reset: Callable[[], object]) -> tuple[list[Timel
 def _median_replay(
     graph: Captured, mode: bool, set_up: Callable[[], None], stamps: torch.Tensor | None = None
 ) -> _Replay:
-    stopwatch, replays = Stopwatch(), list[_Replay]()
+    stopwatch, replays = Stopwatch(graph.ranks), list[_Replay]()
     with pdl(mode):
         set_up()
         graph.replay()  # The first after a flip instantiates the graph and uploads it.
-        deadline = time.perf_counter() + _SECONDS_EACH
+        began = time.perf_counter()
         for index in range(_REPLAYS[1]):
-            if index >= _REPLAYS[0] and time.perf_counter() > deadline:
+            seconds = graph.ranks.largest(time.perf_counter() - began)
+            if index >= _REPLAYS[0] and seconds > _SECONDS_EACH:
                 break
             with record_function(mark := f"graphpdl replay {index}, pdl={mode}"):
                 us = stopwatch.time_us(graph.replay, set_up)

@@ -85,25 +85,30 @@ def tune(
     The pipeline runs many times, which changes its state but not its settings.
     """
     began, gpu, plan = time.monotonic(), require_tunable(pipe.device, seconds), plan_of(pipe)
+
+    def clock() -> float:
+        """With the same clock and the same timings, all ranks search alike."""
+        return plan.spec.ranks.largest(time.monotonic() - began)
+
     weights = {name: meta_like(weight) for name, weight in pipe.weights.items()}
     probe = Probe(plan, weights, bucket, gpu)
     blank = Tuning(gpu.name, bucket, describe_weights(plan, weights), {})
     start = probe.applicable(next(filter(blank.replaces, earlier), blank).settings)
+    plan.spec.ranks.require_same("earlier tunings", start)
     space = Space(probe)
     threads = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
     try:
         with pdl(True), torch.cuda.device(pipe.device):
             timer = _Timer(pipe, bucket, space, threads)
             timer.warm_up(start)
-            left = max(seconds - (time.monotonic() - began), 1e-3)
-            found = search(start, timer.moves(), timer.build, left, progress)
+            left = max(seconds - clock(), 1e-3)
+            found = search(start, timer.moves(), timer.build, left, progress, clock)
     finally:
         threads.shutdown(cancel_futures=True)
     notes = {"graphpdl": __version__, "median_us": round(found.after_us, 1)}
     dims = {name: bucket if isinstance(n, list) else n for name, n in pipe.dims.items()}
     tuning = Tuning(gpu.name, bucket, blank.weights, found.settings, {**notes, "dims": dims})
-    elapsed = time.monotonic() - began
-    return Result(tuning, found.before_us, found.after_us, found.tried, found.converged, elapsed)
+    return Result(tuning, found.before_us, found.after_us, found.tried, found.converged, clock())
 
 
 class _Timer:
@@ -115,7 +120,7 @@ class _Timer:
         dim = self._plan.spec.dims.bucketed
         inputs = as_step(pipe, **({dim: bucket} if dim else {}))[2]
         self._values: Values = {**pipe.weights, **pipe.state, **inputs}
-        self._pool, self._stopwatch = Pool(), Stopwatch()
+        self._pool, self._stopwatch = Pool(), Stopwatch(self._plan.spec.ranks)
         self._queued: set[Program] = set()
         self._rehearsed: set[Hashable] = set()
         self._ballast: Ballast | None = None
