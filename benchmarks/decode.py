@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 
 import torch
-from timing import replay_us
-from wrap import LLAMA_3_2_1B, by_hand
+from timing import by_hand, replay_us
+from wrap import LLAMA_3_2_1B
 
 import graphpdl as gp
 from graphpdl.measure.ceiling import read_ceiling
@@ -52,7 +52,8 @@ def report(
     time_step(title, TokenLoop(seeded(precision, batch, max(context, CACHE), config)), context)
 
 
-def time_step(title: str, loop: TokenLoop, context: int) -> None:
+def time_step(title: str, loop: TokenLoop, context: int) -> float:
+    """Returns the microseconds with programmatic edges."""
     batch = loop.rows
     step = loop.step_for(batch, Sampling())
     loop.place(range(batch), [context - 1] * batch)
@@ -65,6 +66,7 @@ def time_step(title: str, loop: TokenLoop, context: int) -> None:
         f"{title:<34}{nbytes / 1e6:6.0f} MB   plain {plain:6.1f} µs   PDL {programmatic:6.1f} µs   "
         f"{nbytes / programmatic * 1e6 / ceiling():.1%} of the ceiling"
     )
+    return programmatic
 
 
 def experts() -> None:

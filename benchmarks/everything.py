@@ -8,6 +8,7 @@ RUNS = [
     "gemm_chain.py",
     "decode.py",
     "decode.py transformers",
+    "one_rank.py",
     "wrap.py",
     "moe.py",
     "gemm.py",

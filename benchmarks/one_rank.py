@@ -1,0 +1,62 @@
+"""One rank's work in Llama-3.1-70B on eight GPUs, timed on one, and an estimate for the eight.
+
+NCCL's kernel for a group of one stands at each all_reduce, so the graph has its real nodes and
+edges. No data crosses between GPUs, and the estimate has to assume what that would add.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from decode import CACHE, CONTEXT, time_step
+
+import graphpdl as gp
+from graphpdl.models.token_loop import TokenLoop
+from graphpdl.runtime.shipped import CONFIGS
+
+RANKS = 8
+WHOLE = {"layers": 80, "hidden": 8192, "head_size": 128}
+SPLIT = {"heads": 64, "kv_heads": 8, "width": 28672, "vocab": 128256}
+ASSUMED_US = (5, 10, 20)  # That an exchange among eight takes longer than the stand-in.
+
+
+def lone_all_reduce(x: torch.Tensor) -> torch.Tensor:
+    dist.all_reduce(x, dist.ReduceOp.AVG)  # For a sum over one rank, NCCL launches nothing.
+    return x
+
+
+def step_us(title: str, text: str, folder: Path) -> float:
+    dims = WHOLE | {name: size // RANKS for name, size in SPLIT.items()}
+    (folder / "rank.yaml").write_text(text)
+    pipe = gp.load(folder / "rank.yaml", dims | {"tokens": 1, "context": CACHE}, precision="fp8")
+    loop = TokenLoop(pipe)
+    try:
+        return time_step(title, loop, CONTEXT)
+    finally:
+        loop.close()
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a CUDA GPU")
+    gp.register_op("lone_all_reduce", lone_all_reduce, meta=lambda x: x)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    text = (CONFIGS / "llama.yaml").read_text()
+    with tempfile.TemporaryDirectory() as folder, gp.pdl(True):
+        step_us("an eighth of 70B, FP8", text, Path(folder))
+        with_nccl = text.replace("op: all_reduce", "op: lone_all_reduce")
+        measured = step_us("the same, with NCCL's nodes", with_nccl, Path(folder))
+    dist.destroy_process_group()
+    exchanges = 2 * WHOLE["layers"] + 1
+    for assumed in ASSUMED_US:
+        us = measured + exchanges * assumed
+        print(
+            f"ESTIMATE for {RANKS} GPUs, if each of {exchanges} exchanges adds {assumed} µs: "
+            f"{us / 1e3:.1f} ms, {1e6 / us:.0f} tokens a second"
+        )
+
+
+if __name__ == "__main__":
+    main()
