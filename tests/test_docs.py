@@ -142,7 +142,8 @@ def test_every_block_is_of_a_known_kind_and_parses(page):
         if block.language == "python":
             block.code()
         if block.language == "sh":
-            for name, *arguments in our_commands(block):
+            for words in our_commands(block):
+                name, *arguments = words[2:] if words[0] == "--import" else words
                 commands[name].make_context(name, arguments)
 
 

@@ -12,7 +12,7 @@ from graphpdl import __version__
 from graphpdl.cli import job
 from graphpdl.cli.bench import bench
 from graphpdl.cli.check import check
-from graphpdl.cli.common import stderr, stdout
+from graphpdl.cli.common import import_users, stderr, stdout
 from graphpdl.cli.doctor import doctor
 from graphpdl.cli.generate import generate
 from graphpdl.cli.graph import graph
@@ -48,8 +48,16 @@ def _options(
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
+    modules: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--import", metavar="MODULE", help="Import it first, for the ops it registers."
+        ),
+    ] = None,
 ) -> None:
     """LLM decode steps as CUDA graphs whose kernels overlap through PDL."""
+    for module in modules or ():
+        import_users(module)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -13,7 +13,7 @@ import typer
 from typer import Option
 
 from graphpdl.cli import common, job
-from graphpdl.cli.common import Subject, progress, stdout
+from graphpdl.cli.common import Subject, many, progress, stdout
 from graphpdl.errors import ArgumentError, DeviceError
 from graphpdl.measure import regression
 from graphpdl.measure import sweep as sweeps
@@ -135,7 +135,8 @@ def _plan(subject: Subject) -> Report:
         graph = None if subject.pipeline is None else subject.pipeline.graph()
     lines = [_title(subject), "", "The torch references ran once, on the CPU."]
     if graph is not None:
-        lines.append(f"Planned for Hopper: {len(graph.nodes)} kernels, {len(graph.edges)} edges")
+        size = f"{many(len(graph.nodes), 'kernel')}, {many(len(graph.edges), 'edge')}"
+        lines.append(f"Planned for Hopper: {size}")
         for (kind, reason), count in Counter((e.kind, e.reason) for e in graph.edges).items():
             lines.append(f"  {count} {kind}: {reason}")
     lines.append("Nothing was replayed, so there is no latency to show. That takes a GPU.")

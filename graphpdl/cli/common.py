@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -116,6 +117,10 @@ def open_pipeline(
         return load(pipeline, dims, weights, device=device, seed=seed, progress=report, **options)
 
 
+def many(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def facts_of(pipe: Pipeline) -> dict[str, Any]:
     """How a JSON document about a pipeline begins."""
     return {
@@ -220,12 +225,18 @@ def _subject_from(target: str, returned: object) -> Subject:
     )
 
 
-def _import(module: str, function: str) -> Callable[[], object]:
+def import_users(module: str) -> ModuleType:
+    if not all(name.isidentifier() for name in module.split(".")) or module.endswith(".py"):
+        raise ArgumentError(f"cannot import {module!r}; expected a module's name, such as my_ops")
     sys.path.insert(0, str(Path.cwd()))  # As `python -m` does; an installed script does not.
     try:
-        found = getattr(import_module(module), function, None)
+        return import_module(module)
     except ImportError as error:
         raise ArgumentError(f"cannot import {module!r}: {error}") from error
+
+
+def _import(module: str, function: str) -> Callable[[], object]:
+    found = getattr(import_users(module), function, None)
     if not callable(found):
         raise ArgumentError(f"module {module!r} has no function {function!r}")
     return found

@@ -9,7 +9,7 @@ import typer
 
 import graphpdl as gp
 from graphpdl.cli import common
-from graphpdl.cli.common import stdout
+from graphpdl.cli.common import many, stdout
 from graphpdl.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def edge_counts(view: GraphView) -> list[dict[str, Any]]:
 
 def print_summary(view: GraphView) -> None:
     title = "Planned for Hopper, not captured" if view.planned else "Captured"
-    stdout.print(f"{title}: {_many(len(view.nodes), 'node')}, {_many(len(view.edges), 'edge')}")
+    stdout.print(f"{title}: {many(len(view.nodes), 'node')}, {many(len(view.edges), 'edge')}")
     for group in edge_counts(view):
         stdout.print("  {count} {kind}: {reason}".format(**group))
 
@@ -67,7 +67,3 @@ def _lines(view: GraphView) -> list[str]:
         for node in view.nodes
         for described in entering.get(node.index, [""])
     ]
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

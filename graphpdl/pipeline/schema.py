@@ -272,7 +272,10 @@ class _Reader:
     def _step(self, node: Node, op_node: Node) -> Step:
         op = self._ops.get(wanted := op_node.text("op"))
         if op is None:
-            raise op_node.place.error(f"there is no op {wanted!r}; {choices(wanted, self._ops)}")
+            raise op_node.place.error(
+                f"there is no op {wanted!r}; {choices(wanted, self._ops)} (an op of your own needs "
+                "gp.register_op first, which a command runs with --import MODULE)"
+            )
         keys = node.entries("a step") if op.takes_any_key else [*op.kinds, *STEP_KEYS]
         fields = node.fields(op.name, op.required, keys)
         given = {key: value for key, value in fields.items() if key not in STEP_KEYS}

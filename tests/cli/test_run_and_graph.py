@@ -11,6 +11,7 @@ from support.pipelines import MLP, edited, randn
 import graphpdl as gp
 from graphpdl.cli import common, main
 from graphpdl.errors import ArgumentError
+from graphpdl.pipeline import registry
 
 
 @pytest.fixture
@@ -32,6 +33,18 @@ def test_help_does_not_import_torch():
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "run" in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_an_imported_module_gives_a_pipeline_its_op(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    (tmp_path / "sevens.py").write_text(
+        "import graphpdl\ngraphpdl.register_op('sevens', lambda x: x.new_full(x.shape, 7))"
+    )
+    own = edited("outputs:", "  - {op: sevens, x: x, out: x}\noutputs:")
+    (tmp_path / "own.yaml").write_text(own)
+    assert "--import MODULE" in command("run own.yaml")[2]
+    assert "expected a module's name" in command("--import sevens.py run own.yaml")[2]
+    assert "from 7 to 7" in command("--import sevens run own.yaml")[1]
 
 
 READERS = {
