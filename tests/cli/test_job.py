@@ -9,7 +9,9 @@ import sys
 import pytest
 import torch
 from support import rank_work, ranks, smollm
+from support.manual import ROOT, blocks_of
 
+import graphpdl as gp
 from graphpdl.cli import main
 
 SMALL = [f"--dim={name}={size}" for name, size in (rank_work.DIMS["llama"] | {"tokens": 2}).items()]
@@ -20,11 +22,11 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-def torchrun(count, *arguments, folder=None):
+def torchrun(count, *arguments, folder=None, program=("-m", "graphpdl")):
     where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *where]
     environment = os.environ | ranks.environment(0) | {"CUDA_VISIBLE_DEVICES": ""}
-    command = [*launcher, "-m", "graphpdl", *map(str, arguments)]
+    command = [*launcher, *program, *map(str, arguments)]
     return subprocess.run(
         command, capture_output=True, text=True, timeout=200, env=environment, cwd=folder
     )
@@ -73,6 +75,15 @@ def test_three_ranks_of_smollm2_know_the_capital_of_france():
     done = torchrun(3, "generate", smollm.whole(), "--prompt", "What is the capital of France?")
     assert done.stdout == "The capital of France is Paris.\n", done.stderr
     assert done.stderr.count("new tokens at") == 1
+
+
+def test_the_manuals_program_gives_one_ranks_tokens(tmp_path):
+    (program,) = (b for b in blocks_of(ROOT / "docs" / "parallel.md") if b.language == "python")
+    (tmp_path / "serve.py").write_text(program.text)
+    done = torchrun(3, smollm.whole(), folder=tmp_path, program=["serve.py"])
+    counting = [537, 28, 827, 28, 1296, 28]
+    alone = gp.Decoder.from_pretrained(smollm.whole(), device="cpu").generate([counting], 4)
+    assert (done.returncode, done.stdout) == (0, f"{alone}\n"), done.stderr
 
 
 def test_a_rank_that_fails_ends_the_job_with_its_message(tmp_path):
