@@ -28,6 +28,9 @@ __device__ __forceinline__ bool elect_one() {
 
 // An mbarrier. A phase ends when all arrivals, and all the bytes that they announced, have come.
 // Phases count from 0, and a waiter may be at most one phase behind.
+//
+// Within a block, every thread whose accesses it orders arrives for itself. That costs no more than
+// one arrival for each warp, which racecheck cannot follow.
 class Barrier {
  public:
   __device__ __forceinline__ void init(int arrivals) {
@@ -36,12 +39,6 @@ class Barrier {
 
   __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  // One arrival for the whole warp, after all its lanes' accesses.
-  __device__ __forceinline__ void arrive_as_warp() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive();
   }
 
   __device__ __forceinline__ void arrive_in_block(int rank) {

@@ -18,10 +18,10 @@ __device__ __forceinline__ void init_gemm_barriers(typename S::Shared& shared) {
   const int lane = threadIdx.x % 32;
   if (lane < S::kStages) {
     shared.filled[lane].init(WeightLoader<S>::kArrivals + TokenLoader<S>::kArrivals);
-    shared.emptied[lane].init(S::kStrips * S::kPair);
+    shared.emptied[lane].init(TileProduct<S>::kArrivals);
   }
   if (lane < S::kOwnedStrips) shared.partials_sent[lane].init(1);
-  if (lane == 0) shared.results_stored.init(S::kStoreWarps);
+  if (lane == 0) shared.results_stored.init(32 * S::kStoreWarps);
   publish_barriers();
 }
 

@@ -184,7 +184,7 @@ __device__ __forceinline__ void store_results(typename S::Shared& shared, Schedu
         store_rows<S, bf16>(shared.results + row, chosen[run], outputs, corner, y_stride);
       corner += 32 * y_stride;
     }
-    shared.results_stored.arrive_as_warp();
+    shared.results_stored.arrive();
   }
 }
 

@@ -15,6 +15,9 @@ namespace graphpdl {
 template <class S>
 class TileProduct {
  public:
+  // Arrivals that empty a stage: each thread of this block, and each warp of its partner.
+  static constexpr int kArrivals = S::kStrips * (32 + S::kPaired);
+
   __device__ __forceinline__ TileProduct(typename S::Shared& shared, int strip)
       : shared_(shared),
         tokens_(swizzled_rows(shared.tokens[0][0] + strip / 4 * 64 * 128)),
@@ -110,11 +113,10 @@ class TileProduct {
 
   __device__ __forceinline__ void release() {
     Barrier& emptied = shared_.emptied[oldest_.slot];
+    emptied.arrive();
     if constexpr (S::kPaired) {
       __syncwarp();
-      if (threadIdx.x % 32 < 2) emptied.arrive_in_block(threadIdx.x % 32);
-    } else {
-      emptied.arrive_as_warp();
+      if (threadIdx.x % 32 == 0) emptied.arrive_in_block(1 - S::rank());
     }
     oldest_.advance();
   }

@@ -14,17 +14,18 @@
 namespace graphpdl {
 
 template <class S>
-__device__ __forceinline__ void init_barriers(typename S::Shared& shared) {
+__device__ __forceinline__ void init_barriers(typename S::Shared& shared, int rank) {
   const int lane = threadIdx.x % 32;
   if (lane < S::kStages) {
     shared.filled[lane].init(WeightStream<S>::kArrivals);
-    shared.emptied[lane].init(kMathWarps);
+    shared.emptied[lane].init(kMathThreads);
   }
   if (lane == 0) {
-    shared.partials_sent.init(Epilogue<S>::kSentArrivals);
-    shared.partials_read.init(Epilogue<S>::kReadArrivals);
+    shared.partials_sent.init(1);
+    shared.partials_read.init(Epilogue<S>::read_arrivals(rank));
+    shared.squares_found.init(kMathThreads);
     shared.squares_sent.init(1);
-    shared.rms_known.init(1);
+    shared.rms_known.init(32);
     shared.waited.init(1);
   }
   publish_barriers();
@@ -99,7 +100,7 @@ __global__ void __maxnreg__(Config::kBallast ? 72 : 96)
   if (warp == kStreamWarp) {
     if (pacing.trigger_unasked >= work.stages()) trigger();
     early_prefetch_map(weight);
-    init_barriers<S>(shared);
+    init_barriers<S>(shared, work.rank);
     S::kSplit > 1 ? arrive_at_cluster() : StartBarrier::arrive();
     WeightStream<S>(shared, work, weight, scales, pacing).run();
     if (S::kSplit > 1) await_cluster();

@@ -6,6 +6,8 @@
 
 namespace graphpdl {
 
+using PartialsBarrier = NamedBarrier<2, kMathThreads>;  // For the sums that stay in a block.
+
 // Sums travel in *quads*, as wgmma leaves them: two outputs that are 8 apart, by two tokens. Each
 // block of the cluster owns an equal share of a tile's quads, and one thread finishes each.
 template <class S>
@@ -19,8 +21,10 @@ class Epilogue {
   static constexpr int kFinishingWarps = least(kMathWarps, blocks(kOwnQuads, 32));
 
  public:
-  static constexpr int kSentArrivals = kMathWarps + (S::kSplit > 1);
-  static constexpr int kReadArrivals = S::kOwners * kFinishingWarps;
+  // Each finishing thread of block `rank`, and in a cluster each finishing warp of every owner.
+  static __device__ __forceinline__ int read_arrivals(int rank) {
+    return kFinishingWarps * (32 * owns(rank) + (S::kSplit > 1 ? S::kOwners : 0));
+  }
 
   __device__ __forceinline__ Epilogue(typename S::Shared& shared, const LinearWork<S>& work,
                                       u32 warp, const bf16* bias, Rows<const bf16> residual,
@@ -63,7 +67,8 @@ class Epilogue {
   __device__ __forceinline__ void finish(int tile) {
     if (!owns() || warp_ >= kFinishingWarps) return;
     if constexpr (S::kNorm) shared_.rms_known.await(0);
-    shared_.partials_sent.await(tile);
+    PartialsBarrier::sync();
+    if constexpr (S::kSplit > 1) shared_.partials_sent.await(tile);
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
       const Addends addends = addends_;
@@ -71,9 +76,8 @@ class Epilogue {
       if (threadIdx.x < kOwnQuads) store(tile, round, addends);
     }
     if (tile + 1 == work_.tiles) return;
-    if constexpr (S::kSplit == 1) {
-      shared_.partials_read.arrive_as_warp();
-    } else {
+    shared_.partials_read.arrive();
+    if constexpr (S::kSplit > 1) {
       __syncwarp();
       if (threadIdx.x % 32 < S::kSplit) shared_.partials_read.arrive_in_block(threadIdx.x % 32);
     }
@@ -86,9 +90,11 @@ class Epilogue {
     bf16 bias[S::kHalves][2], residual[2][2];
   };
 
-  __device__ __forceinline__ bool owns() const {
-    return S::kOwners == S::kSplit || work_.rank < S::kOwners;
+  static __device__ __forceinline__ bool owns(int rank) {
+    return S::kOwners == S::kSplit || rank < S::kOwners;
   }
+
+  __device__ __forceinline__ bool owns() const { return owns(work_.rank); }
 
   // Whether y has the value that lies this far from the thread's first.
   __device__ __forceinline__ bool holds(int token, int output) const {
@@ -116,8 +122,11 @@ class Epilogue {
   // Sends each of this thread's quads to the block that owns it.
   __device__ __forceinline__ void scatter(const float (&sums)[S::kWidth / 2]) {
     const u32 column_pair = threadIdx.x % 4;
+    // Or the compiler would hold four quads' addresses through all the tiles, and spill.
+    constexpr bool kCrowded = S::kClusterTiles > 1 && S::kTokens > 16;
+    const u32 first_quad = kCrowded ? settled(first_quad_) : first_quad_;
     const auto put = [&](u32 token_pair, float4 quad) {
-      float4* place = shared_.partials + first_quad_ +
+      float4* place = shared_.partials + first_quad +
                       token_pair / kAdjacent * kAdjacent * kOwnPairs + token_pair % kAdjacent;
       if (S::kSplit == 1 || owner_ == work_.rank)
         *place = quad;
@@ -136,7 +145,7 @@ class Epilogue {
               {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]});
       }
     }
-    if (owns()) shared_.partials_sent.arrive_as_warp();
+    if (owns() && warp_ >= kFinishingWarps) PartialsBarrier::arrive();
   }
 
   __device__ __forceinline__ void store(int tile, int round, const Addends& addends) const {

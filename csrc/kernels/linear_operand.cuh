@@ -4,11 +4,11 @@
 #include <graphpdl/copy.cuh>
 #include <graphpdl/linear_shape.cuh>
 #include <graphpdl/mma.cuh>
+#include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
 
 using MathBarrier = NamedBarrier<1, kMathThreads>;
-using SquaresBarrier = NamedBarrier<2, kMathThreads + 32>;
 
 // A *team* of adjacent math threads takes one block of one token at a time, in vectors of eight
 // values. A thread keeps to one token, so that its sum of squares stays in a register.
@@ -67,7 +67,7 @@ class OperandLoader {
   __device__ __forceinline__ void report_squares() const {
     shared_.thread_squares[token() * (kMathThreads / S::kTokens) + block() * kTeam + member()] =
         squares_;
-    SquaresBarrier::arrive();
+    shared_.squares_found.arrive();
   }
 
  private:
@@ -169,7 +169,8 @@ __device__ __forceinline__ void find_inverse_rms(typename S::Shared& shared, int
   };
   if (S::kSplit > 1 && lane == 0)
     shared.squares_sent.arrive_expecting(S::kSplit * S::kTokens * sizeof(float));
-  SquaresBarrier::sync();
+  wait();  // Polling the barrier for all that time would slow the kernel before.
+  shared.squares_found.await(0);
 #pragma unroll
   for (int first = 0; first < S::kTokens * kTeam; first += 32) {
     const int token = (first + lane) / kTeam;
@@ -197,7 +198,7 @@ __device__ __forceinline__ void find_inverse_rms(typename S::Shared& shared, int
       publish(token, squares);
     }
   }
-  shared.rms_known.arrive_as_warp();
+  shared.rms_known.arrive();
 }
 
 }  // namespace graphpdl

@@ -48,7 +48,7 @@ class Product {
 #pragma unroll
     for (int i = 0; i < S::kBatch; ++i) {
       pin(products[i]);
-      if constexpr (S::kRingWraps) shared_.emptied[slot(i)].arrive_as_warp();
+      if constexpr (S::kRingWraps) shared_.emptied[slot(i)].arrive();
     }
 #pragma unroll
     for (int i = 0; i < S::kBatch; ++i) accumulate(products[i], row_scales[i], step + i, sums);

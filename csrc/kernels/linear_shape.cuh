@@ -65,7 +65,7 @@ struct LinearShape : Config {
     float block_squares[C::kSplit][2 * kTokenPairs];
     float inverse_rms[2 * kTokenPairs];
     Barrier filled[C::kStages], emptied[C::kStages];
-    Barrier waited, partials_sent, partials_read, squares_sent, rms_known;
+    Barrier waited, partials_sent, partials_read, squares_found, squares_sent, rms_known;
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
 };
