@@ -65,7 +65,7 @@ class Rival:
     def add_batch(self) -> None:
         with torch.cuda.stream(self._stream):
             for operand, result in self._pairs:
-                torch.mm(operand, operand, out=result).sin_()
+                torch.mm(operand, operand, out=result.sin_())
         if self._stream is not None:
             self._queued.append(self._stream.record_event())
             if len(self._queued) < _QUEUED_BATCHES:
