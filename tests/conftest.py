@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import graphpdl as gp
+from graphpdl.cli import main
 from graphpdl.measure import ceiling
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -17,6 +18,19 @@ def pytest_collection_modifyitems(items):
 def device(request):
     """Runs a test on the references, and on the kernels where there is a Hopper GPU."""
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line, for its status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        return ended.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(autouse=True)

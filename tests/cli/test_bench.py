@@ -2,10 +2,8 @@ import json
 
 import pytest
 import torch
+from support.pipelines import SMALL_ARGUMENTS
 
-from graphpdl.cli import main
-
-SMALL = ["rmsnorm_gemm", "--dim", "hidden=256", "--dim", "width=512"]
 STEP = """
 import torch
 import graphpdl as gp
@@ -16,46 +14,41 @@ def make():
 """
 
 
-def bench(capsys, *arguments):
-    with pytest.raises(SystemExit) as exit_:
-        main(["bench", *arguments])
-    out, err = capsys.readouterr()
-    return exit_.value.code, out, err
-
-
-def test_a_cpu_shows_planned_edges_and_no_latency(capsys):
-    status, out, _ = bench(capsys, *SMALL, "--device", "cpu")
+def test_a_cpu_shows_planned_edges_and_no_latency(cli):
+    status, out, _ = cli("bench", *SMALL_ARGUMENTS, "--device", "cpu")
     assert status == 0
     assert "1 programmatic" in out
     assert "Nothing was replayed" in out
     assert "µs" not in out
 
 
-def test_json_says_whether_anything_was_replayed(capsys, device):
-    status, out, err = bench(capsys, *SMALL, "--dim", "tokens=2", "--device", str(device), "--json")
+def test_json_says_whether_anything_was_replayed(cli, device):
+    status, out, err = cli(
+        "bench", *SMALL_ARGUMENTS, "--dim", "tokens=2", "--device", str(device), "--json"
+    )
     assert status == 0, err
     document = json.loads(out)
     assert document["dims"] == {"tokens": 2, "hidden": 256, "width": 512}
     assert document["replayed"] == ("plain" in document) == (device.type == "cuda")
 
 
-def test_a_function_may_supply_the_step_and_its_reset(capsys, tmp_path, monkeypatch):
+def test_a_function_may_supply_the_step_and_its_reset(cli, tmp_path, monkeypatch):
     (tmp_path / "benched_step.py").write_text(STEP)
     monkeypatch.syspath_prepend(tmp_path)
-    status, out, err = bench(capsys, "benched_step:make")
+    status, out, err = cli("bench", "benched_step:make")
     assert status == 0, err
     assert ("speed-up" if torch.cuda.is_available() else "Nothing was replayed") in out
 
 
-def test_an_unknown_pipeline_exits_with_one_message(capsys):
-    status, out, err = bench(capsys, "gemm_chian", "--json")
+def test_an_unknown_pipeline_exits_with_one_message(cli):
+    status, out, err = cli("bench", "gemm_chian", "--json")
     assert (status, out) == (2, "")
     assert "gemm_chian" in err
 
 
-def test_a_sweep_has_a_point_for_each_size(capsys, device):
+def test_a_sweep_has_a_point_for_each_size(cli, device):
     options = ["--sweep", "tokens=2,1", "--device", str(device), "--json"]
-    status, out, err = bench(capsys, *SMALL, *options)
+    status, out, err = cli("bench", *SMALL_ARGUMENTS, *options)
     assert status == 0, err
     assert [point["dims"]["tokens"] for point in json.loads(out)["points"]] == [1, 2]
 
@@ -76,25 +69,25 @@ def test_a_sweep_has_a_point_for_each_size(capsys, device):
         ("--tolerance -1", "--tolerance is -1"),
     ],
 )
-def test_bad_options_write_nothing(capsys, tmp_path, monkeypatch, options, message):
+def test_bad_options_write_nothing(cli, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
-    status, out, err = bench(capsys, *SMALL, "--device", "cpu", *options.split())
+    status, out, err = cli("bench", *SMALL_ARGUMENTS, "--device", "cpu", *options.split())
     assert (status, out) == (2, "")
     assert message in err
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.gpu
-def test_a_regression_fails_and_does_not_replace_its_baseline(capsys, tmp_path):
+def test_a_regression_fails_and_does_not_replace_its_baseline(cli, tmp_path):
     saved = tmp_path / "saved.json"
-    options = [*SMALL, "--sweep", "tokens=1", "--save", str(saved)]
-    status, out, err = bench(capsys, *options)
+    options = [*SMALL_ARGUMENTS, "--sweep", "tokens=1", "--save", str(saved)]
+    status, out, err = cli("bench", *options)
     assert status == 0, err
     assert "programmatic µs" in out
     document = json.loads(saved.read_text())
     document["points"][0]["programmatic"] |= {"median_us": 1e-3, "spread_us": 0}
     saved.write_text(json.dumps(document))
-    status, out, err = bench(capsys, *options, "--baseline", str(saved))
+    status, out, err = cli("bench", *options, "--baseline", str(saved))
     # On a shared card the spread may exceed the whole time, and then nothing is shown.
     assert status == ("REGRESSED" in out), err
     assert (json.loads(saved.read_text()) == document) == (status == 1)

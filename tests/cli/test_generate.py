@@ -7,7 +7,6 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 
 import graphpdl as gp
-from graphpdl.cli import main
 
 
 @pytest.fixture
@@ -20,14 +19,11 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def generate(capsys):
+def generate(cli):
     def run(*arguments, status=0):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main(["generate", *map(str, arguments)])
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed.err
-        return printed
+        found, out, err = cli("generate", *arguments)
+        assert found == status, err
+        return out, err
 
     return run
 
@@ -40,23 +36,23 @@ def test_smollm2_knows_the_capital_of_france(generate):
 
 def test_streamed_text_and_json_say_the_same(generate, folder, device):
     options = (folder, "--device", device, "--max-new-tokens=9", "--max-context=512")
-    streamed = generate(*options, "--prompt", "w1 w2")
-    found = json.loads(generate(*options, "--prompt", "w1 w2", "--json").out)
+    out, err = generate(*options, "--prompt", "w1 w2")
+    found = json.loads(generate(*options, "--prompt", "w1 w2", "--json")[0])
     [ids] = gp.Decoder.from_pretrained(folder, max_context=512, device=device).generate([[1, 2]], 9)
     text = " ".join(f"w{token}" for token in ids)
     assert found["answers"] == [{"prompt": "w1 w2", "text": text, "ids": ids, "stopped": False}]
-    assert streamed.out == text + "\n"
-    assert "Cut off at --max-new-tokens 9" in streamed.err
+    assert out == text + "\n"
+    assert "Cut off at --max-new-tokens 9" in err
     on_gpu = device.type == "cuda"
-    assert ("of the read ceiling" in streamed.err) == bool(found["ceiling_share"]) == on_gpu
+    assert ("of the read ceiling" in err) == bool(found["ceiling_share"]) == on_gpu
     assert not gp.get_pdl()
 
 
 def test_a_batch_prints_each_answer_up_to_its_stop_token(generate, folder):
     options = (folder, "--device=cpu", "--max-new-tokens=4", "--prompt=w1 w2", "--prompt=w3")
-    first, second = (a["text"] for a in json.loads(generate(*options, "--json").out)["answers"])
+    first, second = (a["text"] for a in json.loads(generate(*options, "--json")[0])["answers"])
     kept, stop = first.split()[:2]
-    out = generate(*options, "--stop", stop).out
+    out, _ = generate(*options, "--stop", stop)
     assert out == f"> w1 w2\n{kept}\n\n> w3\n{second}\n"
 
 

@@ -1,25 +1,19 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
+from support.pipelines import SMALL_ARGUMENTS
 
 import graphpdl as gp
-from graphpdl.cli import main
 
 SAVED = str(Path(__file__).parents[2] / "traces" / "llama.json")
-SMALL = ["rmsnorm_gemm", "--dim", "hidden=256", "--dim", "width=512"]
 
 
 @pytest.fixture
-def trace(capsys, tmp_path, monkeypatch):
+def trace(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as exit_:
-            main(["trace", *arguments])
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
+    return partial(cli, "trace")
 
 
 def test_a_saved_trace_is_summarised_and_nothing_is_written(trace, tmp_path):
@@ -47,9 +41,9 @@ def test_a_saved_trace_is_drawn(trace, tmp_path):
         ([SAVED, "--picture", "a.png", "--kernels", "7"], "FROM:TO"),
         ([SAVED, "--picture", "a.png", "--kernels", "90:99"], "17 kernels"),
         ([SAVED, "--picture", "a.bmp"], ".png"),
-        ([*SMALL, "--output", "mine.yaml"], ".json"),
-        ([*SMALL, "--output", "absent/a.json"], "a folder that exists"),
-        ([*SMALL, "--device", "cpu"], "takes a CUDA GPU"),
+        ([*SMALL_ARGUMENTS, "--output", "mine.yaml"], ".json"),
+        ([*SMALL_ARGUMENTS, "--output", "absent/a.json"], "a folder that exists"),
+        ([*SMALL_ARGUMENTS, "--device", "cpu"], "takes a CUDA GPU"),
     ],
 )
 def test_bad_input_exits_with_one_message(trace, tmp_path, arguments, words):
@@ -61,7 +55,7 @@ def test_bad_input_exits_with_one_message(trace, tmp_path, arguments, words):
 
 @pytest.mark.gpu
 def test_a_recording_leaves_a_trace_and_a_picture(trace, tmp_path):
-    status, out, err = trace(*SMALL, "--dim", "tokens=2", "--json")
+    status, out, err = trace(*SMALL_ARGUMENTS, "--dim", "tokens=2", "--json")
     assert status == 0, err
     document = json.loads(out)
     assert gp.Trace.load(document["saved"]).dims["tokens"] == 2

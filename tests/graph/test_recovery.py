@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 from support.interrupts import ctrl_c, default_handler, interrupted_everywhere, is_free
+from support.pipelines import SMALL_LLAMA
 
 import graphpdl as gp
 from graphpdl.errors import CaptureError, DeviceError
@@ -17,7 +18,6 @@ from graphpdl.graph.pool import TURN
 from graphpdl.runtime.device import is_capturing
 from graphpdl.runtime.launches import current_label, current_record
 
-SMALL = {"layers": 2, "hidden": 192, "width": 320, "vocab": 512, "heads": 6, "kv_heads": 2}
 MIB = 1 << 20
 
 
@@ -241,7 +241,7 @@ def test_ctrl_c_ends_a_loop_of_replays(gpu_bystander):
 
 
 def test_ctrl_c_in_generate_leaves_the_decoder_right(bystander, device):
-    decoder = gp.Decoder(gp.load("llama", SMALL | {"tokens": [2]}, device=device))
+    decoder = gp.Decoder(gp.load("llama", SMALL_LLAMA | {"tokens": [2]}, device=device))
     prompts = [[1, 2, 3], [4, 5]]
     expected = [decoder.generate(prompts, 6) for _ in range(2)][-1]
 
@@ -257,7 +257,7 @@ def test_ctrl_c_in_generate_leaves_the_decoder_right(bystander, device):
 
 @pytest.mark.gpu
 def test_ctrl_c_anywhere_in_generates_captures_leaves_the_decoder_right():
-    decoder = gp.Decoder(gp.load("llama", SMALL | {"tokens": [2], "layers": 1}))
+    decoder = gp.Decoder(gp.load("llama", SMALL_LLAMA | {"tokens": [2], "layers": 1}))
     prompts, before = [[1, 2, 3], [4, 5]], settings()
     expected = decoder.generate(prompts, 6)
     decoder.close()

@@ -2,7 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.pipelines import MLP, edited, load_text, randn
+from support.ops import bf16
+from support.pipelines import MLP, edited, load_text
 
 import graphpdl as gp
 from graphpdl.measure.tune import tune
@@ -74,8 +75,8 @@ def test_a_decoder_takes_a_tuning_made_with_another_context(tmp_path, device, ca
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "rows"), [(1, 18000), (16, 9000)])
 def test_every_launch_setting_on_offer_gives_the_right_values(tokens, rows):
-    x, gain = randn(tokens, 2048, device="cuda"), gp.Weight(randn(2048, device="cuda"))
-    weight = gp.Weight.quantize(randn(rows, 2048, device="cuda") / 45)
+    x, gain = bf16(tokens, 2048, device="cuda"), gp.Weight(bf16(2048, device="cuda"))
+    weight = gp.Weight.quantize(bf16(rows, 2048, device="cuda") / 45)
     calls = []
 
     def run(settings):

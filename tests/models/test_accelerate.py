@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from support.ops import bf16
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.integrations.finegrained_fp8 import FP8Linear
@@ -19,10 +20,6 @@ from graphpdl.errors import ArgumentError
 FP8 = torch.float8_e4m3fn
 # Relative error of a product: e4m3 rounds each operand by 2.7% rms, and bf16 by 0.2%.
 ERROR = {"fp8": 0.06, "bf16": 0.005}
-
-
-def bf16(*shape, device="cpu"):
-    return torch.randn(shape, device=device).bfloat16()
 
 
 def error(found, expected):

@@ -5,20 +5,10 @@ import copy
 import pytest
 import torch
 from support import models, smollm
-from support.models import distance, logits_of, oracle, tokens
+from support.models import assert_as_close, distance, logits_of, oracle, tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import graphpdl as gp
-
-AS_CLOSE = 1.25
-
-
-def assert_as_close(decoder, exact_model, bf16_model, ids, chunks):
-    exact = logits_of(exact_model, ids)
-    allowed = AS_CLOSE * distance(logits_of(bf16_model, ids), exact)
-    with gp.pdl(True):
-        found = {chunk: distance(decoder.logits(ids, chunk), exact) for chunk in chunks}
-    assert all(each < allowed for each in found.values()), (found, allowed)
 
 
 @pytest.mark.parametrize("kind", models.TINY)

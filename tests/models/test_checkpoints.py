@@ -9,11 +9,13 @@ from support import models
 from support.models import (
     BLOCKS,
     CONVENTIONS,
+    FP8,
     compressed,
     distance,
     edit_config,
     edit_tensors,
     logits_of,
+    opened,
     oracle,
     quantise,
     tokens,
@@ -22,17 +24,12 @@ from support.models import (
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, PipelineError
 
-FP8 = torch.float8_e4m3fn
 JOINED = {
     "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "o": ["self_attn.o_proj"],
     "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
     "down": ["mlp.down_proj"],
 }
-
-
-def opened(folder, precision="auto", device="cpu"):
-    return gp.Decoder.from_pretrained(folder, precision, max_context=512, device=device)
 
 
 def error_of(folder):

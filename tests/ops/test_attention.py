@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from support.ops import bf16
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
@@ -22,10 +23,10 @@ class Scene:
         ).bfloat16()
         for table, length in zip(self.tables, lengths, strict=True):
             at = torch.arange(length)
-            self.caches[:, table[at // page], at % page] = noise(2, length, kv_heads, size)
+            self.caches[:, table[at // page], at % page] = bf16(2, length, kv_heads, size)
 
     def qkv(self, rows):
-        return noise(rows, (self.heads + 2 * self.kv_heads) * self.size)
+        return bf16(rows, (self.heads + 2 * self.kv_heads) * self.size)
 
     def run(self, qkv, sequences, positions, **options):
         caches = self.caches.to(self.device, copy=True)
@@ -62,10 +63,6 @@ class Scene:
         torch.testing.assert_close(caches, expected_caches, rtol=2**-7, atol=slack, equal_nan=True)
 
 
-def noise(*shape):
-    return torch.randn(shape).bfloat16()
-
-
 def turned(heads, gain, position, rope_theta=1e4, rope_factor=1.0, rope_original_context=8192):
     heads, half = heads.double(), heads.shape[-1] // 2
     if gain is not None:
@@ -97,14 +94,14 @@ def test_any_grouping_head_size_and_block_size_agree(device, heads, kv_heads, si
 
 @pytest.mark.parametrize("names", [("q_norm",), ("k_norm",), ("q_norm", "k_norm")])
 def test_heads_are_normalised_before_they_are_rotated(device, names):
-    gains = {name: 1 + noise(128) / 4 for name in names}
+    gains = {name: 1 + bf16(128) / 4 for name in names}
     Scene(device, [70], size=128).assert_agrees([0], [70], scale=0.05, **gains)
 
 
 @pytest.mark.parametrize("rows", [2, 40, 64, 65, 200])
 def test_rows_of_one_sequence_see_each_other_causally(device, rows):
     positions = (torch.randperm(rows) + 23).tolist()
-    Scene(device, [23], room=300).assert_agrees([0] * rows, positions, k_norm=1 + noise(64) / 4)
+    Scene(device, [23], room=300).assert_agrees([0] * rows, positions, k_norm=1 + bf16(64) / 4)
 
 
 def test_a_batch_may_mix_prompts_decoding_and_padding(device):
@@ -133,7 +130,7 @@ def test_interleaved_caches_and_strided_arguments_give_the_same_bits(device):
     qkv = scene.qkv(2)
     expected, expected_caches = scene.run(qkv, [0, 1], [50, 20])
     both = scene.caches.transpose(0, 1).contiguous().to(device)
-    wide = torch.cat([noise(2, 3), qkv], dim=1).to(device)
+    wide = torch.cat([bf16(2, 3), qkv], dim=1).to(device)
     positions = torch.tensor([50, 0, 20], dtype=torch.int32, device=device)[::2]
     tables = scene.tables.long().to(device)
     y = gp.ops.attention(wide[:, 3:], both[:, 0], both[:, 1], positions, tables)
@@ -163,23 +160,23 @@ def test_a_slow_producer_changes_no_bit(rows):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"qkv": noise(1, 700)}, r"qkv has 700 columns; expected \(heads \+ 2 × 2\) × 64"),
-        ({"qkv": noise(1, 7 * 64)}, "heads a multiple of the caches' 2 kv heads"),
-        ({"v_cache": noise(2, 16, 2, 64)}, r"v_cache has shape \[2, 16, 2, 64\]"),
-        ({"v_cache": noise(1, 2, 16, 64).transpose(1, 2)}, "v_cache has strides"),
-        ({"k_cache": noise(1, 4, 1, 24), "v_cache": noise(1, 4, 1, 24)}, "head size 24"),
+        ({"qkv": bf16(1, 700)}, r"qkv has 700 columns; expected \(heads \+ 2 × 2\) × 64"),
+        ({"qkv": bf16(1, 7 * 64)}, "heads a multiple of the caches' 2 kv heads"),
+        ({"v_cache": bf16(2, 16, 2, 64)}, r"v_cache has shape \[2, 16, 2, 64\]"),
+        ({"v_cache": bf16(1, 2, 16, 64).transpose(1, 2)}, "v_cache has strides"),
+        ({"k_cache": bf16(1, 4, 1, 24), "v_cache": bf16(1, 4, 1, 24)}, "head size 24"),
         ({"positions": torch.zeros(1)}, "positions is float32; convert it to int32 or int64"),
         ({"block_tables": torch.zeros(2, 1).int()}, r"block_tables has shape \[2, 1\]"),
-        ({"q_norm": noise(32)}, r"q_norm has shape \[32\]; expected \[64\]"),
+        ({"q_norm": bf16(32)}, r"q_norm has shape \[32\]; expected \[64\]"),
         ({"rope_theta": 0}, "rope_theta is 0"),
         ({"rope_high_freq_factor": 1}, "expected more than rope_low_freq_factor"),
     ],
 )
 def test_a_bad_argument_is_named(change, message):
     good = {
-        "qkv": noise(1, 12 * 64),
-        "k_cache": noise(1, 16, 2, 64),
-        "v_cache": noise(1, 16, 2, 64),
+        "qkv": bf16(1, 12 * 64),
+        "k_cache": bf16(1, 16, 2, 64),
+        "v_cache": bf16(1, 16, 2, 64),
         "positions": torch.zeros(1).int(),
         "block_tables": torch.zeros(1, 1).int(),
     }

@@ -2,6 +2,7 @@ import weakref
 
 import pytest
 import torch
+from support.ops import bf16
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
@@ -12,10 +13,6 @@ from graphpdl.runtime.launches import recording
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-def bf16(*shape, device="cpu"):
-    return torch.randn(shape, device=device).bfloat16()
 
 
 def compiled(function, backend="aot_eager", **options):

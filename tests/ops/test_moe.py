@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support.ops import LAYOUTS, RATIOS, Guarded, assert_edges_keep_the_bits, bf16, exact
+from support.ops import LAYOUTS, RATIOS, Guarded, assert_edges_keep_the_bits, bf16, exact, meta
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
@@ -338,10 +338,6 @@ def test_the_last_expert_lies_past_two_gigabytes(tokens):
     weights = torch.ones(ids.shape)
     y = gp.ops.moe(x, None, *stacks, ids=ids.cuda(), weights=weights.cuda())
     assert_close(y[:4], last.mix(x[:4], ids[:4, :1] * 0, weights[:4, :1]))
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def call(tokens=2, **changes):

@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.pipelines import MLP, edited, load_text, randn
+from support.ops import bf16
+from support.pipelines import MLP, edited, load_text
 
 import graphpdl as gp
 from graphpdl.errors import DeviceError, PipelineError
@@ -38,7 +39,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_yaml_as_people_type_it_gives_the_clean_result(tmp_path, spelling):
-    x = randn(3, 128) * 0.003  # Small enough for eps to matter.
+    x = bf16(3, 128) * 0.003  # Small enough for eps to matter.
     expected = load_text(tmp_path, MLP)(x=x)["x"]
     assert torch.equal(load_text(tmp_path, SPELLINGS[spelling])(x=x)["x"], expected)
 

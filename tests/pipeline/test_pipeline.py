@@ -1,6 +1,7 @@
 import pytest
 import torch
-from support.pipelines import MLP, edited, load_text, randn
+from support.ops import bf16
+from support.pipelines import MLP, edited, load_text
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, PipelineError
@@ -28,7 +29,7 @@ def by_hand(weights, x):
 def test_a_pipeline_gives_what_its_op_calls_give_and_keeps_its_input(tmp_path, device, pdl):
     pipe = load_text(tmp_path, MLP, device)
     for tokens in (4, 1, 4, 3, 4, 1, 5):
-        x = randn(tokens, 256, device=device)[:, ::2]
+        x = bf16(tokens, 256, device=device)[:, ::2]
         kept = x.clone()
         with gp.pdl(pdl):
             result = pipe(x=x)["x"]
@@ -73,9 +74,9 @@ def test_an_output_without_the_bucketed_dim_is_never_trimmed(tmp_path, device):
           - {op: slice, x: table, stop: 8, out: part}
         outputs: [y, part]
     """
-    pipe, table = load_text(tmp_path, text, device), randn(4, 128, device=device)
+    pipe, table = load_text(tmp_path, text, device), bf16(4, 128, device=device)
     for tokens in (3, 3, 3, 0):
-        outputs = pipe(x=randn(tokens, 128, device=device), table=table)
+        outputs = pipe(x=bf16(tokens, 128, device=device), table=table)
         assert outputs["y"].shape == (tokens, 128)
         assert torch.equal(outputs["part"], table[:, :8])
 
@@ -109,7 +110,7 @@ def test_slice_takes_columns_and_launches_nothing(tmp_path):
         steps: [{op: slice, x: x, start: n, stop: 3 * n, out: y}]
         outputs: [y]
     """
-    pipe, x = load_text(tmp_path, text), randn(2, 16)
+    pipe, x = load_text(tmp_path, text), bf16(2, 16)
     assert torch.equal(pipe(x=x)["y"], x[:, 4:12])
     assert not pipe.graph().nodes
     with pytest.raises(PipelineError, match=r":5: slice: .* stop is 18.* <= 16"):
@@ -130,12 +131,12 @@ def test_the_graph_names_its_steps_and_follows_the_flag(tmp_path, device):
     ("inputs", "message"),
     [
         ({}, "needs the input 'x'"),
-        ({"X": randn(1, 128)}, "no input 'X'; did you mean 'x'"),
+        ({"X": bf16(1, 128)}, "no input 'X'; did you mean 'x'"),
         ({"x": [1.0]}, "input 'x' is a list"),
         ({"x": torch.zeros(1, 128)}, "input 'x' is torch.float32; expected bf16"),
-        ({"x": randn(1, 64)}, r"input 'x' has shape \[1, 64\]; expected \[any, 128\]"),
-        ({"x": randn(())}, r"has shape \[\]"),
-        ({"x": randn(1, 128, device="meta")}, "is on meta but the pipeline is on cpu"),
+        ({"x": bf16(1, 64)}, r"input 'x' has shape \[1, 64\]; expected \[any, 128\]"),
+        ({"x": bf16()}, r"has shape \[\]"),
+        ({"x": bf16(1, 128, device="meta")}, "is on meta but the pipeline is on cpu"),
     ],
 )
 def test_a_wrong_input_is_named(tmp_path, inputs, message):
@@ -148,7 +149,7 @@ def test_a_wrong_input_is_named(tmp_path, inputs, message):
     [
         ({"dims": {"layer": 1}}, "did you mean 'layers'"),
         ({"dims": {"layers": 1.5}}, "expected a whole number"),
-        ({"state": {"cache": randn(1)}}, "no state 'cache'"),
+        ({"state": {"cache": bf16(1)}}, "no state 'cache'"),
         ({"weights": 3}, "weights is a int"),
         ({"seed": "a"}, "seed is 'a'"),
         ({"progress": 3}, "progress is 3; expected a function"),

@@ -2,7 +2,8 @@ import sys
 
 import pytest
 import torch
-from support.pipelines import load_text, randn
+from support.ops import bf16
+from support.pipelines import load_text
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, PipelineError
@@ -28,7 +29,7 @@ def test_a_registered_op_gets_tensors_numbers_and_text(tmp_path, device):
     gp.register_op("shift", shift)
     pipe = load_text(tmp_path, using("op: shift, by: gain, times: hidden // 64, how: sub"), device)
     for _ in range(3):
-        x = randn(4, 128, device=device)
+        x = bf16(4, 128, device=device)
         assert torch.equal(pipe(x=x)["h"], x - pipe.weights["gain"].data * 2)
     with pytest.raises(PipelineError, match="shift has no key 'time'; did you mean 'times'"):
         load_text(tmp_path, using("op: shift, by: gain, time: 2"))
@@ -38,7 +39,7 @@ def test_padding_rows_hold_the_pad_value(tmp_path, device):
     gp.register_op("reverse", lambda x: x.flip(0))
     pipe = load_text(tmp_path, using("op: reverse"), device)
     for _ in range(3):
-        assert pipe(x=randn(1, 128, device=device))["h"].unique().tolist() == [9]
+        assert pipe(x=bf16(1, 128, device=device))["h"].unique().tolist() == [9]
 
 
 def test_steps_after_a_registered_op_are_checked_when_loading(tmp_path):
@@ -55,7 +56,7 @@ def test_an_op_that_needs_data_never_sees_a_null_address_and_is_checked_when_cal
         return x + 1
 
     gp.register_op("raw", raw)
-    pipe, x = load_text(tmp_path, using("op: raw")), randn(4, 128)
+    pipe, x = load_text(tmp_path, using("op: raw")), bf16(4, 128)
     assert torch.equal(pipe(x=x)["h"], x + 1)
     with pytest.raises(PipelineError, match=r":7: raw: cannot run on meta tensors.*`meta`"):
         pipe.graph()

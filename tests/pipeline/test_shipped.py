@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import smollm
-from support.pipelines import load_text, randn
+from support.ops import bf16
+from support.pipelines import load_text
 from transformers import AutoModelForCausalLM
 
 import graphpdl as gp
@@ -24,7 +25,7 @@ def dequantized(pipe):
 
 
 def test_rmsnorm_gemm_is_a_norm_and_a_product(device):
-    pipe, x = gp.load("rmsnorm_gemm", {"hidden": 256, "width": 192}, device=device), randn(4, 256)
+    pipe, x = gp.load("rmsnorm_gemm", {"hidden": 256, "width": 192}, device=device), bf16(4, 256)
     w = dequantized(pipe)
     expected = F.rms_norm(x.float(), [256], w["gain"], 1e-6) @ w["w"].T
     assert error_of(pipe(x=x.to(device))["y"], expected) < 1.5 * ROUNDING
@@ -32,7 +33,7 @@ def test_rmsnorm_gemm_is_a_norm_and_a_product(device):
 
 def test_gemm_chain_is_a_llama_layer_without_attention(device):
     dims = {"layers": 2, "hidden": 256, "q": 128, "kv": 64, "width": 512}
-    pipe, given = gp.load("gemm_chain", dims, device=device), randn(4, 256)
+    pipe, given = gp.load("gemm_chain", dims, device=device), bf16(4, 256)
     w, x = dequantized(pipe), given.float()
     for i in range(2):
         q = (F.rms_norm(x, [256], w[f"qkv_gain.{i}"], 1e-5) @ w[f"qkv.{i}"].T)[:, :128]

@@ -2,7 +2,8 @@ import struct
 
 import pytest
 import torch
-from support.pipelines import MLP, edited, load_text, randn
+from support.ops import bf16
+from support.pipelines import MLP, edited, load_text
 from support.tuning import GPU, TUNED, launches_of
 
 import graphpdl as gp
@@ -30,7 +31,7 @@ def test_every_round_of_the_tuned_bucket_gets_the_settings(tmp_path, caplog):
 
 def test_the_graph_and_the_values_follow_the_file(tmp_path, device):
     tuned, plain = load_text(tmp_path, TUNED, device), load_text(tmp_path, MLP, device)
-    x = randn(3, 128, device=device)
+    x = bf16(3, 128, device=device)
     with gp.pdl(True):
         results = [tuned(x=x)["x"] for _ in range(3)]
         kinds = [[edge.kind for edge in tuned.graph(tokens=n).edges] for n in (1, 3)]
@@ -105,7 +106,7 @@ def test_a_users_op_gets_its_tuned_ratio_in_that_bucket_alone(tmp_path):
              steps: {{y#2: {{overlap_ratio: 0.5}}}}}}
     """
     pipe = load_text(tmp_path, text)
-    assert [pipe(x=randn(rows, 8))["y"].mean() for rows in (1, 2, 4, 5)] == [1, 0.5, 0.5, 1]
+    assert [pipe(x=bf16(rows, 8))["y"].mean() for rows in (1, 2, 4, 5)] == [1, 0.5, 0.5, 1]
 
 
 @pytest.mark.parametrize(

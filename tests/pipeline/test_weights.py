@@ -3,7 +3,8 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.pipelines import MLP, load_text, randn
+from support.ops import bf16
+from support.pipelines import MLP, load_text
 
 import graphpdl as gp
 from graphpdl.errors import PipelineError
@@ -47,7 +48,7 @@ def test_from_reads_each_round_and_joins_rows(tmp_path, device, tensors, form):
 
 
 def test_a_dict_gives_weights_by_name_and_the_seed_gives_the_rest(tmp_path):
-    kept, gain = gp.Weight(randn(128, 256)), randn(128)
+    kept, gain = gp.Weight(bf16(128, 256)), bf16(128)
     weights = load_text(tmp_path, MLP, weights={"down.0": kept, "gain.1": gain}).weights
     assert weights["down.0"] is kept
     assert torch.equal(weights["gain.1"].data, gain)
@@ -58,11 +59,11 @@ def test_a_dict_gives_weights_by_name_and_the_seed_gives_the_rest(tmp_path):
 def test_else_shares_a_weight_only_where_its_key_is_absent_and_e_stacks_experts(tmp_path):
     given = {f"e{e}.{half}": torch.randn(2, 16) for e in range(3) for half in ("gate", "up")}
     stacked = torch.cat(list(given.values())).view(3, 4, 16)
-    given["table"] = randn(8, 16)
+    given["table"] = bf16(8, 16)
     weights = load_text(tmp_path, TIED, weights=given).weights
     assert weights["head"] is weights["embed"]
     assert torch.equal(weights["experts"].data, stacked)
-    given["lm_head"] = randn(8, 16)
+    given["lm_head"] = bf16(8, 16)
     head = load_text(tmp_path, TIED, weights=given).weights["head"]
     assert torch.equal(head.data, given["lm_head"])
 
@@ -72,9 +73,9 @@ def test_else_shares_a_weight_only_where_its_key_is_absent_and_e_stacks_experts(
     [
         ("layers.1.up", None, r":10: weight 'gate_up.1': .* has no tensor 'layers.1.up'"),
         ("layers.1.norm", None, r":9: weight 'gain.1': .* has no tensor 'layers.1.norm'"),
-        ("layers.1.down", randn(256, 128), r":11: .*'layers.1.down' has shape \[256, 128\]"),
-        ("layers.1.down", randn(128, 256).to(torch.float8_e4m3fn), "without its scales"),
-        ("layers.1.down", randn(128, 256).int(), "int32, which does not convert to fp8"),
+        ("layers.1.down", bf16(256, 128), r":11: .*'layers.1.down' has shape \[256, 128\]"),
+        ("layers.1.down", bf16(128, 256).to(torch.float8_e4m3fn), "without its scales"),
+        ("layers.1.down", bf16(128, 256).int(), "int32, which does not convert to fp8"),
     ],
 )
 def test_a_wrong_checkpoint_is_refused_before_any_weight_is_made(
@@ -99,10 +100,10 @@ def test_a_truncated_file_is_named(tmp_path, tensors):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"gain0": randn(128)}, "no weight 'gain0'; did you mean 'gain.0'"),
-        ({"gain.0": randn(64)}, r":9: weight 'gain.0' has shape \[128\] but .* \[64\]"),
+        ({"gain0": bf16(128)}, "no weight 'gain0'; did you mean 'gain.0'"),
+        ({"gain.0": bf16(64)}, r":9: weight 'gain.0' has shape \[128\] but .* \[64\]"),
         ({"gain.0": [1.0]}, "is a list"),
-        ({"down.0": randn(128, 256) * torch.nan}, ":11: weight 'down.0': .* NaN"),
+        ({"down.0": bf16(128, 256) * torch.nan}, ":11: weight 'down.0': .* NaN"),
     ],
 )
 def test_a_wrong_dict_entry_is_named(tmp_path, given, message):
@@ -119,7 +120,7 @@ def test_a_seed_gives_the_same_weights_on_every_device(tmp_path, device):
 
 def test_seeded_activations_stay_ordinary_through_126_layers():
     dims = {"layers": 126, "hidden": 256, "q": 256, "kv": 64, "width": 512}
-    x = randn(4, 256)
+    x = bf16(4, 256)
     y = gp.load("gemm_chain", dims, device="cpu")(x=x)["x"].float()
     assert 0.5 < y.square().mean().sqrt() < 3
     assert y.abs().max() < 10

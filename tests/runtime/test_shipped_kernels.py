@@ -4,13 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+from support.ops import meta
 
 import graphpdl as gp
 from graphpdl.runtime import launches, sass
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def linear(tokens, rows, columns, scales="blocks", fused=False):

@@ -1,15 +1,19 @@
 """Tiny seeded checkpoints, and transformers as the oracle for them."""
 
 import json
+import math
 import re
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import graphpdl as gp
+
 FP8 = torch.float8_e4m3fn
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 VOCAB = 512
+AS_CLOSE = 1.25
 # Neither q, k nor the gate ends on a block of 128 rows.
 SIZES = {
     "hidden_size": 192,
@@ -55,12 +59,26 @@ def oracle(folder, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
 
 
+def opened(folder, precision="auto", device="cpu", **options):
+    return gp.Decoder.from_pretrained(folder, precision, max_context=512, device=device, **options)
+
+
 def logits_of(model, ids):
     return model(torch.tensor([ids], device=model.device)).logits[0].float().cpu()
 
 
 def distance(logits, exact):
     return ((logits.float().cpu() - exact).norm() / exact.norm()).item()
+
+
+def assert_as_close(decoder, exact_model, bf16_model, ids, chunks, rows=slice(None), most=math.inf):
+    """As close to transformers' float32 as its own bf16, which has to be nearer than `most`."""
+    exact = logits_of(exact_model, ids)[rows]
+    theirs = distance(logits_of(bf16_model, ids)[rows], exact)
+    assert theirs < most, "transformers is so far off that the bound would be too loose"
+    with gp.pdl(True):
+        found = {chunk: distance(decoder.logits(ids, chunk).cpu()[rows], exact) for chunk in chunks}
+    assert all(each < AS_CLOSE * theirs for each in found.values()), (found, theirs)
 
 
 def tokens(count, vocab=VOCAB):

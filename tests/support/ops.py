@@ -19,6 +19,10 @@ def bf16(*shape, device="cpu", scale=1.0):
     return (torch.randn(shape) * scale).bfloat16().to(device)
 
 
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def exact(value):
     """A tensor, or a Weight's values, in float64 on the CPU."""
     return (value.data if isinstance(value, gp.Weight) else value).detach().cpu().double()

@@ -6,6 +6,9 @@ import torch
 
 import graphpdl as gp
 
+SMALL_LLAMA = {"layers": 2, "hidden": 192, "width": 320, "vocab": 512, "heads": 6, "kv_heads": 2}
+SMALL_ARGUMENTS = ["rmsnorm_gemm", "--dim", "hidden=256", "--dim", "width=512"]
+"""`small_pipeline`, on the command line."""
 MLP = """\
 version: 1
 name: mlp
