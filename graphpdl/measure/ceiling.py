@@ -1,6 +1,8 @@
 """How fast a GPU can read its memory, and the buffer and kernel that find out."""
 
+import functools
 import statistics
+from collections.abc import Callable
 
 import torch
 
@@ -46,6 +48,13 @@ class Ballast:
         program.launch(
             device, geometry, [self._words, self._words.nbytes // _VECTOR_BYTES, self._sink]
         )
+
+
+def evictor(device: torch.device, nbytes: int) -> Callable[[], None]:
+    """A function that clears L2 by reading `nbytes`; with none, it does nothing."""
+    if not nbytes:
+        return lambda: None
+    return functools.partial(Ballast(device, nbytes).read, EVICTING_READ)
 
 
 def read_ceiling(device: torch.device | str | int | None = None) -> float:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from graphpdl.errors import require_callback
 from graphpdl.graph.capture import Captured
 from graphpdl.graph.wrap import prepare
 from graphpdl.measure import rounds
-from graphpdl.measure.ceiling import EVICTING_READ, Ballast, read_ceiling
+from graphpdl.measure.ceiling import evictor, read_ceiling
 from graphpdl.measure.routing import Variants
 from graphpdl.measure.target import resolve
 from graphpdl.measure.timing import Stopwatch
@@ -58,9 +58,10 @@ class Measurement:
     eviction_bytes: int
     l2: str
     compile_seconds: float
+    _has_attention: bool = field(default=False, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if not name.startswith("_")}
 
     def __str__(self) -> str:
         low, high = self.speedup_interval
@@ -87,6 +88,8 @@ class Measurement:
         if not self.weight_bytes:
             return "no kernel takes a Weight, so the bytes read are unknown"
         size = f"{self.weight_bytes / 1e6:.1f} MB a replay"
+        if self._has_attention:
+            size += "; the KV cache is not counted, so the rates read low at long contexts"
         if not self.foreign_kernels:
             return size
         return (
@@ -136,6 +139,7 @@ def measure(
         eviction_bytes=eviction_bytes,
         l2=traffic.l2_in_words(gpu.l2_bytes),
         compile_seconds=compiler.statistics().seconds - compiled_before,
+        _has_attention=any(launch.program.name == "attention" for launch in captured.launches),
     )
 
 
@@ -144,13 +148,12 @@ def _time_both_modes(
 ) -> tuple[list[list[float]], list[list[float]]]:
     """Microseconds for each replay of each round: plain, and programmatic."""
     stopwatch = Stopwatch(captured.ranks)
-    ballast = Ballast(captured.device, eviction_bytes) if eviction_bytes else None
+    evict = evictor(captured.device, eviction_bytes)
     turns = {False: itertools.count(), True: itertools.count()}
 
     def set_up(enabled: bool) -> None:
         variants.load(next(turns[enabled]))
-        if ballast is not None:
-            ballast.read(EVICTING_READ)
+        evict()
 
     def replays(enabled: bool, count: int) -> list[float]:
         with pdl(enabled):

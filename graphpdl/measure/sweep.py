@@ -14,7 +14,7 @@ _STYLES = {"plain": ("#7a7a7a", "s"), "programmatic": ("#0b6fb8", "o")}
 
 
 def table(dim: str, points: Sequence[Point]) -> str:
-    rows = [[dim, "plain µs", "programmatic µs", "speed-up", "of ceiling"]]
+    rows = [[dim, "plain µs", "programmatic µs", "speed-up", "of ceiling (weights only)"]]
     for point in points:
         times = [f"{point[mode]['median_us']:.1f}" for mode in MODES]
         share = point["programmatic"]["ceiling_share"]

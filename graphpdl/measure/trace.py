@@ -18,7 +18,7 @@ from torch.profiler import record_function
 from graphpdl.errors import CaptureError, DeviceError, require_callback
 from graphpdl.graph.capture import Captured, capture
 from graphpdl.graph.wrap import Prepared, Step, prepare
-from graphpdl.measure.ceiling import EVICTING_READ, Ballast, read_ceiling
+from graphpdl.measure.ceiling import evictor, read_ceiling
 from graphpdl.measure.target import resolve
 from graphpdl.measure.timing import Stopwatch
 from graphpdl.measure.trace_profiler import Event, foreign_spans, launched_in, profiling
@@ -133,15 +133,13 @@ def _record(prepared: Prepared, reset: Callable[[], object]) -> tuple[list[Timel
     with noting_choices() as choices:
         stamper.rehearse(prepared.run)
     traffic = Traffic.of(ordinary.launches, choices)
-    eviction_bytes = traffic.eviction_bytes(gpu_of(device).l2_bytes)
-    ballast = Ballast(device, eviction_bytes) if eviction_bytes else None
+    evict = evictor(device, traffic.eviction_bytes(gpu_of(device).l2_bytes))
 
     def set_up() -> None:
         reset()
         stamper.buffer.zero_()
         prepared.load()
-        if ballast is not None:
-            ballast.read(EVICTING_READ)
+        evict()
 
     nodes = sum(node.kind in ("kernel", "memcpy", "memset") for node in ordinary.view().nodes)
     with closing(stamper.capture(prepared)) as traced:

@@ -36,7 +36,7 @@ def picture(
     """The content of a file that ends in `suffix`."""
     total = min(len(timeline.spans) for timeline in timelines.values())
     if total == 0:
-        raise ArgumentError("the trace holds no kernels, so there is nothing to draw")
+        raise ArgumentError("the trace holds no kernels to draw; trace a step that launches some")
     shown = _window(kernels, total)
     if len(shown) < total:
         heading += f", kernels {shown[0]} to {shown[-1]} of {total}"

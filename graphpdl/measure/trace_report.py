@@ -32,11 +32,14 @@ class Trace:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:
         """Read a file that this release or an earlier one saved."""
+        cure = "expected a file that `graphpdl trace` or `Trace.save` wrote"
         try:
             return trace_format.parse(cls, json.loads(_as_path(path).read_bytes()))
         except OSError as error:
-            raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, RecursionError) as error:
+            raise ArgumentError(f"cannot read {path}: {error.strerror}; {cure}") from None
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ArgumentError(f"cannot read {path} as JSON ({error}); {cure}") from None
+        except ValueError as error:
             raise ArgumentError(f"cannot read {path} as a trace: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -14,7 +14,7 @@ from graphpdl import __version__
 from graphpdl.errors import ArgumentError, DeviceError
 from graphpdl.graph.capture import capture
 from graphpdl.graph.pool import Pool
-from graphpdl.measure.ceiling import EVICTING_READ, Ballast
+from graphpdl.measure.ceiling import evictor
 from graphpdl.measure.timing import Stopwatch
 from graphpdl.measure.traffic import Traffic
 from graphpdl.measure.tune_search import Round, search
@@ -123,7 +123,7 @@ class _Timer:
         self._pool, self._stopwatch = Pool(), Stopwatch(self._plan.spec.ranks)
         self._queued: set[Program] = set()
         self._rehearsed: set[Hashable] = set()
-        self._ballast: Ballast | None = None
+        self._evict: Callable[[], None] | None = None
 
     def warm_up(self, start: Settings) -> None:
         """Queue the kernels of `start` and of its rivals in the order of need, and run `start`."""
@@ -150,8 +150,8 @@ class _Timer:
             self._rehearsed |= kernels
         captured, _ = capture(run, self._device, self._pool)
         evicted = Traffic.of(captured.launches).eviction_bytes(gpu_of(self._device).l2_bytes)
-        if evicted and self._ballast is None:
-            self._ballast = Ballast(self._device, evicted)
+        if evicted and self._evict is None:
+            self._evict = evictor(self._device, evicted)
 
         def round_() -> list[float]:
             captured.replay()
@@ -171,7 +171,3 @@ class _Timer:
             if program not in self._queued:
                 self._queued.add(program)
                 self._threads.submit(program.binary, self._device)
-
-    def _evict(self) -> None:
-        if self._ballast is not None:
-            self._ballast.read(EVICTING_READ)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from support.pipelines import small_pipeline
+from support.pipelines import SMALL_LLAMA, small_pipeline
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, DeviceError
@@ -54,11 +54,18 @@ def test_the_text_says_what_is_not_known():
     assert str(found).splitlines()[2].split() == row
     for words, change in {
         "lower bound": {"foreign_kernels": 3},
+        "KV cache is not counted": {"_has_attention": True},
         "no measurable difference": {"speedup_interval": (0.99, 1.3)},
         "bytes read are unknown": {"weight_bytes": 0, "plain": latency(625.0, 0)},
     }.items():
         assert words not in str(found)
         assert words in str(dataclasses.replace(found, **change))
+    assert "_has_attention" not in found.to_dict()
+
+
+@pytest.mark.gpu
+def test_a_step_with_attention_is_told_that_its_cache_is_not_counted():
+    assert "KV cache is not counted" in str(gp.measure(gp.load("llama", SMALL_LLAMA), tokens=1))
 
 
 @pytest.mark.gpu
@@ -71,6 +78,7 @@ def test_a_small_pipeline_is_measured_with_l2_cleared(flag):
     assert (found.kernels, found.foreign_kernels, found.programmatic_edges) == (2, 0, 1), found
     assert found.weight_bytes == 256 * 2 + 512 * 256 + 4 * 2 * 4
     assert found.eviction_bytes > torch.cuda.get_device_properties(0).L2_cache_size
+    assert "KV cache" not in str(found)
     assert found.plain.replays == found.programmatic.replays >= 18
     assert 0 < found.plain.median_us <= found.plain.p99_us
     assert found.speedup_interval[0] <= found.speedup <= found.speedup_interval[1]

@@ -130,7 +130,7 @@ def test_a_damaged_record_is_refused_by_its_field(tmp_path, edit, words):
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"traceEvents": []}', b"\x89PNG", b'{"trace'])
 def test_another_kind_of_file_is_refused_by_its_name(tmp_path, content):
     (tmp_path / "other.json").write_bytes(content)
-    with pytest.raises(ArgumentError, match=r"other\.json"):
+    with pytest.raises(ArgumentError, match=r"other\.json.*`graphpdl trace"):
         gp.Trace.load(tmp_path / "other.json")
 
 
