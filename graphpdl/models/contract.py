@@ -29,7 +29,9 @@ def require_model(plan: Plan) -> None:
         )
     if "logits" not in spec.outputs:
         raise refuse("it needs the output 'logits'")
-    if dims["table"] * dims["block_size"] < dims["context"]:
-        raise refuse("table * block_size must cover the context")
-    if dims["blocks"] < spec.dims.buckets[-1] * dims["table"]:
-        raise refuse("blocks must be max(tokens) * table or more")
+    if (room := dims["table"] * dims["block_size"]) < dims["context"]:
+        raise refuse(f"table * block_size is {room}; it must cover the context, {dims['context']}")
+    if dims["blocks"] < (least := spec.dims.buckets[-1] * dims["table"]):
+        raise refuse(
+            f"blocks is {dims['blocks']}; it must be max(tokens) * table, {least}, or more"
+        )

@@ -67,8 +67,11 @@ def pipeline_for(config: Config) -> Path:
 
 
 def stop_tokens(folder: Path, config: Config) -> list[int]:
-    file = folder / "generation_config.json"
-    for settings in (read_json(file) if file.exists() else {}, config):
+    for settings in (optional_json(folder / "generation_config.json"), config):
         if (ids := settings.get("eos_token_id")) is not None:
             return ids if isinstance(ids, list) else [ids]
     return []
+
+
+def optional_json(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.exists() else {}

@@ -1,4 +1,4 @@
-"""The bytes that a batch reads of an expert model, which depend on how its rows are routed."""
+"""The bytes that a step reads of an expert model, which depend on how its rows are routed."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,15 @@ import torch
 
 from graphpdl.graph.capture import capture
 from graphpdl.graph.pool import Pool
+from graphpdl.pipeline.plan import Plan
 from graphpdl.runtime.launches import noting_choices
 from graphpdl.runtime.weight import Weight
+
+
+def routing_matters(plan: Plan, rows: int) -> bool:
+    """Rows may choose the same expert, and a row may choose one that another rank holds."""
+    stacks = (weight for weight in plan.weights.values() if len(weight.shape) == 3)
+    return rows > 1 or any(stack.own_shape[0] < stack.shape[0] for stack in stacks)
 
 
 class Tally:

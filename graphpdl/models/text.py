@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from graphpdl.errors import ArgumentError, PipelineError
-from graphpdl.pipeline.model_config import read_json
+from graphpdl.models.files import optional_json
 
 # transformers' own tag, which marks the assistant's words for training and prints nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
@@ -32,8 +32,8 @@ class Codec:
             ) from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        settings = _optional_json(folder / "special_tokens_map.json")
-        settings |= _optional_json(folder / "tokenizer_config.json")
+        settings = optional_json(folder / "special_tokens_map.json")
+        settings |= optional_json(folder / "tokenizer_config.json")
         self._special = {
             key: token.get("content") if isinstance(token, dict) else token
             for key, token in settings.items()
@@ -61,7 +61,9 @@ class Codec:
                 .render(messages=messages, add_generation_prompt=True, tools=None, **self._special)
             )
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise PipelineError(f"the model's chat template failed: {error}") from None
+            raise PipelineError(
+                f"the model's chat template failed: {error}; pass --no-chat to go without it"
+            ) from None
         return self.encode(text, special=False)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -93,15 +95,11 @@ class TextStream:
 def _template_in(folder: Path, settings: Mapping[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
         return file.read_text(encoding="utf-8", errors="replace")
-    found = (_optional_json(folder / "chat_template.json") or settings).get("chat_template")
+    found = (optional_json(folder / "chat_template.json") or settings).get("chat_template")
     if isinstance(found, list):
         named = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
         found = named.get("default")
     return found if isinstance(found, str) else None
-
-
-def _optional_json(file: Path) -> dict[str, Any]:
-    return read_json(file) if file.exists() else {}
 
 
 def _sandbox() -> jinja2.Environment:

@@ -11,7 +11,7 @@ from graphpdl import ops
 from graphpdl.graph.capture import Captured, capture
 from graphpdl.graph.pool import Pool
 from graphpdl.graph.wrap import wrap
-from graphpdl.models.tally import Tally
+from graphpdl.models.tally import Tally, routing_matters
 from graphpdl.pipeline.execute import execute
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
 from graphpdl.pipeline.plan import effects_of
@@ -43,7 +43,7 @@ class TokenStep:
     """Returns the logits, which are good until the next step."""
     captured: Captured | None
     tally: Tally | None = None
-    """For a batch of an expert model, where the experts that rows share are read once."""
+    """Where the bytes that it reads of an expert model depend on the routing."""
 
     @property
     def weight_bytes(self) -> int:
@@ -57,7 +57,7 @@ class TokenLoop:
     """A model's pipeline with its tokens and positions. Row i owns the i-th share of the cache."""
 
     def __init__(self, pipe: Pipeline) -> None:
-        plan = plan_of(pipe)
+        self._plan = plan = plan_of(pipe)
         dims, self._buckets = plan.spec.dims.fixed, plan.spec.dims.buckets
         self.device, self.rows = pipe.device, self._buckets[-1]
         self.context, self.vocab = dims["context"], dims["vocab"]
@@ -178,7 +178,7 @@ class TokenLoop:
             captured.replay()
             return logits
 
-        tallied = bucket > 1 and has_experts(captured.launches)
+        tallied = has_experts(captured.launches) and routing_matters(self._plan, bucket)
         tally = Tally(advance, self.device, self._pool) if tallied else None
         return TokenStep(replay, captured, tally)
 

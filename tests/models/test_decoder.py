@@ -4,13 +4,12 @@ import pytest
 import torch
 from support import models
 from support.models import logits_of, oracle, tokens
+from support.pipelines import SMALL_LLAMA
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.models.token_loop import Sampling, TokenLoop
 from graphpdl.runtime.shipped import CONFIGS
-
-SMALL = {"layers": 2, "hidden": 192, "width": 320, "vocab": 512, "heads": 6, "kv_heads": 2}
 
 
 @pytest.fixture(scope="module")
@@ -132,9 +131,18 @@ def test_a_pipeline_of_ones_own_serves_another_model_type(tmp_path, folder):
         opened(folder, pipeline="mlp_stack")
 
 
+@pytest.mark.parametrize(
+    ("dims", "message"),
+    [({"table": 1}, "block_size is 64; .* context, 128"), ({"blocks": 3}, "blocks is 3; .* 4, or")],
+)
+def test_too_small_a_cache_is_refused_with_its_sizes(dims, message):
+    with pytest.raises(PipelineError, match=message):
+        gp.Decoder(gp.load("llama", SMALL_LLAMA | {"tokens": 2} | dims, device="cpu"))
+
+
 @pytest.mark.parametrize("kind", models.TINY)
 def test_seeded_pipelines_run_at_their_context_with_every_edge_programmatic(kind):
-    pipe = gp.load(kind, {**SMALL, "head_size": 32, "tokens": 2, "context": 70}, device="cpu")
+    pipe = gp.load(kind, {**SMALL_LLAMA, "head_size": 32, "tokens": 2, "context": 70}, device="cpu")
     step, _, inputs = gp.pipeline.as_step(pipe)
     assert 0.3 < step(**inputs)["logits"].float().std() < 3
     written = pipe.state["keys.1"].flatten(0, 1).flatten(1).any(dim=1).nonzero().flatten()

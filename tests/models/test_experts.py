@@ -7,21 +7,32 @@ compared, as strictly as a dense model's, on tokens that its float32 router sepa
 import copy
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
 from support import models
-from support.models import distance, edit_config, edit_tensors, logits_of, quantise, tokens
+from support.models import (
+    FP8,
+    distance,
+    edit_config,
+    edit_tensors,
+    logits_of,
+    opened,
+    quantise,
+    tokens,
+)
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import graphpdl as gp
 from graphpdl.errors import PipelineError
+from graphpdl.models.tally import routing_matters
 from graphpdl.models.token_loop import Sampling, TokenLoop
+from graphpdl.pipeline.loader import read_plan
 from graphpdl.runtime.launches import Chosen, noting_choices
+from graphpdl.runtime.ranks import Ranks
 from graphpdl.runtime.shipped import CONFIGS
 
-FP8 = torch.float8_e4m3fn
-AS_CLOSE = 1.25
 # The gate does not end on a block of 128 rows.
 TINY = {
     "qwen3_moe": {"moe_intermediate_size": 160, "num_experts": 8, "norm_topk_prob": True},
@@ -32,6 +43,8 @@ ON_DISK = {
     "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
 }
 each_kind = pytest.mark.parametrize("kind", TINY)
+# Further off than this, transformers has swapped experts.
+assert_as_close = partial(models.assert_as_close, most=0.025)
 
 
 def tiny(kind, **changes):
@@ -54,10 +67,6 @@ def widened(model):
         )
     exact.requires_grad_(False).load_state_dict(model.state_dict())
     return exact.eval()
-
-
-def opened(folder, precision="auto", device="cpu", **options):
-    return gp.Decoder.from_pretrained(folder, precision, max_context=512, device=device, **options)
 
 
 def from_state(model, state=None, **options):
@@ -92,15 +101,6 @@ def clear_prompt(exact, count):
     while not (clear := clearly_routed(exact, ids.tolist(), margin=0.1)).all():
         ids = ids.where(clear, torch.tensor(tokens(count)))
     return ids.tolist()
-
-
-def assert_as_close(decoder, exact_model, bf16_model, ids, chunks, rows=slice(None)):
-    exact = logits_of(exact_model, ids)[rows]
-    theirs = distance(logits_of(bf16_model, ids)[rows], exact)
-    assert theirs < 0.025, "transformers swapped experts, which would make the bound too loose"
-    with gp.pdl(True):
-        found = {chunk: distance(decoder.logits(ids, chunk).cpu()[rows], exact) for chunk in chunks}
-    assert all(each < AS_CLOSE * theirs for each in found.values()), (found, theirs)
 
 
 def same(a, b):
@@ -285,6 +285,14 @@ def test_seeded_activations_stay_ordinary_through_48_layers_and_routing_varies(t
 def test_an_expert_counts_once_however_many_rows_choose_it():
     stack = gp.Weight(torch.zeros(5, 16, 16))
     assert Chosen(stack, torch.tensor([[4, 1], [1, -1], [5, 4]])).distinct() == 2
+
+
+@each_kind
+def test_one_row_is_tallied_only_where_ranks_share_the_experts_out(kind):
+    whole, share = (read_plan(kind, None, None, None, Ranks(0, count))[1] for count in (1, 2))
+    assert not routing_matters(whole, rows=1)
+    assert routing_matters(whole, rows=2)
+    assert routing_matters(share, rows=1)
 
 
 @pytest.mark.gpu
