@@ -29,3 +29,8 @@ def require_callback(name: str, value: object, parameters: str = "no arguments")
     """For an argument that is a function or None."""
     if value is not None and not callable(value):
         raise ArgumentError(f"{name} is {value!r:.80}; expected a function of {parameters}")
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]

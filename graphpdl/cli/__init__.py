@@ -57,27 +57,23 @@ def _options(
 ) -> None:
     """LLM decode steps as CUDA graphs whose kernels overlap through PDL."""
     for module in modules or ():
+        job.take_own_gpu()
         import_users(module)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit with its status."""
-    speaker = ""
+    in_job = False
     try:
-        if job.size() > 1:
-            speaker = f"rank {job.rank()}: "
         if not job.is_first():
             _fall_silent()
+        in_job = job.size() > 1
         app(args=arguments, prog_name="graphpdl")
     except GraphPDLError as error:
-        stderr.print(f"{speaker}error: {error}")
-        if speaker:  # Closing a group waits for ranks that may be stuck without this one.
-            sys.stdout.flush()
-            os._exit(_BAD_INPUT)
-        sys.exit(_BAD_INPUT)
-    except SystemExit:
-        job.leave()
-        raise
+        stderr.print(f"{f'rank {job.rank()}: ' if in_job else ''}error: {error}")
+        job.leave(_BAD_INPUT)
+    except SystemExit as ended:
+        job.leave(ended.code)
 
 
 def _fall_silent() -> None:

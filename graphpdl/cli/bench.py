@@ -3,7 +3,6 @@
 import gc
 import io
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +13,7 @@ from typer import Option
 
 from graphpdl.cli import common, job
 from graphpdl.cli.common import Subject, many, progress, stdout
+from graphpdl.cli.graph import edge_lines
 from graphpdl.errors import ArgumentError, DeviceError
 from graphpdl.measure import regression
 from graphpdl.measure import sweep as sweeps
@@ -137,8 +137,7 @@ def _plan(subject: Subject) -> Report:
     if graph is not None:
         size = f"{many(len(graph.nodes), 'kernel')}, {many(len(graph.edges), 'edge')}"
         lines.append(f"Planned for Hopper: {size}")
-        for (kind, reason), count in Counter((e.kind, e.reason) for e in graph.edges).items():
-            lines.append(f"  {count} {kind}: {reason}")
+        lines += edge_lines(graph)
     lines.append("Nothing was replayed, so there is no latency to show. That takes a GPU.")
     planned = None if graph is None else graph.to_dict()
     return {**_identity(subject), "replayed": False, "graph": planned}, "\n".join(lines)

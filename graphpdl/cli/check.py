@@ -1,9 +1,11 @@
 """`graphpdl check`"""
 
 import textwrap
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
 from graphpdl.cli import common, job
 
@@ -22,7 +24,7 @@ def check(
     device: common.DeviceOption = None,
     seed: common.SeedOption = 0,
     strict: StrictOption = False,
-    json: common.JsonOption = False,
+    as_json: common.JsonOption = False,
 ) -> None:
     """Look for PDL races, in every bucket of a pipeline. Exits with 1 if there is one."""
     subject = common.open_step(pipeline, dim, weights, device, seed, precision)
@@ -35,17 +37,23 @@ def check(
             advance(done, len(cases))
             results.append((dims, check_step(target, *subject.args, **(dims or subject.kwargs))))
     ok = all(report.ok and not (strict and report.unchecked) for _, report in results)
-    if json and job.is_first():
+    if not (ok or job.is_first()):
+        _print_reports(common.stderr, subject.name, results)
+    ok = job.holds_on_all(ok)
+    if as_json:
         runs = [{"dims": dims, **report.to_dict()} for dims, report in results]
         common.print_json({"name": subject.name, "ok": ok, "runs": runs})
-    elif job.is_first() or not ok:
-        console = common.stdout if job.is_first() else common.stderr
-        for dims, report in results:
-            heading = " ".join([subject.name, *(f"{name}={size}" for name, size in dims.items())])
-            console.print(heading + common.rank_in_words(), style="bold")
-            console.print(textwrap.indent(str(report), "  "))
-    if not ok:
+    else:
+        _print_reports(common.stdout, subject.name, results)
+    if not ok and job.is_first():
         raise typer.Exit(_RACE_FOUND)
+
+
+def _print_reports(console: Console, name: str, results: Sequence[tuple[dict, object]]) -> None:
+    for dims, report in results:
+        heading = " ".join([name, *(f"{dim}={size}" for dim, size in dims.items())])
+        console.print(heading + common.rank_in_words(), style="bold")
+        console.print(textwrap.indent(str(report), "  "))
 
 
 def _cases(subject: common.Subject) -> list[dict[str, Any]]:

@@ -232,13 +232,17 @@ def import_users(module: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise ArgumentError(f"cannot import {module!r}: {error}") from error
+        raise ArgumentError(
+            f"cannot import {module!r}: {error}; run the command from its folder"
+        ) from error
 
 
 def _import(module: str, function: str) -> Callable[[], object]:
     found = getattr(import_users(module), function, None)
     if not callable(found):
-        raise ArgumentError(f"module {module!r} has no function {function!r}")
+        raise ArgumentError(
+            f"module {module!r} has no function {function!r}; expected MODULE:FUNCTION"
+        )
     return found
 
 

@@ -11,14 +11,14 @@ _BROKEN = 1
 _STYLES = {"ok": "green", "limited": "yellow", "broken": "bold red"}
 
 
-def doctor(json: common.JsonOption = False) -> None:
+def doctor(as_json: common.JsonOption = False) -> None:
     """Show the GPU, driver, compiler and cache, and what will run here."""
     from graphpdl.runtime.diagnosis import diagnose
 
     with common.progress("Trying the compiler"):
         facts = diagnose()
     ok = all(fact.status != "broken" for fact in facts)
-    if json:
+    if as_json:
         common.print_json({"ok": ok, "facts": [dataclasses.asdict(fact) for fact in facts]})
     else:
         for fact in facts:

@@ -48,11 +48,15 @@ def edge_counts(view: GraphView) -> list[dict[str, Any]]:
     return [{"kind": kind, "reason": reason, "count": count} for (kind, reason), count in counts]
 
 
+def edge_lines(view: GraphView) -> list[str]:
+    return ["  {count} {kind}: {reason}".format(**group) for group in edge_counts(view)]
+
+
 def print_summary(view: GraphView) -> None:
     title = "Planned for Hopper, not captured" if view.planned else "Captured"
     stdout.print(f"{title}: {many(len(view.nodes), 'node')}, {many(len(view.edges), 'edge')}")
-    for group in edge_counts(view):
-        stdout.print("  {count} {kind}: {reason}".format(**group))
+    for line in edge_lines(view):
+        stdout.print(line)
 
 
 def _lines(view: GraphView) -> list[str]:

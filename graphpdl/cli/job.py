@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
 
-from graphpdl.errors import ArgumentError, DeviceError
+from graphpdl.errors import ArgumentError, DeviceError, first_line
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -39,7 +41,7 @@ def join(device: str | None) -> ProcessGroup | None:
         try:
             dist.init_process_group(backend)
         except (RuntimeError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise DeviceError(
                 f"cannot join the job's {size()} ranks ({cause}); start it with torchrun, or unset "
                 "LOCAL_RANK to run alone"
@@ -48,8 +50,33 @@ def join(device: str | None) -> ProcessGroup | None:
     return dist.group.WORLD
 
 
-def leave() -> None:
-    """After a command that every rank has finished."""
+def holds_on_all(condition: bool) -> bool:
+    """Every rank of a job that has been joined must ask."""
+    if size() == 1:
+        return condition
+    import torch.distributed as dist
+
+    answers = [condition] * size()
+    dist.all_gather_object(answers, condition)
+    return all(answers)
+
+
+def take_own_gpu() -> None:
+    """Make it the current device, if this rank has one."""
+    if size() > 1:
+        import torch
+
+        if (own := _number("LOCAL_RANK")) < torch.cuda.device_count():
+            torch.cuda.set_device(own)
+
+
+def leave(status: int | str | None) -> NoReturn:
+    """End the process, and its part in the job."""
+    if _joined and status:
+        # Closing the group could wait for ever for ranks that are still in a step.
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status if isinstance(status, int) else 1)
     if _joined:
         import torch.distributed as dist
 
@@ -57,6 +84,7 @@ def leave() -> None:
 
         close_collective_graphs()
         dist.destroy_process_group()
+    sys.exit(status)
 
 
 def _prepare(device: str | None) -> str:
@@ -69,15 +97,15 @@ def _prepare(device: str | None) -> str:
         raise ArgumentError(
             f"--device is {device!r}, but each rank takes its own; pass cuda or cpu"
         )
-    own, gpus = _number("LOCAL_RANK"), torch.cuda.device_count()
-    if device != "cpu" and gpus:
-        if own >= gpus:
-            raise DeviceError(
-                f"this machine runs more ranks than its {gpus} GPUs; pass torchrun "
-                f"--nproc-per-node {gpus}, or graphpdl --device cpu"
-            )
-        torch.cuda.set_device(own)
-    return "nccl" if resolve(device).type == "cuda" else "gloo"
+    if resolve(device).type == "cpu":
+        return "gloo"
+    if _number("LOCAL_RANK") >= (gpus := torch.cuda.device_count()):
+        raise DeviceError(
+            f"this machine runs more ranks than its {gpus} GPUs; pass torchrun "
+            f"--nproc-per-node {gpus}, or graphpdl --device cpu"
+        )
+    take_own_gpu()
+    return "nccl"
 
 
 def _number(name: str) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from graphpdl.errors import CaptureError
+from graphpdl.errors import CaptureError, first_line
 
 _MACHINERY = (Path(torch.__file__).parent, Path(__file__).parent.parent, Path(contextlib.__file__))
 _LIBRARIES = tuple(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))
@@ -31,8 +31,7 @@ def explain(error: Exception, function: Callable[..., object]) -> CaptureError:
         cause = str(error)
     else:
         cure = next((cure for sign, cure in _CURES.items() if sign in str(error)), _GENERAL_CURE)
-        first_line = str(error).strip().partition("\n")[0].rstrip(".")
-        cause = f"this cannot be captured ({first_line}). {cure}"
+        cause = f"this cannot be captured ({first_line(error).rstrip('.')}). {cure}"
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not _within(f, _MACHINERY)]
     if not frames:
         return CaptureError(f"{definition(function)}: {cause}")

@@ -49,20 +49,12 @@ class Guard(TorchDispatchMode):
         devices |= {d for d in leaves if isinstance(d, torch.device) and d.type == "cuda"}
         if devices:
             self._check(func.__name__.partition(".")[0], devices)
-        if getattr(func, "namespace", None) == "c10d":
-            self._note_group(
-                dict(zip((a.name for a in func._schema.arguments), args, strict=False))
-            )
+        if (group := _group_of(func, args)) is not None and group.size() > self.ranks.count:
+            self.ranks = Ranks(group.rank(), group.size(), group, self._device)
         for tensor in filter(torch._C._has_storage, tensors):
             storage = tensor.untyped_storage()
             self._touched[id(storage)] = storage
         return func(*args, **kwargs)
-
-    def _note_group(self, arguments: dict[str, Any]) -> None:
-        if "process_group" in arguments:
-            group = dist.ProcessGroup.unbox(arguments["process_group"])
-            if group.size() > self.ranks.count:
-                self.ranks = Ranks(group.rank(), group.size(), group, self._device)
 
     def _check(self, name: str, devices: set[torch.device]) -> None:
         if name in _READS_A_VALUE:
@@ -94,6 +86,17 @@ class Guard(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         """Hiding from torch.compile imports it, which takes seconds; see `_HiddenGuard`."""
         return False
+
+
+def _group_of(func: Any, args: Any) -> dist.ProcessGroup | None:
+    """For a collective of torch.distributed, or a functional one such as DTensor makes."""
+    if "c10d" not in getattr(func, "namespace", ""):
+        return None
+    named = dict(zip((each.name for each in func._schema.arguments), args, strict=False))
+    group = named.get("process_group", named.get("group_name"))
+    if isinstance(group, str):
+        return dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
 
 
 class _HiddenGuard(Guard):

@@ -4,11 +4,11 @@ torch times its eager collectives, but not those inside a graph. There a dead ra
 GPU spinning for ever, and this process blocked in a call that nothing can interrupt.
 """
 
-import functools
 import os
 import sys
 import threading
 import time
+import weakref
 
 import torch
 from cuda.bindings import driver
@@ -26,43 +26,51 @@ class Watchdog:
         self._ranks, self._seconds = ranks, _timeout_seconds(ranks)
         self._finished = torch.cuda.Event()
         self._deadline: float | None = None
-        threading.Thread(target=self._watch, name="graphpdl watchdog", daemon=True).start()
+        self._met: float | None = None
+        work = weakref.ref(self), ranks.device
+        threading.Thread(target=_watch, args=work, name="graphpdl watchdog", daemon=True).start()
 
     def expect(self, stream: torch.cuda.Stream) -> None:
         """Call it behind a replay."""
         self._deadline = time.monotonic() + self._seconds
         self._finished.record(stream)
 
-    def _watch(self) -> None:
-        torch.cuda.set_device(self._ranks.device)
-        # Or else asking about an event would ruin another thread's capture.
-        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        driver.cuThreadExchangeStreamCaptureMode(relaxed)
-        met = None
-        while True:
-            time.sleep(_LOOK_SECONDS)
-            deadline = self._deadline
-            if deadline is None or deadline == met or time.monotonic() < deadline:
-                continue
-            if self._finished.query():
-                met = deadline
-            elif deadline == self._deadline:
-                self._give_up()
+    def look(self) -> None:
+        deadline = self._deadline
+        if deadline is None or deadline == self._met or time.monotonic() < deadline:
+            return
+        if self._finished.query():
+            self._met = deadline
+        elif deadline == self._deadline:
+            self._give_up()
 
     def _give_up(self) -> None:
         print(
             f"graphpdl: {self._ranks} has waited {self._seconds:g} s, the group's timeout, for the "
-            "others to join a replay, and is exiting. One has probably died, so look for the cause "
-            "in its output.",
+            "others to join a replay, and is exiting. If one has died, its output has the cause.",
             file=sys.stderr,
             flush=True,
         )
         os._exit(1)
 
 
-@functools.cache
+_watchdogs: weakref.WeakValueDictionary[Ranks, Watchdog] = weakref.WeakValueDictionary()
+
+
 def watchdog_of(ranks: Ranks) -> Watchdog:
-    return Watchdog(ranks)
+    """One for all of a group's graphs, which ends with the last of them."""
+    return _watchdogs.get(ranks) or _watchdogs.setdefault(ranks, Watchdog(ranks))
+
+
+def _watch(reference: weakref.ref[Watchdog], device: torch.device) -> None:
+    torch.cuda.set_device(device)
+    # Or else asking about an event would ruin another thread's capture.
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    driver.cuThreadExchangeStreamCaptureMode(relaxed)
+    while watchdog := reference():
+        watchdog.look()
+        del watchdog
+        time.sleep(_LOOK_SECONDS)
 
 
 def _timeout_seconds(ranks: Ranks) -> float:

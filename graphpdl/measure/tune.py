@@ -94,7 +94,8 @@ def tune(
     probe = Probe(plan, weights, bucket, gpu)
     blank = Tuning(gpu.name, bucket, describe_weights(plan, weights), {})
     start = probe.applicable(next(filter(blank.replaces, earlier), blank).settings)
-    plan.spec.ranks.require_same("earlier tunings", start)
+    with plan.spec.ranks.together("earlier tunings") as same:
+        same.append(start)
     space = Space(probe)
     threads = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
     try:

@@ -14,7 +14,7 @@ import yaml
 from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.pipeline import document
 from graphpdl.pipeline.document import Node
-from graphpdl.pipeline.tuning import SECTION, Tuning, read_tunings, split
+from graphpdl.pipeline.tuning import SECTION, Tuning, read_tunings, set_apart
 
 _SUFFIX = ".tuned"
 _NO_CONTENT = re.compile(r"\s*(#|$)")
@@ -27,7 +27,7 @@ def default_output(source: Path, shipped: bool) -> Path:
 
 
 def tunings_in(path: Path) -> list[Tuning]:
-    return [tuning for tuning in read_tunings(split(_read(path))[1]) if tuning is not None]
+    return [tuning for tuning in read_tunings(set_apart(_read(path))[1]) if tuning is not None]
 
 
 def require_output(source: Path, output: Path) -> None:
@@ -74,9 +74,9 @@ def _draft(source: Path, output: Path, tuning: Tuning) -> Iterator[Path]:
 def _require_same_pipeline(source: Path, output: Path) -> None:
     if not output.is_file() or not os.access(output, os.W_OK):
         raise ArgumentError(f"{output}: is no writable file; choose another with --output")
-    pipeline = _plain(split(_read(source))[0])
+    pipeline = _plain(set_apart(_read(source))[0])
     try:
-        same = _plain(split(_read(output))[0]) == pipeline
+        same = _plain(set_apart(_read(output))[0]) == pipeline
     except PipelineError:
         same = False
     if not same:
@@ -89,7 +89,7 @@ def _require_same_pipeline(source: Path, output: Path) -> None:
 def _write(base: Path, draft: Path, tuning: Tuning) -> bool:
     """Whether `draft` now reads as `base` with the tuning. An unusual layout may prevent that."""
     root = _read(base)
-    pipeline, entries = split(root)
+    pipeline, entries = set_apart(root)
     old = read_tunings(entries)
     replaced = [each is not None and tuning.replaces(each) for each in old]
     text, encoding = _decode(base)
@@ -99,7 +99,7 @@ def _write(base: Path, draft: Path, tuning: Tuning) -> bool:
         os.fsync(stream.fileno())
     expected = [tuning, *(each for each, gone in zip(old, replaced, strict=True) if not gone)]
     try:
-        written, entries = split(_read(draft))
+        written, entries = set_apart(_read(draft))
         return _plain(written) == _plain(pipeline) and read_tunings(entries) == expected
     except PipelineError:
         return False

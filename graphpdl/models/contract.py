@@ -8,6 +8,17 @@ from graphpdl.pipeline.plan import Plan
 _DIMS = ("context", "block_size", "table", "blocks", "vocab")
 
 
+def require_whole_logits(plan: Plan, logits: torch.Tensor) -> torch.Tensor:
+    """Ranks that sampled from their own columns would each go their own way."""
+    columns, vocab = logits.shape[-1], plan.spec.dims.fixed["vocab"]
+    if columns < vocab and plan.spec.ranks.count > 1:
+        raise PipelineError(
+            f"{plan.spec.name} gives a rank {columns} of the {vocab} logits; end it with an "
+            "all_gather step, as in llama.yaml"
+        )
+    return logits
+
+
 def require_model(plan: Plan) -> None:
     spec, dims = plan.spec, plan.spec.dims.fixed
 

@@ -79,26 +79,21 @@ class Decoder:
         bf16. `pipeline` replaces the shipped one for the model's type. With a `group`, its ranks
         hold the model between them; all must make the same calls, and get the same results.
         """
-        check = Checks("Decoder")
-        require_precision(precision)
-        require_callback("progress", progress, "done and total")
-        max_batch = check.integer("max_batch", max_batch, least=1)
-        powers = [1 << power for power in range(max_batch.bit_length())]
-        dims: dict[str, Any] = {
-            "tokens": [*powers, max_batch],
-            "context": check.integer("max_context", max_context, least=1),
-        }
         device = resolve(device)
         ranks = ranks_of(group, device)
-        folder = files.folder_of(model, files.SMALL_FILES)
-        config = read_json(folder / "config.json")
-        pipeline = files.pipeline_for(config) if pipeline is None else pipeline
-        try:  # Before the long download.
-            require_model(read_plan(pipeline, None, None, config, ranks)[1])
-        except PipelineError as error:
-            raise PipelineError(f"{os.fspath(model)}: {error}") from None
-        stop = files.stop_tokens(folder, config)
-        weights = files.folder_of(model, files.WEIGHT_FILES)
+        with ranks.together():
+            require_precision(precision)
+            require_callback("progress", progress, "done and total")
+            dims = _cache_dims(max_batch, max_context)
+            folder = files.folder_of(model, files.SMALL_FILES)
+            config = read_json(folder / "config.json")
+            pipeline = files.pipeline_for(config) if pipeline is None else pipeline
+            try:  # Before the long download.
+                require_model(read_plan(pipeline, None, None, config, ranks)[1])
+            except PipelineError as error:
+                raise PipelineError(f"{os.fspath(model)}: {error}") from None
+            stop = files.stop_tokens(folder, config)
+            weights = files.folder_of(model, files.WEIGHT_FILES)
         options: dict[str, Any] = {"precision": precision, "config": config, "progress": progress}
         return cls(load(pipeline, dims, weights, device=device, group=group, **options), stop)
 
@@ -143,26 +138,21 @@ class Decoder:
         """The new ids for each prompt, up to and including a stop token. Greedy by default.
 
         `on_token(prompt's index, id)` is called as they arrive. Without a `seed`, torch's
-        generator gives one; of several ranks, the first's counts. More than
-        `max_batch` prompts are taken a batch at a time.
+        generator gives one. More than `max_batch` prompts are taken a batch at a time.
         """
-        check = Checks("generate")
-        count = check.integer("max_new_tokens", max_new_tokens)
-        sampling = _sampling(check, temperature, top_k, top_p)
-        if seed is None:
-            seed = int(torch.randint(2**62, (), device="cpu")) if sampling.temperature else 0
-        seed = check.integer("seed", seed, least=-(2**63), most=2**64 - 1)
-        ends = frozenset(self._stop if stop is None else _token_ids("stop", stop))
-        require_callback("on_token", on_token, "an index and an id")
-        given = _listed("prompts", prompts, "a list of prompts, such as [[1, 2, 3]]")
-        checked = [self._prompt(f"prompts[{i}]", each, count) for i, each in enumerate(given)]
-        results: list[list[int]] = [[] for _ in checked]
-
         with self._turn():
-            self._ranks.require_same(
-                "arguments of generate", checked, count, sampling, sorted(ends)
-            )
-            seed = self._ranks.first(seed % 2**63)
+            with self._ranks.together("arguments of generate") as same:
+                check = Checks("generate")
+                count = check.integer("max_new_tokens", max_new_tokens)
+                sampling = _sampling(check, temperature, top_k, top_p)
+                seed = _seed(check, seed, sampling)
+                ends = frozenset(self._stop if stop is None else _token_ids("stop", stop))
+                require_callback("on_token", on_token, "an index and an id")
+                given = _listed("prompts", prompts, "a list of prompts, such as [[1, 2, 3]]")
+                checked = [self._prompt(f"prompts[{i}]", ids, count) for i, ids in enumerate(given)]
+                same += [checked, count, sampling, sorted(ends)]
+            seed = self._ranks.first(seed)
+            results: list[list[int]] = [[] for _ in checked]
             self._usage = Usage()
             for first in range(0, len(checked) if count else 0, self.max_batch):
                 batch = checked[first : first + self.max_batch]
@@ -178,10 +168,11 @@ class Decoder:
 
         They come token by token through the graph, or, much faster, `chunk` rows at a time.
         """
-        chunk = Checks("logits").integer("chunk", chunk, least=1)
-        prompt, loop = self._prompt("ids", ids, new_tokens=0), self._loop
         with self._turn():
-            self._ranks.require_same("arguments of logits", prompt, chunk)
+            with self._ranks.together("arguments of logits") as same:
+                chunk = Checks("logits").integer("chunk", chunk, least=1)
+                prompt, loop = self._prompt("ids", ids, new_tokens=0), self._loop
+                same += [prompt, chunk]
             if chunk > 1:
                 return torch.cat(list(loop.chunked_logits(prompt, chunk)))
             step = loop.step_for(1, Sampling())
@@ -193,9 +184,10 @@ class Decoder:
             return torch.cat(rows)
 
     def close(self) -> None:
-        """Free the captured graphs. A later call captures again."""
+        """Free the captured graphs, its pipeline's too. A later call captures again."""
         with self._turn():
             self._loop.close()
+            self._pipeline.close()
 
     def __repr__(self) -> str:
         return (
@@ -269,6 +261,21 @@ class Decoder:
             finally:
                 self._busy = False
                 self._loop.finish()
+
+
+def _cache_dims(max_batch: object, max_context: object) -> dict[str, Any]:
+    check = Checks("Decoder")
+    rows = check.integer("max_batch", max_batch, least=1)
+    return {
+        "tokens": [*(1 << power for power in range(rows.bit_length())), rows],
+        "context": check.integer("max_context", max_context, least=1),
+    }
+
+
+def _seed(check: Checks, seed: object, sampling: Sampling) -> int:
+    if seed is None:
+        return int(torch.randint(2**62, (), device="cpu")) if sampling.temperature else 0
+    return check.integer("seed", seed, least=-(2**63), most=2**64 - 1) % 2**63
 
 
 def _sampling(check: Checks, temperature: object, top_k: object, top_p: object) -> Sampling:

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
-from graphpdl.errors import ArgumentError, PipelineError
+from graphpdl.errors import ArgumentError, PipelineError, first_line
 from graphpdl.pipeline import document
 from graphpdl.pipeline.model_config import Config, read_json
 from graphpdl.runtime import shipped
@@ -43,7 +43,7 @@ def folder_of(model: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
             f"{name}: cannot be saved to {error.filename}; set HF_HOME to a writable folder"
         ) from error
     except Exception as error:  # Its HTTP client, and so its errors, differ between versions.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise ArgumentError(
             f"{name}: is no folder, and the hub did not give it ({cause}). "
             "Check the name and the network; a gated model needs `hf auth login`"

@@ -11,6 +11,7 @@ from graphpdl import ops
 from graphpdl.graph.capture import Captured, capture
 from graphpdl.graph.pool import Pool
 from graphpdl.graph.wrap import wrap
+from graphpdl.models.contract import require_whole_logits
 from graphpdl.models.tally import Tally, routing_matters
 from graphpdl.pipeline.execute import execute
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
@@ -77,7 +78,7 @@ class TokenLoop:
         effects = effects_of(plan)
 
         def forward(**inputs: torch.Tensor) -> torch.Tensor:
-            return execute(plan, held | inputs)["logits"]
+            return require_whole_logits(plan, execute(plan, held | inputs)["logits"])
 
         def fill(ids: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor) -> None:
             execute(effects, held | {"ids": ids, "positions": positions, "block_tables": tables})

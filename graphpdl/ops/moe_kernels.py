@@ -167,7 +167,7 @@ def _group_experts(block: Block, scored: _Scored, out: torch.Tensor) -> None:
             pdl,
         )
 
-    alignment, count = moe_launch.plan_rows(ids.numel(), routing.experts)
+    alignment, count = moe_launch.plan_rows(ids.numel(), routing)
     groups, sources, places = (
         ids.new_empty(size, dtype=torch.int32) for size in (count, count, ids.numel())
     )

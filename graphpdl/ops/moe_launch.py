@@ -173,10 +173,10 @@ def plan_router(
     return config, Geometry((across, down, 1), (threads, 1, 1))
 
 
-def plan_rows(pairs: int, experts: int) -> tuple[int, int]:
+def plan_rows(pairs: int, routing: Routing) -> tuple[int, int]:
     """For the grouped GEMM: the alignment of an expert's rows, and the most rows in all."""
-    alignment = 128 if pairs >= 128 * experts else 64
-    padding = min(pairs, experts) * (alignment - 1)
+    alignment = 128 if pairs >= 128 * routing.ranked else 64
+    padding = min(pairs, routing.experts) * (alignment - 1)
     return alignment, (pairs + padding) // alignment * alignment
 
 

@@ -81,7 +81,7 @@ def _files_of(path: Path) -> list[Path]:
         return [single]
     if files := sorted(path.glob("*.safetensors")):
         return files
-    raise PipelineError(f"{path}: this folder holds no .safetensors file")
+    raise PipelineError(f"{path}: this folder holds no .safetensors file; convert its weights")
 
 
 def _shards(index: Path) -> list[Path]:

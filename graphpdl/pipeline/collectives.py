@@ -43,7 +43,7 @@ class Collectives:
         ):
             raise ArgumentError(
                 f"all_gather: x has shape {list(x.shape)} on each of {count} ranks, which does not "
-                f"make {columns!r} columns"
+                f"make {columns!r} columns; give the whole width"
             )
         if x.shape[-1] == columns:
             return x

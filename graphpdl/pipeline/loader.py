@@ -13,13 +13,13 @@ from graphpdl.errors import ArgumentError, DeviceError, PipelineError, require_c
 from graphpdl.pipeline import document
 from graphpdl.pipeline.memory import require_memory, tensor_bytes, weight_needs
 from graphpdl.pipeline.model_config import Config, read_json
-from graphpdl.pipeline.partial_sums import check_sums
 from graphpdl.pipeline.pipeline import Pipeline, check_tensor
 from graphpdl.pipeline.plan import Plan, unroll
 from graphpdl.pipeline.rehearse import check_steps
 from graphpdl.pipeline.schema import Declared, read_spec
 from graphpdl.pipeline.sizes import Overrides
-from graphpdl.pipeline.tuning import Tuning, apply_tunings, read_tunings, split
+from graphpdl.pipeline.split_check import check_split
+from graphpdl.pipeline.tuning import Tuning, apply_tunings, read_tunings, set_apart
 from graphpdl.pipeline.weights import (
     PRECISIONS,
     Progress,
@@ -56,39 +56,45 @@ def load(
     its weights. `progress(done, total)` is called after each weight. With a `group`, each of its
     ranks holds its share of the weights, and all must make the same calls.
     """
-    if not isinstance(seed, Integral):
-        raise ArgumentError(f"seed is {seed!r}; expected a whole number")
-    require_precision(precision)
-    require_callback("progress", progress, "done and total")
     device = resolve(device)
     ranks = ranks_of(group, device)
-    file, plan, tunings = read_plan(pipeline, dims, weights, config, ranks)
-    sizes = sorted(plan.spec.dims.fixed.items()), plan.spec.dims.buckets
-    steps = [call.label for call in plan.calls]
-    ranks.require_same("steps, dims, precision or seed", steps, sizes, precision, int(seed))
-    given_state = _checked_state(plan, state, device)
-    new_state = [declared for name, declared in plan.state.items() if name not in given_state]
-    recipes = choose_recipes(plan, weights, precision, seed, device)
+    with ranks.together("steps, dims, params, precision or seed") as same:
+        if not isinstance(seed, Integral):
+            raise ArgumentError(f"seed is {seed!r}; expected a whole number")
+        require_precision(precision)
+        require_callback("progress", progress, "done and total")
+        file, plan, tunings = read_plan(pipeline, dims, weights, config, ranks)
+        given_state = _checked_state(plan, state, device)
+        new_state = [declared for name, declared in plan.state.items() if name not in given_state]
+        recipes = choose_recipes(plan, weights, precision, seed, device)
+        metas = {name: recipe.meta for name, recipe in recipes.items()}
+        _check_steps_and_memory(file, plan, recipes, new_state, device)
+        plan = apply_tunings(file, plan, metas, tunings, device)
+        sizes = sorted(plan.spec.dims.fixed.items()), plan.spec.dims.buckets
+        same += [[call.label for call in plan.calls], sizes, plan.spec.params, precision, int(seed)]
 
+    with ranks.together():
+        try:
+            made, zeros = _allocate(recipes, new_state, device, progress)
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # They hold what was loaded so far.
+            raise DeviceError(
+                f"{file}: {device} ran out of memory while loading; free some, or use smaller dims"
+            ) from None
+    return Pipeline(plan, made, given_state | zeros, device, seed)
+
+
+def _check_steps_and_memory(
+    file: str, plan: Plan, recipes: dict[str, Recipe], state: list[Declared], device: torch.device
+) -> None:
     rows = max(plan.spec.dims.buckets, default=1)
     needs = weight_needs(recipes.values(), device) | {
-        "state": tensor_bytes(new_state, rows),
+        "state": tensor_bytes(state, rows),
         "inputs": tensor_bytes(plan.spec.inputs.values(), rows),
     }
     require_memory(file, needs, device)  # Early too, so that no op plans for an absurd shape.
-    metas = {name: recipe.meta for name, recipe in recipes.items()}
-    needs["results"] = check_steps(plan, metas)
+    needs["results"] = check_steps(plan, {name: recipe.meta for name, recipe in recipes.items()})
     require_memory(file, needs, device)
-    plan = apply_tunings(file, plan, metas, tunings, device)
-
-    try:
-        made, zeros = _allocate(recipes, new_state, device, progress)
-    except torch.OutOfMemoryError as error:
-        traceback.clear_frames(error.__traceback__)  # They hold what was loaded so far.
-        raise DeviceError(
-            f"{file}: {device} ran out of memory while loading; free some, or use smaller dims"
-        ) from None
-    return Pipeline(plan, made, given_state | zeros, device, seed)
 
 
 def _allocate(
@@ -118,11 +124,11 @@ def read_plan(
     if not isinstance(config, Mapping | None):
         raise ArgumentError(f"config is a {type(config).__name__}; expected config.json as a dict")
     path, file = locate(pipeline)
-    root, entries = split(document.read(path, file))
+    root, entries = set_apart(document.read(path, file))
     if config is None and "config" in root.entries("the file"):
         config = _config_beside(weights)
     plan = unroll(read_spec(root, dims, config, ranks))
-    check_sums(plan)
+    check_split(plan)
     return file, plan, read_tunings(entries)
 
 

@@ -17,7 +17,7 @@ from graphpdl.pipeline.collectives import Collectives
 from graphpdl.pipeline.document import Keys, Node, Place, Scalar, scalar_of
 from graphpdl.pipeline.dtypes import dtype_of, name_of
 from graphpdl.pipeline.model_config import Config, configured
-from graphpdl.pipeline.registry import STEP_KEYS, Kind, Op, is_built_in, known_ops
+from graphpdl.pipeline.registry import STEP_KEYS, Kind, Op, known_ops
 from graphpdl.pipeline.sizes import LARGEST, Dims, Overrides, read_dims, require_identifier
 from graphpdl.pipeline.split import Shard, read_shard, with_shares
 from graphpdl.pipeline.words import choices
@@ -112,6 +112,7 @@ class Block:
 class Spec:
     name: str
     dims: Dims
+    params: dict[str, Scalar]
     inputs: dict[str, Declared]
     body: Block
     outputs: tuple[str, ...]
@@ -134,10 +135,11 @@ def read_spec(
             f"{name} does not say how {ranks.count} ranks are to divide it; add `split`, as in "
             "llama.yaml, or run it in one process"
         )
-    reader = _Reader(dims, _params(params, dims), ranks)
+    scalars = _params(params, dims)
+    reader = _Reader(dims, scalars, ranks)
     inputs = {one.name: one for one in reader.declare(_section(fields, "inputs"), "input", 0)}
     body = reader.block(root.place, fields, rounds=1, depth=0)
-    return Spec(name, dims, inputs, body, reader.outputs(fields["outputs"]), ranks)
+    return Spec(name, dims, scalars, inputs, body, reader.outputs(fields["outputs"]), ranks)
 
 
 def _section(fields: dict[str, Node], key: str) -> dict[str, Node]:
@@ -216,7 +218,8 @@ class _Reader:
             raise fields["shape"].mismatch(f"the shape of {what}", "a list such as [rows, columns]")
         sizes = fields["shape"].items()
         batched = role == "input" and bool(sizes) and sizes[0].value == self._dims.bucketed
-        shape = tuple(self._dims.size(size, f"a size of {what}", 1) for size in sizes[batched:])
+        dims = replace(self._dims, shares={}) if role == "weight" else self._dims
+        shape = tuple(dims.size(size, f"a size of {what}", 1) for size in sizes[batched:])
         auto = role == "weight" and fields["dtype"].text("dtype").lower() == AUTO
         dtype = FP8 if auto else dtype_of(fields["dtype"])
         declared = Declared(name, node.place, shape, dtype, batched, auto=auto)
@@ -296,8 +299,6 @@ class _Reader:
         found = re.fullmatch(r"once *\((.*)\)", node.value) if isinstance(node.value, str) else None
         if found is None or node.value in self._scope or op.kinds.get(key) == Kind.TEXT:
             return None
-        if key in op.required and is_built_in(op):
-            raise node.place.error(f"{op.name}: every rank needs {key}; remove once()")
         inner = replace(node, value=found[1].strip())
         self._ref(inner, f"{op.name}: {key}")
         return inner

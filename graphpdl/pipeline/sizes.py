@@ -38,6 +38,8 @@ class Dims:
     buckets: tuple[int, ...] = ()
     shares: Mapping[str, range] = field(default_factory=dict)
     """This rank's part of each dim that ranks divide."""
+    rules: Mapping[str, str] = field(default_factory=dict)
+    """What each of those does where they cannot divide it equally."""
 
     def size(self, node: Node, what: str, least: int = -LARGEST) -> int:
         text = node.text(what).strip()
@@ -72,7 +74,7 @@ class Dims:
                 if name not in self.shares:
                     raise node.place.error(
                         f"{what}: {function}({name}) takes a dim of `split`, and cannot stand in "
-                        "`dims`"
+                        "`dims` or in a weight's shape"
                     )
                 share = self.shares[name]
                 return len(share) if function == "share" else share.start
@@ -155,8 +157,10 @@ def _in_order_of_use(computed: dict[str, Node]) -> list[str]:
     try:
         return list(graphlib.TopologicalSorter(uses).static_order())
     except graphlib.CycleError as error:
-        name = error.args[1][0]
-        raise computed[name].place.error(f"dim {name!r} depends on itself") from None
+        name, *cycle = reversed(error.args[1])
+        raise computed[name].place.error(
+            f"dim {name!r} depends on itself ({' uses '.join([name, *cycle])}); give one a number"
+        ) from None
 
 
 def _checked(overrides: Overrides | None, entries: dict[str, Node]) -> dict[str, list[int]]:

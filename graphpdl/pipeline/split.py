@@ -22,8 +22,14 @@ class Shard:
     along: str
     axis: int
     """Counted from the last."""
+    dims: tuple[str, ...]
     spans: tuple[range, ...]
     """The indices on that axis. With one rank there are none, since nothing is cut."""
+
+    @property
+    def is_summed(self) -> bool:
+        """Whether a product with it is only this rank's part of a sum."""
+        return self.along != "rows"
 
     def shape_of(self, whole: tuple[int, ...]) -> tuple[int, ...]:
         shape = list(whole)
@@ -57,7 +63,7 @@ def with_shares(dims: Dims, entries: Mapping[str, Node], ranks: Ranks, name: str
                 f"cannot share equally; {cure}"
             )
         shares[dim] = share
-    return replace(dims, shares=shares)
+    return replace(dims, shares=shares, rules=rules)
 
 
 def read_shard(
@@ -74,7 +80,7 @@ def read_shard(
     axis = -1 if along == "rows" and len(shape) == 1 else AXES[along]
     if -axis > len(shape) or (along == "columns" and len(shape) == 1):
         raise node.place.error(f"{what}: the shape {list(shape)} has no {along}")
-    names = [item.text(what) for item in listed.items()]
+    names = tuple(item.text(what) for item in listed.items())
     for name in names:
         if name not in dims.shares:
             raise node.place.error(
@@ -87,8 +93,14 @@ def read_shard(
             f"{what}: its rows join {joined} tensors, and a rank needs its share of each; "
             "list a dim for every one, as in {rows: [width, width]}"
         )
+    uncut = Shard(along, axis, names, spans=())
+    if uncut.is_summed and (rule := dims.rules[names[0]]) != EVENLY:
+        raise node.place.error(
+            f"{what}: under {rule}, several ranks could add the same {along} to a sum; "
+            f"split {names[0]} {EVENLY}"
+        )
     if ranks.count == 1:
-        return Shard(along, axis, ())
+        return uncut
     units = sum(dims.fixed[name] for name in names)
     if not units or shape[axis] % units:
         raise node.place.error(
@@ -99,7 +111,7 @@ def read_shard(
         share = dims.shares[name]
         spans.append(range(start + share.start * length, start + share.stop * length))
         start += dims.fixed[name] * length
-    return Shard(along, axis, tuple(spans))
+    return replace(uncut, spans=tuple(spans))
 
 
 def _rule(dim: str, node: Node, dims: Dims) -> str:

@@ -42,7 +42,9 @@ def convert_input(tensor: torch.Tensor, name: str, dtype: torch.dtype) -> torch.
         converted = tensor.to(dtype)
         if dtype.is_floating_point or torch.equal(converted.double(), tensor.double()):
             return converted
-    raise ArgumentError(f"input {name!r} has values that {name_of(dtype)} cannot hold")
+    raise ArgumentError(
+        f"input {name!r} has values that {name_of(dtype)} cannot hold; save it in that dtype"
+    )
 
 
 def check_output_path(path: Path, names: Sequence[str]) -> None:

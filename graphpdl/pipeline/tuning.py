@@ -64,7 +64,7 @@ class Tuning:
         return {**facts, "weights": dict(self.weights), "notes": dict(self.notes), "steps": steps}
 
 
-def split(root: Node) -> tuple[Node, list[Node]]:
+def set_apart(root: Node) -> tuple[Node, list[Node]]:
     """A file's pipeline, and the entries of its `tuned` section."""
     fields = dict(root.entries("the file"))
     entries = fields.pop(SECTION).items() if SECTION in fields else []

@@ -9,7 +9,7 @@ import torch
 from cuda.bindings import driver
 
 from graphpdl import __version__
-from graphpdl.errors import GraphPDLError
+from graphpdl.errors import GraphPDLError, first_line
 from graphpdl.runtime import cache, sass, shipped, toolchain
 from graphpdl.runtime.compiler import compile_kernel
 from graphpdl.runtime.device import Gpu, gpu_of
@@ -154,7 +154,7 @@ def _fault_of(device: torch.device, kernels: bool) -> str | None:
     try:
         result = _launch_a_kernel(device) if kernels else _compute_as_references_do(device)
     except (GraphPDLError, RuntimeError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         return f"a test failed ({cause}); check that this torch and driver support the card"
     return None if result == 1 else f"a test gave {result} instead of 1"
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
-from graphpdl.errors import ArgumentError, DeviceError
+from graphpdl.errors import ArgumentError, DeviceError, GraphPDLError, first_line
 from graphpdl.runtime.device import is_capturing
 
 # torch 2.13 renames it, and warns of the old name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+_FAILED = "failed: "
+_TEXT_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -61,16 +64,38 @@ class Ranks:
         """Rank 0's."""
         return int(self._of_each(value, torch.int64)[0])
 
-    def require_same(self, what: str, *values: object) -> None:
-        """Compares the values' text. Ranks that went on with different ones would hang, or err."""
+    @contextmanager
+    def together(self, what: str = "arguments") -> Iterator[list[object]]:
+        """Raises on every rank if the block fails on one, so that none is left to wait for it.
+
+        Yields a list for values that must be the same on all. They are compared by their text.
+        """
+        values: list[object] = []
+        try:
+            yield values
+        except Exception as error:
+            with suppress(DeviceError):
+                self._texts(_FAILED + first_line(error))
+            raise
         if self.count == 1:
             return
-        digest = int.from_bytes(hashlib.sha256(repr(values).encode()).digest()[:7], "little")
-        digests = self._of_each(digest, torch.int64)
-        if others := [rank for rank, theirs in enumerate(digests) if theirs != digests[0]]:
+        texts = self._texts(hashlib.sha256(repr(values).encode()).hexdigest())
+        for rank, text in enumerate(texts):
+            if text.startswith(_FAILED):
+                raise GraphPDLError(
+                    f"rank {rank} failed, so all stop: {text.removeprefix(_FAILED)}"
+                )
+        if others := [rank for rank, text in enumerate(texts) if text != texts[0]]:
             raise ArgumentError(
                 f"rank {others[0]} was given other {what} than rank 0; pass the same on every rank"
             )
+
+    def _texts(self, own: str) -> list[str]:
+        if self.count == 1:
+            return [own]
+        padded = own.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES)
+        rows = self.stack(torch.tensor(list(padded), dtype=torch.uint8, device=self.device))
+        return [bytes(row).decode(errors="ignore").rstrip() for row in rows.tolist()]
 
     def _of_each(self, value: float, dtype: torch.dtype) -> list[float]:
         if self.count == 1:
@@ -84,10 +109,10 @@ class Ranks:
         except RuntimeError as error:
             if is_capturing():
                 raise
-            cause = str(error).strip().partition("\n")[0]
+            first, *rest = str(error).strip().splitlines() or [""]  # NCCL gives its reason last.
             raise DeviceError(
-                f"{self} lost touch with the others. One has probably died, so look for the cause "
-                f"in its output; torch.distributed said: {cause}"
+                f"{self} cannot reach the others. If one has died, its output has the cause; "
+                f"torch.distributed said: {' '.join([first, *rest[-1:]])}"
             ) from error
 
 

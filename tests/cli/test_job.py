@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -97,7 +98,8 @@ def step():
 """)
     done = torchrun(2, "bench", "work:step", folder=tmp_path)
     assert done.returncode == 1
-    assert "rank 1: error: absent.safetensors: no such file" in done.stderr
+    cause = "(rank 1: error|rank 1 failed, so all stop): absent.safetensors: no such file"
+    assert re.search(cause, done.stderr)  # Whichever ends first, torchrun may cut the other short.
     assert not done.stdout
 
 

@@ -6,26 +6,21 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.pipelines import MLP, edited, randn
+from support.ops import bf16
+from support.pipelines import MLP, edited
 
 import graphpdl as gp
-from graphpdl.cli import common, main
+from graphpdl.cli import common
 from graphpdl.errors import ArgumentError
 from graphpdl.pipeline import registry
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
+def command(tmp_path, monkeypatch, cli):
     """Runs the command line beside mlp.yaml, for its status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mlp.yaml").write_text(MLP)
-
-    def run(line):
-        with pytest.raises(SystemExit) as caught:
-            main(line.split())
-        return caught.value.code, *capsys.readouterr()
-
-    return run
+    return lambda line: cli(*line.split())
 
 
 def test_help_does_not_import_torch():
@@ -57,7 +52,7 @@ READERS = {
 
 @pytest.mark.parametrize("file", READERS)
 def test_run_saves_what_the_library_gives_and_reads_it_back(command, device, file):
-    x, pipe = randn(4, 128), gp.load("mlp.yaml", device=device, seed=3)
+    x, pipe = bf16(4, 128), gp.load("mlp.yaml", device=device, seed=3)
     np.save("x.npy", x.float().numpy())
     for source in ("x.npy", file):
         line = f"run mlp.yaml --input x={source} --output {file} --seed 3 --device {device} --json"

@@ -11,6 +11,7 @@ from transformers import AutoConfig
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
+from graphpdl.runtime.shipped import CONFIGS
 
 AS_CLOSE = 1.5
 """Of our error with one rank. Each rank rounds its part of a sum to bf16, and so does each add."""
@@ -80,15 +81,25 @@ def test_smollm2_is_split_by_three_ranks():
     assert distance(several, exact) < AS_CLOSE * distance(one, exact) < 0.1
 
 
-def test_what_cannot_work_is_refused_on_every_rank_and_the_group_lives_on():
-    model = smollm.first_layers()
-    for found in ranks.results(2, rank_work.refusals, model):
+def test_what_cannot_work_is_refused_on_every_rank_and_the_group_lives_on(tmp_path):
+    model, ungathered = smollm.first_layers(), tmp_path / "own.yaml"
+    ungathered.write_text(re.sub(".*op: all_gather.*", "", (CONFIGS / "llama.yaml").read_text()))
+    first, second = ranks.results(2, rank_work.refusals, model, ungathered)
+    for case, cause in {"bad id": "has the id 1000", "no file": "x: no such file"}.items():
+        assert cause in second[case]
+        assert first[case] == f"rank 1 failed, so all stop: {second[case]}"
+    for found in (first, second):
+        assert "gives a rank 256 of the 512 logits" in found["ungathered"]
         assert found["model"].startswith(f"{model}: ")
         assert "heads is 9, which 2 ranks cannot share equally; use 1 or 3 ranks" in found["model"]
         assert "rmsnorm-gemm does not say how 2 ranks are to divide it" in found["unsplit"]
-        assert "rank 1 was given other steps, dims, precision or seed" in found["seeds"]
+        assert "rank 1 was given other steps, dims, params, precision or seed" in found["seeds"]
         assert "rank 1 was given other arguments of generate than rank 0" in found["prompts"]
         assert len(found["afterwards"][0]) == 2
+
+
+def test_a_capture_would_know_the_group_of_either_kind_of_collective():
+    assert ranks.results(2, rank_work.ranks_seen_by_the_guard)[1] == ["rank 1 of 2"] * 2
 
 
 def test_a_group_that_is_none_is_refused():
@@ -156,4 +167,4 @@ def test_a_rank_that_dies_ends_the_others_with_a_message(device):
     assert dead.status == -signal.SIGKILL, dead.output
     for rank, ending in enumerate(others):
         assert ending.status == 1, ending.output
-        assert re.search(f"rank {rank} of {count} .* One has probably died", ending.output)
+        assert re.search(f"rank {rank} of {count} .* If one has died", ending.output)

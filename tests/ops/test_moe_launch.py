@@ -27,6 +27,7 @@ def test_a_block_fits_beside_another(rows, columns, fp8, swiglu, tokens, top_k):
 @seeded
 @given(st.lists(st.integers(0, 400), min_size=1, max_size=40))
 def test_the_rows_hold_any_routing_and_grow_with_the_choices(counts):
-    alignment, rows = moe_launch.plan_rows(sum(counts), len(counts))
+    routing = Routing(experts=len(counts), ranked=len(counts), top_k=1)
+    alignment, rows = moe_launch.plan_rows(sum(counts), routing)
     assert sum(-(-count // alignment) * alignment for count in counts) <= rows
     assert rows <= sum(counts) + 128 * len(counts)

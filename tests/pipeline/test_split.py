@@ -1,6 +1,7 @@
 """A rank's share of the dims and the weights, and mistakes in a split file. No group is made."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -10,12 +11,14 @@ from support import models
 from support.pipelines import edited, load_text
 from transformers import AutoConfig
 
+import graphpdl as gp
 from graphpdl.errors import PipelineError
 from graphpdl.pipeline.loader import read_plan
 from graphpdl.pipeline.parts import Part, cut, joined_fp8
 from graphpdl.pipeline.split import OR_REPEAT, share_of
 from graphpdl.pipeline.weights import choose_recipes, follow
 from graphpdl.runtime.ranks import Ranks
+from graphpdl.runtime.shipped import CONFIGS
 from graphpdl.runtime.weight import Weight
 
 CPU = torch.device("cpu")
@@ -193,24 +196,62 @@ outputs: [y]
         ("{columns: width}", "{columns: [width, width]}", ":8: .* only rows take several"),
         ("[width, width]", "width", ":7: .* its rows join 2 tensors"),
         ("[tokens, hidden]", "[tokens, share(hidden)]", r":5: .* takes a dim of `split`"),
-        ("once(x)", "x", r":11: linear: every rank would add residual; write residual: once\(x\)"),
+        ("[hidden, width]", "[hidden, share(width)]", ":8: .* or in a weight's shape"),
+        ("evenly", "or_whole", ":8: .* several ranks could add the same columns to a sum"),
+        (
+            "from: [gate, up], shard: {rows: [width, width]}",
+            "shard: {rows: width}",
+            ":10: .* gate and up",
+        ),
+        ("once(x)", "x", r":11: linear: every rank would add .* write residual: once\(x\)"),
         ("once(x)", "once(y)", ":11: linear: residual is 'y', which is no input"),
-        ("x: h,", "x: once(h),", ":11: linear: every rank needs x"),
+        ("x: h,", "x: once(h),", ":11: linear: only rank 0 would have x"),
+        ("residual: once(x)", "activation: swiglu", ":11: .* activation needs all the columns"),
+        (", shard: {columns: width}", "", ":11: linear: only rank 0 would have residual"),
+        ("  - {op: all_reduce, x: x, out: x}\n", "", ":11: linear: the output 'x' is only one"),
+        ("all_reduce, x: x", "slice, x: x", ":11: linear: the output 'x' is only one"),
+        ("all_reduce, x: x", "sample, logits: x", r":12: sample: logits \('x'\) is only one"),
+        ("all_reduce, x: x", "all_reduce, x: h", ":12: all_reduce: 'h' is no part of a sum"),
         (
-            "residual: once(x)",
-            "activation: swiglu",
-            ":11: linear: activation needs all the columns",
+            "all_reduce, x: x",
+            "linear, x: h, weight: down, residual: once(x)",
+            ":12: .* its own part",
         ),
-        (", shard: {columns: width}", "", ":11: linear: only rank 0 would add residual"),
-        (
-            "  - {op: all_reduce, x: x, out: x}\n",
-            "",
-            ":11: linear: the output 'x' is only one rank's",
-        ),
-        ("op: all_reduce", "op: slice", r":12: slice: x \('x'\) is only one rank's part of a sum"),
-        ("all_reduce, x: x", "all_reduce, x: h", ":12: all_reduce: every rank has all of 'h'"),
     ],
 )
 def test_a_mistake_in_the_marks_is_found_with_one_rank(tmp_path, old, new, message):
     with pytest.raises(PipelineError, match=f"mlp.yaml{message}"):
         load_text(tmp_path, edited(old, new, SPLIT))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("first_expert: first(experts), ", "", r"it needs first_expert: first\(experts\)"),
+        ("first(experts)", "0", r"it needs first_expert: first\(experts\)"),
+        (
+            "mlp.gate.weight",
+            "mlp.gate.weight\n        shard: {rows: experts}",
+            "router must be whole",
+        ),
+        ("norm: mlp_gain", "norm: once(mlp_gain)", "only rank 0 would have norm"),
+        (
+            "top_k: top_k",
+            "shared_gate_up: router, shared_down: once(router)",
+            "shared_gate_up gives",
+        ),
+        ("{columns: heads}", "{columns: kv_heads}", "under or_repeat, several ranks could add"),
+    ],
+)
+def test_a_mistake_in_an_expert_model_is_found(tmp_path, old, new, message):
+    text = (CONFIGS / "mixtral.yaml").read_text()
+    (tmp_path / "own.yaml").write_text(edited(old, new, text))
+    with pytest.raises(PipelineError, match=message):
+        read_plan(tmp_path / "own.yaml", {"layers": 1}, None, None, Ranks(1, 2))
+
+
+def test_a_fused_qkv_must_be_shared_out_in_three_stretches(tmp_path):
+    text = re.sub(r" +- model.*[kv]_proj.weight\n", "", (CONFIGS / "llama.yaml").read_text())
+    (tmp_path / "own.yaml").write_text(edited("[heads, kv_heads, kv_heads]", "heads", text))
+    with pytest.raises(PipelineError, match="attention: a rank needs its share of each of q, k"):
+        gp.load(tmp_path / "own.yaml")

@@ -2,8 +2,6 @@
 
 import textwrap
 
-import torch
-
 import graphpdl as gp
 
 SMALL_LLAMA = {"layers": 2, "hidden": 192, "width": 320, "vocab": 512, "heads": 6, "kv_heads": 2}
@@ -41,7 +39,3 @@ def small_pipeline(device):
 def edited(old, new, text=MLP):
     assert old in text
     return text.replace(old, new, 1)
-
-
-def randn(*shape, device="cpu"):
-    return torch.randn(*shape).bfloat16().to(device)

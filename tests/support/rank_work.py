@@ -6,8 +6,10 @@ from contextlib import closing
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 
 import graphpdl as gp
+from graphpdl.graph.guard import Guard
 
 SIZES = {"layers": 2, "hidden": 256, "heads": 8, "kv_heads": 2, "head_size": 64, "vocab": 512}
 DIMS = {
@@ -70,12 +72,20 @@ def own_collective(group, device):
             return wrapped.graph(x)
 
 
+def ranks_seen_by_the_guard(group, device):
+    with Guard(device) as usual:
+        dist.all_reduce(torch.ones(4), group=group)
+    with Guard(device) as other:
+        functional.all_reduce(torch.ones(4), "sum", group).sum()
+    return [str(guard.ranks) for guard in (usual, other)]
+
+
 def pipeline_outputs(group, device, path):
     x = torch.full((2, 16), group.rank() + 1.0, dtype=torch.bfloat16)
     return x, gp.load(path, device=device, group=group)(x=x)
 
 
-def refusals(group, device, model):
+def refusals(group, device, model, ungathered):
     def message(action):
         try:
             action()
@@ -83,11 +93,17 @@ def refusals(group, device, model):
             return str(error)
 
     decoder = gp.Decoder(_load(group, device, "llama"))
+    ungathered_pipe = gp.load(ungathered, DIMS["llama"], device=device, group=group)
     return {
         "model": message(lambda: gp.Decoder.from_pretrained(model, group=group, device=device)),
         "unsplit": message(lambda: gp.load("rmsnorm_gemm", device=device, group=group)),
         "seeds": message(lambda: _load(group, device, "llama", seed=group.rank())),
         "prompts": message(lambda: decoder.generate([[1 + group.rank()]])),
+        "bad id": message(lambda: decoder.generate([[1 + 999 * group.rank()]])),
+        "no file": message(
+            lambda: _load(group, device, "llama", weights=[None, "x"][group.rank()])
+        ),
+        "ungathered": message(lambda: gp.Decoder(ungathered_pipe).logits([1])),
         "afterwards": decoder.generate([[1]], 2),
     }
 

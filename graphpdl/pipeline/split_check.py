@@ -1,0 +1,120 @@
+"""Refuses a split pipeline whose results would be wrong without any sign of it.
+
+It goes by the file's marks, so it finds most such mistakes with one rank too.
+"""
+
+from graphpdl.pipeline.execute import step_error
+from graphpdl.pipeline.plan import Call, Plan
+from graphpdl.pipeline.registry import is_built_in
+from graphpdl.pipeline.split import Shard
+
+# The arguments that may be sharded, of which the first makes the product; and those added to it.
+_SHARDABLE = {
+    "linear": ("weight", "bias"),
+    "moe": ("down", "gate_up", "shared_down", "shared_gate_up"),
+}
+_ADDENDS = {"linear": ("bias", "residual"), "moe": ("shared_down", "shared_gate_up", "residual")}
+
+
+def check_split(plan: Plan) -> None:
+    if not plan.spec.dims.shares:
+        return
+    checker = _Checker(plan)
+    for call in plan.calls:
+        checker.visit(call)
+    if unsummed := [name for name in plan.spec.outputs if name in checker.partial]:
+        raise step_error(checker.makers[unsummed[0]], _unsummed(f"the output {unsummed[0]!r}"))
+
+
+class _Checker:
+    """A result is *partial* if it is this rank's part of a sum. A user's op may make anything."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._shards = {name: w.shard for name, w in plan.weights.items() if w.shard is not None}
+        self.partial: set[str] = set()
+        self.makers: dict[str, Call] = {}
+        """The call that computed each result. Inputs and the results of users' ops have none."""
+
+    def visit(self, call: Call) -> None:
+        op, x = call.step.op, call.tensors.get("x", "")
+        is_partial, maker = False, None
+        if op.name == "slice":
+            is_partial, maker = x in self.partial, self.makers.get(x)
+        elif op.name == "all_reduce":
+            self._check_sum(call, x)
+            maker = call
+        elif is_built_in(op):
+            is_partial, maker = self._check_call(call), call
+        if call.out is not None:
+            self.partial.discard(call.out)
+            self.makers.pop(call.out, None)
+            self.partial |= {call.out} if is_partial else set()
+            self.makers |= {call.out: maker} if maker else {}
+
+    def _check_sum(self, call: Call, x: str) -> None:
+        if x in self.makers and x not in self.partial:
+            raise step_error(
+                call,
+                f"{x!r} is no part of a sum, so adding the ranks' would spoil it; shard the weight "
+                "that makes it by columns or by experts, or leave this step out",
+            )
+
+    def _check_call(self, call: Call) -> bool:
+        """Returns whether its result is partial."""
+        step, op = call.step, call.step.op.name
+        shard = self._product_shard(call)
+        is_partial = shard is not None and shard.is_summed
+        addends = _ADDENDS[op] if is_partial else ()
+        for key, name in call.tensors.items():
+            if key in addends:
+                self._check_addend(call, key, name)
+            elif key in step.once:
+                raise step_error(call, f"only rank 0 would have {key}; remove once()")
+            elif name in self.partial:
+                raise step_error(call, _unsummed(f"{key} ({name!r})"))
+            elif name in self._shards and (shard is None or key not in _SHARDABLE[op]):
+                raise step_error(call, f"{key} must be whole here; remove its `shard`")
+        if is_partial and op == "linear" and (call.tensors.get("norm") or _is_gated(call)):
+            raise step_error(call, "a norm or an activation needs all the columns; shard by rows")
+        if shard is not None and shard.along == "experts":
+            first = shard.spans[0].start if shard.spans else 0
+            if step.scalars.get("first_expert") != first:
+                raise step_error(call, f"it needs first_expert: first({shard.dims[0]})")
+        self._check_stretches(call)
+        return is_partial
+
+    def _check_addend(self, call: Call, key: str, name: str) -> None:
+        """Exactly one rank must add it, or each its own part."""
+        once = key in call.step.once
+        if name in self.partial or name in self._shards:
+            if once:
+                raise step_error(call, f"each rank has its own part of {key}; remove once()")
+        elif not once:
+            cure = f"write {key}: once({call.step.tensors[key].name})"
+            raise step_error(call, f"every rank would add what {key} gives; {cure}")
+
+    def _check_stretches(self, call: Call) -> None:
+        """Rows that an op reads as several matrices must be shared out matrix by matrix."""
+        gated = ["weight"] if _is_gated(call) else ["gate_up", "shared_gate_up"]
+        needs = [(self._shards.get(call.tensors.get(key, "")), 2, "gate and up") for key in gated]
+        if maker := self.makers.get(call.tensors.get("qkv", "")):
+            needs.append((self._product_shard(maker), 3, "q, k and v"))
+        for shard, count, parts in needs:
+            if shard is not None and shard.along == "rows" and len(shard.dims) != count:
+                raise step_error(
+                    call,
+                    f"a rank needs its share of each of {parts}, but their weight is sharded by "
+                    f"the rows {list(shard.dims)}; list {count} dims there",
+                )
+
+    def _product_shard(self, call: Call) -> Shard | None:
+        keys = _SHARDABLE.get(call.step.op.name)
+        return self._shards.get(call.tensors.get(keys[0], "")) if keys else None
+
+
+def _is_gated(call: Call) -> bool:
+    return call.step.scalars.get("activation") is not None
+
+
+def _unsummed(what: str) -> str:
+    return f"{what} is only one rank's part of a sum; add an all_reduce where it is made"
