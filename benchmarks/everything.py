@@ -13,7 +13,8 @@ RUNS = [
     "moe.py",
     "gemm.py",
     "tracing.py",
-    "tuning.py",
+    "tuning.py 14",
+    "endurance.py",
 ]
 
 if __name__ == "__main__":

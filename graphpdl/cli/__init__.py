@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -74,6 +75,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         job.leave(_BAD_INPUT)
     except SystemExit as ended:
         job.leave(ended.code)
+    except Exception:
+        if not in_job:
+            raise
+        traceback.print_exc()
+        job.leave(1)
 
 
 def _fall_silent() -> None:

@@ -74,6 +74,8 @@ def leave(status: int | str | None) -> NoReturn:
     """End the process, and its part in the job."""
     if _joined and status:
         # Closing the group could wait for ever for ranks that are still in a step.
+        if isinstance(status, str):
+            print(status, file=sys.stderr)
         with suppress(OSError):
             sys.stdout.flush()
         os._exit(status if isinstance(status, int) else 1)

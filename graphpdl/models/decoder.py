@@ -254,7 +254,9 @@ class Decoder:
         """Calls share the cache, so each waits for the one before, and leaves nothing queued."""
         with self._lock:
             if self._busy:
-                raise ArgumentError("this Decoder is generating; on_token must not call it")
+                raise ArgumentError(
+                    "this Decoder is generating; lazy prompts and on_token must not call it"
+                )
             self._busy = True
             try:
                 yield

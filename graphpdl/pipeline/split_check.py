@@ -32,6 +32,7 @@ class _Checker:
     def __init__(self, plan: Plan) -> None:
         self._shards = {name: w.shard for name, w in plan.weights.items() if w.shard is not None}
         self.partial: set[str] = set()
+        self._perhaps_partial: set[str] = set()
         self.makers: dict[str, Call] = {}
         """The call that computed each result. Inputs and the results of users' ops have none."""
 
@@ -45,11 +46,17 @@ class _Checker:
             maker = call
         elif is_built_in(op):
             is_partial, maker = self._check_call(call), call
-        if call.out is not None:
-            self.partial.discard(call.out)
-            self.makers.pop(call.out, None)
-            self.partial |= {call.out} if is_partial else set()
-            self.makers |= {call.out: maker} if maker else {}
+        if call.out is None:
+            return
+        self.partial.discard(call.out)
+        self._perhaps_partial.discard(call.out)
+        self.makers.pop(call.out, None)
+        if maker is not None:
+            self.makers[call.out] = maker
+        if is_partial:
+            self.partial.add(call.out)
+        elif not is_built_in(op) and not self._shards.keys().isdisjoint(call.tensors.values()):
+            self._perhaps_partial.add(call.out)
 
     def _check_sum(self, call: Call, x: str) -> None:
         if x in self.makers and x not in self.partial:
@@ -80,6 +87,9 @@ class _Checker:
             first = shard.spans[0].start if shard.spans else 0
             if step.scalars.get("first_expert") != first:
                 raise step_error(call, f"it needs first_expert: first({shard.dims[0]})")
+        bias = self._shards.get(call.tensors.get("bias", ""))
+        if shard is not None and bias is not None and bias.dims != shard.dims:
+            raise step_error(call, f"shard bias as its weight is, by {list(shard.dims)}")
         self._check_stretches(call)
         return is_partial
 
@@ -89,7 +99,7 @@ class _Checker:
         if name in self.partial or name in self._shards:
             if once:
                 raise step_error(call, f"each rank has its own part of {key}; remove once()")
-        elif not once:
+        elif not once and name not in self._perhaps_partial:
             cure = f"write {key}: once({call.step.tensors[key].name})"
             raise step_error(call, f"every rank would add what {key} gives; {cure}")
 
@@ -100,7 +110,7 @@ class _Checker:
         if maker := self.makers.get(call.tensors.get("qkv", "")):
             needs.append((self._product_shard(maker), 3, "q, k and v"))
         for shard, count, parts in needs:
-            if shard is not None and shard.along == "rows" and len(shard.dims) != count:
+            if shard is not None and shard.along == "rows" and len(shard.dims) < count:
                 raise step_error(
                     call,
                     f"a rank needs its share of each of {parts}, but their weight is sharded by "

@@ -103,6 +103,18 @@ def step():
     assert not done.stdout
 
 
+def test_a_rank_whose_own_code_raises_ends_the_job_with_its_traceback(tmp_path):
+    (tmp_path / "work.py").write_text("""
+import torch.distributed as dist
+
+def step():
+    return 1 / 0 if dist.get_rank() else dist.barrier()
+""")
+    done = torchrun(2, "bench", "work:step", folder=tmp_path)
+    assert done.returncode == 1
+    assert "ZeroDivisionError" in done.stderr
+
+
 def test_a_world_size_alone_starts_no_job(monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "8")
     with pytest.raises(SystemExit):

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 import graphpdl as gp
 from graphpdl.errors import PipelineError
+from graphpdl.pipeline import registry
 from graphpdl.pipeline.loader import read_plan
 from graphpdl.pipeline.parts import Part, cut, joined_fp8
 from graphpdl.pipeline.split import OR_REPEAT, share_of
@@ -255,3 +256,19 @@ def test_a_fused_qkv_must_be_shared_out_in_three_stretches(tmp_path):
     (tmp_path / "own.yaml").write_text(edited("[heads, kv_heads, kv_heads]", "heads", text))
     with pytest.raises(PipelineError, match="attention: a rank needs its share of each of q, k"):
         gp.load(tmp_path / "own.yaml")
+
+
+def test_a_bias_must_be_cut_where_its_weight_is(tmp_path):
+    text = edited("weight: gate_up,", "weight: gate_up, bias: b,", SPLIT)
+    bias = "weights:\n  b: {shape: [2 * width], dtype: bf16, shard: {rows: %s}}"
+    load_text(tmp_path, edited("weights:", bias % "[width, width]", text))
+    with pytest.raises(PipelineError, match=r"shard bias as its weight is, by \['width', 'width'"):
+        load_text(tmp_path, edited("weights:", bias % "width", text))
+
+
+def test_a_users_op_on_a_sharded_weight_may_give_a_part_of_the_sum(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    gp.register_op("own", lambda x, weight: gp.ops.linear(x, weight))
+    last = "  - {op: linear, x: h, weight: down, residual: once(x)"
+    both = "  - {op: own, x: h, weight: down, out: p}\n" + last.replace("once(x)", "p")
+    assert load_text(tmp_path, edited(last, both, SPLIT)).outputs == ("x",)
