@@ -136,11 +136,15 @@ class Checks:
             raise self.error(f"{name} is {value!r}; expected a whole number {_bounds(least, most)}")
         return int(value)
 
+    def flag(self, name: str, value: object) -> bool:
+        if not isinstance(value, bool):
+            raise self.error(f"{name} is {value!r}; expected True or False")
+        return value
+
     def scheduling(
         self, pdl: object, overlap_ratio: Any = None, prefetch_ratio: Any = None
     ) -> Scheduling:
-        if not isinstance(pdl, bool):
-            raise self.error(f"pdl is {pdl!r}; expected True or False")
+        pdl = self.flag("pdl", pdl)
         for name, value in (("overlap_ratio", overlap_ratio), ("prefetch_ratio", prefetch_ratio)):
             if value is None or (_is_number(value) and (value == NEVER or 0 <= value <= 1)):
                 continue

@@ -82,6 +82,18 @@ __device__ __forceinline__ u32 to_bf16_pair(float low, float high) {
   return pair;
 }
 
+__device__ __forceinline__ u32 to_half_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+__device__ __forceinline__ unsigned short to_fp8_pair(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
 __device__ __forceinline__ uint4 to_bf16(const float (&v)[8]) {
   return {to_bf16_pair(v[0], v[1]), to_bf16_pair(v[2], v[3]), to_bf16_pair(v[4], v[5]),
           to_bf16_pair(v[6], v[7])};

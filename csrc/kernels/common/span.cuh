@@ -25,6 +25,26 @@ struct Span {
   }
 };
 
+// Adjacent values that move in one access of up to 16 bytes, aligned to its size.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Run {
+  T at[kCount];
+
+  static __device__ __forceinline__ Run load(const void* source) {
+    if constexpr (kCount == 4) {
+      const uint4 words = __ldcg(static_cast<const uint4*>(source));
+      return {words.x, words.y, words.z, words.w};
+    } else if constexpr (kCount == 2) {
+      const uint2 words = __ldcg(static_cast<const uint2*>(source));
+      return {words.x, words.y};
+    } else {
+      return {__ldcg(static_cast<const u32*>(source))};
+    }
+  }
+
+  __device__ __forceinline__ void store(void* target) const { *static_cast<Run*>(target) = *this; }
+};
+
 template <bool kWide>
 __device__ __forceinline__ i64 load_index(const void* indices, i64 offset) {
   return __ldcg(static_cast<const Index<kWide>*>(indices) + offset);

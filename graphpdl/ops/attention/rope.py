@@ -28,9 +28,10 @@ class Rope:
         kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
         return torch.lerp(plain / self.factor, plain, kept.clamp(0, 1)).float()
 
-    def rotate(self, heads: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Rotates float32 [rows, heads, size] in NeoX's pairs, i and i + size/2."""
-        angles = positions[:, None, None].float() * self.frequencies(heads.shape[-1], heads.device)
-        cos, sin = angles.cos(), angles.sin()
-        low, high = heads.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+def rotate(heads: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor) -> torch.Tensor:
+    """Rotates float32 [rows, heads, size] in NeoX's pairs, i and i + size/2."""
+    angles = positions[:, None, None].float() * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)

@@ -2,80 +2,13 @@ import math
 
 import pytest
 import torch
+from support.attention import Scene
 from support.ops import bf16
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
 
 LLAMA3 = {"rope_theta": 5e5, "rope_factor": 32.0, "rope_original_context": 64}
-
-
-class Scene:
-    """Sequences with shuffled pages. Slots that hold no token hold NaN."""
-
-    def __init__(self, device, lengths, heads=8, kv_heads=2, size=64, page=16, room=0):
-        self.heads, self.kv_heads, self.size, self.page = heads, kv_heads, size, page
-        self.device = device
-        pages = max(room, max(lengths) + 1) // page + 1
-        self.tables = torch.randperm(len(lengths) * pages).view(-1, pages).int()
-        self.caches = torch.full(
-            (2, self.tables.numel(), page, kv_heads, size), math.nan
-        ).bfloat16()
-        for table, length in zip(self.tables, lengths, strict=True):
-            at = torch.arange(length)
-            self.caches[:, table[at // page], at % page] = bf16(2, length, kv_heads, size)
-
-    def qkv(self, rows):
-        return bf16(rows, (self.heads + 2 * self.kv_heads) * self.size)
-
-    def run(self, qkv, sequences, positions, **options):
-        caches = self.caches.to(self.device, copy=True)
-        rest = [torch.tensor(positions), self.tables[sequences]]
-        options = {k: v.to(self.device) if torch.is_tensor(v) else v for k, v in options.items()}
-        rest = [tensor.to(self.device) for tensor in rest]
-        return gp.ops.attention(qkv.to(self.device), *caches, *rest, **options).cpu(), caches.cpu()
-
-    def oracle(self, qkv, sequences, positions, q_norm=None, k_norm=None, scale=None, **rope):
-        """One row at a time in float64, with RoPE as a complex product."""
-        caches = self.caches.clone()
-        y = torch.zeros(len(qkv), self.heads, self.size, dtype=torch.float64)
-        for row in sorted(range(len(qkv)), key=positions.__getitem__):
-            position, table = positions[row], self.tables[sequences[row]]
-            if position < 0:
-                continue
-            q, k, v = qkv[row].view(-1, self.size).split([self.heads, *[self.kv_heads] * 2])
-            q, k = turned(q, q_norm, position, **rope), turned(k, k_norm, position, **rope)
-            caches[:, table[position // self.page], position % self.page] = torch.stack([k, v])
-            context = caches[:, table].flatten(1, 2)[:, : position + 1].double()
-            keys, values = context.repeat_interleave(self.heads // self.kv_heads, dim=2)
-            scores = (keys * q.double()).sum(-1) * (scale or self.size**-0.5)
-            y[row] = (scores.softmax(0)[..., None] * values).sum(0)
-        return y.flatten(1), caches
-
-    def assert_agrees(self, sequences, positions, **options):
-        qkv = self.qkv(len(positions))
-        y, caches = self.run(qkv, sequences, positions, **options)
-        expected, expected_caches = self.oracle(qkv, sequences, positions, **options)
-        # Shares and results are rounded to bf16 (2⁻⁹ each), and a query may round the other way.
-        assert ((y - expected).norm(dim=1) <= 2**-7 * expected.norm(dim=1)).all()
-        # A float32 angle is off by up to position × 2⁻²³ radians.
-        slack = 1e-5 + 4 * max(positions) * 2**-23
-        torch.testing.assert_close(caches, expected_caches, rtol=2**-7, atol=slack, equal_nan=True)
-
-
-def turned(heads, gain, position, rope_theta=1e4, rope_factor=1.0, rope_original_context=8192):
-    heads, half = heads.double(), heads.shape[-1] // 2
-    if gain is not None:
-        heads = heads / (heads.square().mean(-1, keepdim=True) + 1e-6).sqrt() * gain
-    angles = []
-    for pair in range(half):
-        frequency = rope_theta ** (-pair / half)
-        cycles = rope_original_context * frequency / math.tau
-        blend = min(1, max(0, (cycles - 1) / 3))
-        angles.append(position * frequency * (blend + (1 - blend) / rope_factor))
-    turn = torch.exp(1j * torch.tensor(angles, dtype=torch.float64))
-    result = torch.complex(heads[:, :half], heads[:, half:]) * turn
-    return torch.cat([result.real, result.imag], dim=-1).bfloat16()
 
 
 @pytest.mark.parametrize("position", [0, 1, 15, 16, 127, 128, 129, 1023, 1024, 5000])

@@ -6,10 +6,16 @@ import pytest
 import torch
 
 from graphpdl.graph.capture import capture
-from graphpdl.ops.attention import reference
+from graphpdl.ops.attention.call import MOST_CONTEXT, Call
+from graphpdl.ops.attention.reference import attend
 from graphpdl.ops.attention.rope import Rope
 
-SETTINGS = (None, None, 1e-6, Rope(1e4, 1.0, 1.0, 4.0, 8192), 0.25)
+
+def reference(*tensors):
+    unused = ["query_starts", "q_norm", "k_norm", "rope_frequencies", "k_scale", "v_scale"]
+    settings = {"window": MOST_CONTEXT, "eps": 1e-6, "scale": 0.25, "write_cache": True}
+    rope = Rope(1e4, 1.0, 1.0, 4.0, 8192)
+    return attend(Call(*tensors, rope=rope, **settings, **dict.fromkeys(unused)))
 
 
 def arguments():
@@ -23,7 +29,7 @@ def arguments():
 def test_a_nan_value_reaches_only_the_rows_that_see_it():
     qkv, *paged = arguments()
     qkv[4, -1] = math.nan
-    y = reference(qkv, *paged, *SETTINGS)
+    y = reference(qkv, *paged)
     assert y.isnan().any(1).nonzero().flatten().tolist() == [4, 6]
 
 
@@ -31,7 +37,7 @@ def test_a_nan_value_reaches_only_the_rows_that_see_it():
 def test_it_can_be_captured_and_agrees_with_the_cpu():
     on_cpu = arguments()
     on_gpu = [tensor.cuda() for tensor in on_cpu]
-    reference(*on_gpu, *SETTINGS)
-    captured, y = capture(lambda: reference(*on_gpu, *SETTINGS), on_gpu[0].device)
+    reference(*on_gpu)
+    captured, y = capture(lambda: reference(*on_gpu), on_gpu[0].device)
     captured.replay()
-    torch.testing.assert_close(y.cpu(), reference(*on_cpu, *SETTINGS), rtol=2**-6, atol=2**-7)
+    torch.testing.assert_close(y.cpu(), reference(*on_cpu), rtol=2**-6, atol=2**-7)

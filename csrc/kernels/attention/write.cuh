@@ -1,0 +1,100 @@
+// The QK norm, RoPE and cache write of many rows, ahead of the kernel that attends. A CTA has a row.
+//
+// Before its wait it only prefetches the gains into L2. Config, from ops/attention/write.py, has:
+//   kWrites   qkv has keys and values, which go to the cache;
+//   kRagged   `starts` tells the sequences. The finished queries and the checked positions are then
+//             stored too, and so are the zeros of the padding rows of y.
+#pragma once
+
+#include <graphpdl/attention/heads.cuh>
+
+namespace graphpdl {
+
+// The sequence that holds `row`, or -1. The whole CTA calls it.
+template <class C>
+__device__ __forceinline__ int sequence_of(int row, const void* starts, int sequences) {
+  const i64 first_row = load_index<C::kWideStarts>(starts, 0);
+  int ended = 0;
+  for (int first = 0; first < sequences; first += C::kThreads) {
+    const int i = first + threadIdx.x;
+    ended += __syncthreads_count(i < sequences && load_index<C::kWideStarts>(starts, i + 1) <= row);
+  }
+  return first_row <= row && ended < sequences ? ended : -1;
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads)
+    attention_write(const bf16* qkv, i64 qkv_stride, const Index<Config::kWidePositions>* positions,
+                    int position_stride, const bf16* q_gain, const bf16* k_gain, float eps,
+                    Rope rope, const float* rope_table, uint4* k_cache, uint4* v_cache,
+                    u32 page_count, u32 page_stride, u32 token_stride, u32 head_stride,
+                    const Index<Config::kWideTables>* tables, int table_stride, int table_length,
+                    const float* k_scale, int k_scale_stride, const float* v_scale,
+                    int v_scale_stride, const void* starts, int sequences, bf16* queries,
+                    int* checked, bf16* y, i64 y_stride, bool triggers) {
+  using C = Config;
+  using Maker = HeadMaker<C, 8>;
+  constexpr int kQueries = C::kKvHeads * C::kGroup, kValues = kQueries + C::kKvHeads;
+  constexpr int kFirst = C::kRagged ? 0 : kQueries;
+  constexpr int kEnd = C::kWrites ? kValues + C::kKvHeads : kQueries;
+  constexpr int kAtOnce = C::kThreads / Maker::kLanes;
+  constexpr int kBatch = least(ceil_div(kEnd - kFirst, kAtOnce), 3);  // Loads in flight.
+  __shared__ float frequencies[C::kSize / 2];
+  if (triggers) trigger();
+  const Pages<C> pages{k_cache,      v_cache,
+                       page_count,   page_stride,
+                       token_stride, head_stride,
+                       tables,       table_stride,
+                       table_length, {k_scale, k_scale_stride},
+                       {v_scale, v_scale_stride}};
+  const Maker maker({q_gain, k_gain, eps, find_frequencies<C>(rope, rope_table, frequencies)});
+  const int row = blockIdx.x, own = threadIdx.x / Maker::kLanes;
+  const auto kind_of = [](int head) {
+    return head < kQueries ? HeadKind::kQuery : head < kValues ? HeadKind::kKey : HeadKind::kValue;
+  };
+  typename Maker::Raw raw[kBatch];
+  const auto load_batch = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int head = least(first + i * kAtOnce + own, kEnd - 1);
+      raw[i] = maker.load(qkv + row * qkv_stride + head * C::kSize, kind_of(head));
+    }
+  };
+  maker.prefetch_gains();
+  __syncthreads();
+
+  wait();
+  const auto stated = __ldcg(positions + i64{row} * position_stride);
+  load_batch(kFirst);
+  const int table = C::kRagged ? sequence_of<C>(row, starts, sequences) : row;
+  const int position = table < 0 ? -1 : pages.checked(stated);
+  if (C::kRagged && threadIdx.x == 0) checked[row] = position;
+  if (position < 0) {
+    for (int i = threadIdx.x; C::kRagged && i < kQueries * C::kSize / 8; i += C::kThreads)
+      reinterpret_cast<uint4*>(y + row * y_stride)[i] = {};
+    return;
+  }
+
+  const auto page = C::kWrites ? pages.page_of(table, position) : 0;
+  const auto turns = maker.turns_at(position);
+#pragma unroll 1
+  for (int first = kFirst; first < kEnd; first += kBatch * kAtOnce) {
+    if (first > kFirst) load_batch(first);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int head = first + i * kAtOnce + own;
+      const auto finished = maker.finish(raw[i], kind_of(head), turns);
+      if (C::kRagged && head < kQueries) {
+        Maker::store(finished, queries + (i64{row} * kQueries + head) * C::kSize);
+      } else if (head < kEnd && pages.holds(page)) {
+        const bool is_key = head < kValues;
+        const int kv_head = head - (is_key ? kQueries : kValues);
+        Maker::store_cached(
+            finished, (is_key ? pages.keys : pages.values) + pages.slot_in(page, position, kv_head),
+            (is_key ? pages.key_scale : pages.value_scale).of(kv_head));
+      }
+    }
+  }
+}
+
+}  // namespace graphpdl

@@ -1,0 +1,136 @@
+"""A checked call of `attention`, and what all its kernels are told of it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphpdl.formats.bf16 import Plain
+from graphpdl.formats.fp8 import Fp8
+from graphpdl.formats.packed import Format
+from graphpdl.formats.weight import Weight
+from graphpdl.ops.attention.rope import Rope
+from graphpdl.ops.layout import as_dense
+from graphpdl.runtime.jit.program import Argument
+from graphpdl.runtime.read_only import data_of
+
+CACHE_FORMATS: dict[torch.dtype, Format] = {torch.bfloat16: Plain, torch.float8_e4m3fn: Fp8}
+VECTOR_BYTES = 16
+MOST_CONTEXT = 1 << 30
+"""It leaves the kernels room to count past a position in 32 bits."""
+
+Constant = Weight | torch.Tensor
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The constants that attention/pages.cuh and attention/heads.cuh read."""
+
+    size: int
+    kv_heads: int
+    group: int
+    page: int
+    format: Format
+    q_norm: bool
+    k_norm: bool
+    rotates: bool
+    rope_table: bool
+    wide_positions: bool
+    wide_tables: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    qkv: torch.Tensor
+    k_cache: torch.Tensor
+    v_cache: torch.Tensor
+    positions: torch.Tensor
+    block_tables: torch.Tensor
+    query_starts: torch.Tensor | None
+    window: int
+    """MOST_CONTEXT if there is none."""
+    q_norm: Constant | None
+    k_norm: Constant | None
+    eps: float
+    rope: Rope | None
+    rope_frequencies: Constant | None
+    """If given, they stand in for `rope`'s own."""
+    scale: float
+    k_scale: Constant | None
+    v_scale: Constant | None
+    write_cache: bool
+
+    @property
+    def heads(self) -> int:
+        _, _, kv_heads, size = self.k_cache.shape
+        return self.qkv.shape[1] // size - 2 * kv_heads * self.write_cache
+
+    @property
+    def context(self) -> int:
+        """The positions that a table covers."""
+        return self.block_tables.shape[1] * self.k_cache.shape[1]
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """The fields of a `Shape`."""
+        _, page, kv_heads, size = self.k_cache.shape
+        return {
+            "size": size,
+            "kv_heads": kv_heads,
+            "group": self.heads // kv_heads,
+            "page": page,
+            "format": CACHE_FORMATS[self.k_cache.dtype],
+            "q_norm": self.q_norm is not None,
+            "k_norm": self.k_norm is not None,
+            "rotates": self.rope is not None,
+            "rope_table": self.rope_frequencies is not None,
+            "wide_positions": self.positions.dtype == torch.int64,
+            "wide_tables": self.block_tables.dtype == torch.int64,
+        }
+
+    @property
+    def score_scale(self) -> float:
+        """For scores in units of log 2."""
+        return self.scale * math.log2(math.e)
+
+    def page_arguments(self) -> dict[str, Argument]:
+        """The members of `Pages` in attention/pages.cuh."""
+        strides = (step // VECTOR_BYTES for step in byte_strides(self.k_cache))
+        arguments: dict[str, Argument] = {
+            "k_cache": self.k_cache,
+            "v_cache": self.v_cache,
+            "page_count": len(self.k_cache),
+            **dict(zip(("page_stride", "token_stride", "head_stride"), strides, strict=True)),
+            "tables": self.block_tables,
+            "table_stride": self.block_tables.stride(0),
+            "table_length": self.block_tables.shape[1],
+        }
+        for name, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
+            arguments[name] = _dense(scale)
+            arguments[f"{name}_stride"] = int(scale is not None and data_of(scale).numel() > 1)
+        return arguments
+
+    def head_arguments(self) -> dict[str, Argument]:
+        """The rows, and the members of `HeadRecipe` in attention/heads.cuh."""
+        return {
+            "qkv": self.qkv,
+            "qkv_stride": self.qkv.stride(0),
+            "positions": self.positions,
+            "position_stride": self.positions.stride(0),
+            "q_gain": _dense(self.q_norm),
+            "k_gain": _dense(self.k_norm),
+            "eps": self.eps,
+            "rope": self.rope and self.rope.packed(),
+            "rope_table": _dense(self.rope_frequencies),
+        }
+
+
+def byte_strides(cache: torch.Tensor) -> list[int]:
+    """From one page, token and kv head to the next; 0 where there is no next."""
+    axes = zip(cache.shape[:3], cache.stride(), strict=False)
+    return [step * cache.itemsize * (count > 1) for count, step in axes]
+
+
+def _dense(value: Constant | None) -> Constant | None:
+    return None if value is None else as_dense(value)

@@ -1,0 +1,90 @@
+"""The checks of `attention`'s tensors."""
+
+import torch
+
+from graphpdl.ops.attention.call import CACHE_FORMATS, MOST_CONTEXT, VECTOR_BYTES, byte_strides
+from graphpdl.ops.checks import FLOAT32, INDICES, Checks
+from graphpdl.ops.layout import last_offset
+from graphpdl.ops.overlap import overlap
+
+_LARGEST_HEAD = 256
+
+
+def check_caches(
+    check: Checks, k_cache: torch.Tensor, v_cache: torch.Tensor, written: bool
+) -> None:
+    if check.tensor("k_cache", k_cache, list(CACHE_FORMATS)).dim() != 4 or k_cache.numel() == 0:
+        raise check.error(
+            f"k_cache has shape {list(k_cache.shape)}; expected "
+            "[blocks, block size, kv heads, head size], none of them 0"
+        )
+    check.tensor("v_cache", v_cache, [k_cache.dtype], k_cache.shape)
+    if (size := k_cache.shape[3]) % 16 or size > _LARGEST_HEAD:
+        raise check.error(
+            f"the caches have head size {size}; expected a multiple of 16 up to {_LARGEST_HEAD}"
+        )
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        steps, offset = byte_strides(cache), cache.storage_offset() * cache.itemsize
+        aligned = not any(n % VECTOR_BYTES for n in (*steps, offset))
+        if not (cache.stride(3) == 1 and aligned and steps == byte_strides(k_cache)):
+            raise check.error(
+                f"{name} has strides {list(cache.stride())} at offset {cache.storage_offset()}, "
+                "and is used in place; expected both caches laid out alike, with each head's "
+                "values contiguous and aligned to 16 bytes"
+            )
+    if last_offset(k_cache) * k_cache.itemsize >= VECTOR_BYTES << 32:
+        raise check.error(f"k_cache of shape {list(k_cache.shape)} spans 64 GiB or more; split it")
+    if not written:
+        return
+    check.writable("k_cache", k_cache)
+    if overlap(k_cache, v_cache):
+        raise check.error(
+            "k_cache and v_cache share memory, so values would be written over keys; pass two "
+            "tensors, or views of one that have no element in common"
+        )
+
+
+def query_heads(check: Checks, qkv: torch.Tensor, k_cache: torch.Tensor, written: bool) -> int:
+    if qkv.dim() != 2:
+        raise check.error(f"qkv has shape {list(qkv.shape)}; expected [rows, columns]")
+    _, _, kv_heads, size = k_cache.shape
+    heads, rest = divmod(qkv.shape[1] - 2 * kv_heads * size * written, size)
+    if heads <= 0 or rest or heads % kv_heads:
+        expected = f"(heads + 2 × {kv_heads})" if written else "only the queries, heads"
+        raise check.error(
+            f"qkv has {qkv.shape[1]} columns; expected {expected} × {size}, with "
+            f"heads a multiple of the caches' {kv_heads} kv heads"
+        )
+    return heads
+
+
+def check_tables(
+    check: Checks, tables: torch.Tensor, starts: torch.Tensor | None, rows: int, page: int
+) -> None:
+    count, owner = rows, "row of qkv"
+    if starts is not None:
+        if check.tensor("query_starts", starts, INDICES).dim() != 1 or len(starts) < 2:
+            raise check.error(
+                f"query_starts has shape {list(starts.shape)}; expected [sequences + 1], with "
+                "each sequence's first row and then the end of the last"
+            )
+        count, owner = len(starts) - 1, "sequence of query_starts"
+    check.tensor("block_tables", tables, INDICES)
+    if tables.dim() != 2 or len(tables) != count or tables.shape[1] == 0:
+        raise check.error(
+            f"block_tables has shape {list(tables.shape)}; expected [{count}, blocks of a "
+            f"sequence], with one row for each {owner}"
+        )
+    if (context := tables.shape[1] * page) > MOST_CONTEXT:
+        raise check.error(f"block_tables covers {context} tokens; expected {MOST_CONTEXT} at most")
+
+
+def check_scale(check: Checks, name: str, scale: object, k_cache: torch.Tensor) -> None:
+    if k_cache.dtype == torch.bfloat16:
+        raise check.error(f"{name} is given, but the caches are bfloat16; scales are for FP8 ones")
+    values, kv_heads = check.weight(name, scale, FLOAT32), k_cache.shape[2]
+    if values.numel() not in (1, kv_heads):
+        raise check.error(
+            f"{name} has shape {list(values.shape)}; expected one value, or one for each of "
+            f"the {kv_heads} kv heads"
+        )

@@ -1,0 +1,132 @@
+"""`attention` in torch. It never asks a GPU for a value, so that it can be captured."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from graphpdl.ops.attention.call import Call, Constant
+from graphpdl.ops.attention.rope import rotate
+from graphpdl.ops.rmsnorm import inverse_rms
+from graphpdl.runtime.read_only import data_of
+
+_ROWS_AT_ONCE = 256  # Of one sequence on a CPU, whose scores take rows × context.
+
+
+def attend(call: Call) -> torch.Tensor:
+    """Queries and keys are rounded to bf16 once, after their norm and rotation."""
+    rows, (count, page, kv_heads, size) = len(call.qkv), call.k_cache.shape
+    if rows == 0:
+        return call.qkv.new_empty(0, call.heads * size)
+    tables = call.block_tables.long()
+    owners, real = _owners(call)
+    real &= (call.positions >= 0) & (call.positions < call.context)
+    positions = call.positions.long().where(real, 0)
+    caches = (call.k_cache, call.k_scale), (call.v_cache, call.v_scale)
+
+    heads = call.qkv.unflatten(1, (-1, size))
+    if call.write_cache:
+        k, v = heads[:, call.heads :].chunk(2, dim=1)
+        page_ids = tables[owners, positions // page]
+        writes = real & (page_ids >= 0) & (page_ids < count)
+        place = page_ids.clamp(0, count - 1), positions % page
+        fresh = _prepared(call, k, call.k_norm, positions), v
+        for (cache, scale), values in zip(caches, fresh, strict=True):
+            _write_rows(_bits(cache), place, _bits(_stored(values, cache.dtype, scale)), writes)
+
+    queries = _prepared(call, heads[:, : call.heads], call.q_norm, positions)
+    queries = queries.float().unflatten(1, (kv_heads, -1)) * call.scale
+    mixed = torch.empty_like(queries)
+    for members, pages in _sequences(tables.clamp(0, count - 1), owners, positions // page):
+        keys, values = (_read(cache, scale, pages) for cache, scale in caches)
+        mixed[members] = _mix(queries[members], keys, values, positions[members], call.window)
+    return mixed.flatten(1).where(real[:, None], 0).bfloat16()
+
+
+def _owners(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's table, and whether it has one."""
+    rows, starts = torch.arange(len(call.qkv), device=call.qkv.device), call.query_starts
+    if starts is None:
+        return rows, torch.ones_like(rows, dtype=torch.bool)
+    ended, last = (starts[1:] <= rows[:, None]).sum(1), len(starts) - 2
+    return ended.clamp(max=last), (ended <= last) & (starts[0] <= rows)
+
+
+def _prepared(
+    call: Call, heads: torch.Tensor, gain: Constant | None, positions: torch.Tensor
+) -> torch.Tensor:
+    wide = heads.float()
+    if gain is not None:
+        wide = wide * inverse_rms(wide, call.eps) * data_of(gain)
+    if call.rope_frequencies is not None:
+        wide = rotate(wide, positions, data_of(call.rope_frequencies))
+    elif call.rope is not None:
+        wide = rotate(wide, positions, call.rope.frequencies(wide.shape[-1], wide.device))
+    return wide.bfloat16()
+
+
+def _stored(heads: torch.Tensor, dtype: torch.dtype, scale: Constant | None) -> torch.Tensor:
+    if heads.dtype == dtype:
+        return heads
+    wide, largest = heads.float(), torch.finfo(dtype).max
+    if scale is not None:
+        wide = wide * data_of(scale).reciprocal().reshape(-1, 1)
+    return wide.clamp(-largest, largest).to(dtype)
+
+
+def _read(cache: torch.Tensor, scale: Constant | None, pages: torch.Tensor) -> torch.Tensor:
+    """float32 [sequences, tokens, kv heads, head size]."""
+    wide = _bits(cache)[pages].view(cache.dtype).flatten(1, 2).float()
+    return wide if scale is None else wide * data_of(scale).reshape(-1, 1)
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """torch does not index or select FP8 on every device."""
+    return tensor.detach().view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
+
+
+def _sequences(
+    tables: torch.Tensor, owners: torch.Tensor, last_pages: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Batches of sequences: their rows [sequences, rows] and their pages [sequences, pages].
+
+    Off a CPU every row counts as a sequence, since comparing tables would synchronise.
+    """
+    if not tables.is_cpu:
+        yield torch.arange(len(owners), device=tables.device)[:, None], tables[owners]
+        return
+    distinct, numbers = tables[:, : int(last_pages.max()) + 1].unique(dim=0, return_inverse=True)
+    owners = numbers[owners]
+    for sequence in owners.unique():
+        for members in (owners == sequence).nonzero().T.split(_ROWS_AT_ONCE, dim=1):
+            yield members, distinct[sequence, : int(last_pages[members].max()) + 1][None]
+
+
+def _mix(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    positions: torch.Tensor,
+    window: int,
+) -> torch.Tensor:
+    """Over sequences s, their rows r and tokens t, kv heads h, their groups g, and columns d."""
+    ages = positions[..., None] - torch.arange(keys.shape[1], device=keys.device)
+    hidden = (ages < 0) | (ages >= window)
+    scores = torch.einsum("srhgd,sthd->shgrt", queries, keys)
+    shares = scores.masked_fill_(hidden[:, None, None], -math.inf).softmax(dim=-1)
+    # A share of 0 would not hide a NaN, so it is taken out, and given to the rows that see it.
+    mixed = torch.einsum("shgrt,sthd->srhgd", shares, values.nan_to_num(0, 0, 0))
+    spoilt = (~hidden).float() @ (values * 0).sum(-1).isnan().float()
+    return mixed.masked_fill_(spoilt[..., None, None] > 0, math.nan)
+
+
+def _write_rows(
+    cache: torch.Tensor,
+    place: tuple[torch.Tensor, torch.Tensor],
+    fresh: torch.Tensor,
+    writes: torch.Tensor,
+) -> None:
+    """A masked write with no sync: the other rows repeat the write of the first one that writes."""
+    row = torch.arange(len(writes), device=writes.device).where(writes, writes.int().argmax())
+    place = place[0][row], place[1][row]
+    cache[place] = fresh[row].where(writes.any(), cache[place])
