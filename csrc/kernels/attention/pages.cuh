@@ -10,12 +10,13 @@ namespace graphpdl {
 constexpr float kNoScore = -3e38f;  // Finite, so that the difference of two is not NaN.
 
 // What an FP8 cache's values are multiplied by: one number, or one for each kv head.
+template <class C>
 struct CacheScale {
   const float* values;
   int stride;
 
   __device__ __forceinline__ float of(int kv_head) const {
-    return values ? __ldcg(values + kv_head * stride) : 1;
+    return C::Format::kScaled && values ? __ldcg(values + kv_head * stride) : 1;
   }
 };
 
@@ -31,7 +32,12 @@ struct Pages {
   u32 count, page_stride, token_stride, head_stride;
   const Id* tables;
   int table_stride, table_length;
-  CacheScale key_scale, value_scale;
+  CacheScale<C> key_scale, value_scale;
+
+  __device__ __forceinline__ uint4* cache(bool of_keys) const {
+    uint4 *first = keys, *second = values;  // A choice of members would put all in local memory.
+    return of_keys ? first : second;
+  }
 
   // The position, or -1 if it is padding.
   __device__ __forceinline__ int checked(Index<C::kWidePositions> position) const {

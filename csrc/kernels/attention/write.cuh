@@ -89,9 +89,9 @@ __global__ void __launch_bounds__(Config::kThreads)
       } else if (head < kEnd && pages.holds(page)) {
         const bool is_key = head < kValues;
         const int kv_head = head - (is_key ? kQueries : kValues);
-        Maker::store_cached(
-            finished, (is_key ? pages.keys : pages.values) + pages.slot_in(page, position, kv_head),
-            (is_key ? pages.key_scale : pages.value_scale).of(kv_head));
+        const float scale = is_key ? pages.key_scale.of(kv_head) : pages.value_scale.of(kv_head);
+        Maker::store_cached(finished, pages.cache(is_key) + pages.slot_in(page, position, kv_head),
+                            scale);
       }
     }
   }

@@ -93,6 +93,20 @@ __device__ __forceinline__ void copy_vector(void* target, const void* source) {
                : "memory");
 }
 
+// The same for what is read only once. Unless `wanted`, it reads nothing and gives zeros.
+template <int kHint>
+__device__ __forceinline__ void stream_vector(u32 target, const void* source, u32 wanted) {
+#define GRAPHPDL_STREAM(hints, policy)                                                     \
+  asm volatile("{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"                          \
+               "  cp.async.cg.shared.global" hints " [%0], [%1], 16, ignore" policy "; }" \
+               :                                                                           \
+               : "r"(target), "l"(source), "r"(wanted), "l"(evict_first_policy()) \
+               : "memory")
+  if constexpr (kHint == 0) GRAPHPDL_STREAM("", "");
+  if constexpr (kHint == 1) GRAPHPDL_STREAM(".L2::cache_hint", ", %3");
+  if constexpr (kHint == 2) GRAPHPDL_STREAM(".L2::cache_hint.L2::256B", ", %3");
+}
+
 // Makes a group of the thread's copies since the last call.
 __device__ __forceinline__ void close_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

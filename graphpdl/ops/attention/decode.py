@@ -23,7 +23,7 @@ _MOST_FUSED_ROWS = 64
 """Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
 _TRIGGER_AFTER_LOADS = 4
 
-TUNE = {"least": 32 << 10, "split": 96 << 10, "ahead": 1, "trigger": 4, "hint": 1, "ring": _RING_BYTES, "row": 2}
+TUNE = {"least": 32 << 10, "split": 96 << 10, "ahead": 1, "trigger": 4, "hint": 0, "ring": _RING_BYTES, "row": 2}
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ def test_a_slow_producer_changes_no_bit(rows):
     arguments = scene.qkv(rows), torch.arange(rows) + 200, scene.tables.repeat(rows, 1)
     report = gp.check(step, *(tensor.cuda() for tensor in arguments))
     assert report.ok, report.findings
-    assert set(report.passed) == {"attention"}
+    assert set(report.passed) == {"attention", *["attention_write"] * (rows > 64)}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,169 @@
+// How a warp of decode attention streams its chunks through its ring, across rows.
+#pragma once
+
+#include <graphpdl/attention/decode/schedule.cuh>
+
+namespace graphpdl {
+
+// Keys, and then values, are one group of copies each, also past the last chunk. So the oldest in
+// the ring have landed when kInFlight groups are left. Keys that a row must not read become zeros.
+template <class S>
+class ChunkLoader {
+  using Id = typename Pages<S>::Id;
+  static constexpr int kVectors = Pages<S>::kHeadBytes / 16;
+  static constexpr bool kOnePage = S::kPage % kChunkKeys == 0;
+  static constexpr u32 kExists = 1 << kChunkKeys;
+
+  // One chunk: this lane's key and its page, and a bit for each key to read, with kExists.
+  struct Fetch {
+    int key;
+    Id page;
+    u32 wanted;
+  };
+
+ public:
+  static constexpr int kInFlight = 2 * S::kStages - 1;
+
+  __device__ __forceinline__ ChunkLoader(const RowSchedule<S>& schedule, const Pages<S>& pages,
+                                         typename S::Chunk* ring, int warp)
+      : schedule_(schedule), pages_(pages), ring_(ring), warp_(warp) {}
+
+  // Finds the chunks that first fill the ring.
+  template <bool kGuess>
+  __device__ __forceinline__ void aim() {
+    segment_ = schedule_.segment_of(schedule_.first_row());
+    key_ = segment_.begin + warp_ * kChunkKeys;
+    settle();
+#pragma unroll
+    for (int stage = 0; stage < S::kStages; ++stage) {
+      entries_[stage] = settled(entry());
+      first_[stage] = take<kGuess>();
+    }
+#pragma unroll
+    for (int stage = 0; stage < S::kStages; ++stage) slots_[stage] = settled(slot_of(first_[stage]));
+  }
+
+  // Sends them to L2: each key from one lane of a pair, and its value from the other.
+  __device__ __forceinline__ void prefetch() const {
+#pragma unroll
+    for (const Fetch& fetch : first_) prefetch(fetch);
+    if constexpr (S::kAhead > 1) {
+      ChunkLoader ahead = *this;
+      Fetch more[(S::kAhead - 1) * S::kStages];
+#pragma unroll
+      for (Fetch& fetch : more) fetch = ahead.template take<true>();
+#pragma unroll
+      for (const Fetch& fetch : more) prefetch(fetch);
+    }
+  }
+
+  __device__ __forceinline__ void start() const {
+#pragma unroll
+    for (int stage = 0; stage < S::kStages; ++stage) {
+      copy(ring_[stage].keys, pages_.keys, slots_[stage], first_[stage].wanted);
+      copy(ring_[stage].values, pages_.values, slots_[stage], first_[stage].wanted);
+    }
+  }
+
+  struct Reading {
+    Id pages[S::kStages];
+  };
+
+  __device__ __forceinline__ Reading read_again() const {
+    Reading reading;
+#pragma unroll
+    for (int stage = 0; stage < S::kStages; ++stage) reading.pages[stage] = __ldcg(entries_[stage]);
+    return reading;
+  }
+
+  __device__ __forceinline__ bool is_stale(const Reading& reading) const {
+    bool stale = false;
+#pragma unroll
+    for (int stage = 0; stage < S::kStages; ++stage)
+      stale |= reading.pages[stage] != first_[stage].page;
+    return stale;
+  }
+
+  // Looks up the chunk that the next refills copy, a turn ahead of them.
+  __device__ __forceinline__ void advance() { next_ = take<false>(); }
+  __device__ __forceinline__ void refill_keys(int stage) const {
+    copy(ring_[stage].keys, pages_.keys, slot_of(next_), next_.wanted);
+  }
+  __device__ __forceinline__ void refill_values(int stage) const {
+    copy(ring_[stage].values, pages_.values, slot_of(next_), next_.wanted);
+  }
+
+  __device__ __forceinline__ bool has_found_all() const {
+    return segment_.row == RowSchedule<S>::kNoRow;
+  }
+
+ private:
+  __device__ __forceinline__ void settle() {
+    while (key_ >= segment_.end && !has_found_all()) {
+      const int past = key_ - segment_.end;
+      segment_ = schedule_.segment_of(schedule_.row_after(segment_.row));
+      key_ = segment_.begin + past;
+    }
+  }
+
+  __device__ __forceinline__ int own_key() const {
+    return key_ + (kOnePage ? 0 : S::lane() % kChunkKeys);
+  }
+  __device__ __forceinline__ const Id* entry() const {
+    return pages_.entry(max(segment_.row, 0), own_key());
+  }
+
+  template <bool kGuess>
+  __device__ __forceinline__ Fetch take() {
+    const u32 wanted = segment_.keys_before(segment_.position + !S::kWrites, key_);
+    const Fetch fetch{own_key(), read_index<kGuess>(entry()),
+                      has_found_all() ? 0 : wanted | kExists};
+    key_ += S::kRoundKeys;
+    settle();
+    return fetch;
+  }
+
+  __device__ __forceinline__ u32 slot_of(const Fetch& fetch) const {
+    return pages_.slot_in(fetch.page, fetch.key, S::kv_head());
+  }
+
+  __device__ __forceinline__ void prefetch(const Fetch& fetch) const {
+    const int key = S::lane() % kChunkKeys;
+    const uint4* head = pages_.cache(S::lane() < kChunkKeys) +
+                        (slot_of(fetch) + (kOnePage ? key * pages_.token_stride : 0));
+#pragma unroll
+    for (int i = 0; i < kVectors && S::kAhead; i += 4)
+      if (fetch.wanted >> key & 1) early_prefetch(head + i);
+  }
+
+  // A run of kLanes lanes copies a key. `slot` is the chunk's if kOnePage, and else each lane's.
+  __device__ __forceinline__ void copy(typename S::Head* target, const uint4* cache, u32 slot,
+                                       u32 wanted) const {
+    constexpr int kLanes = 1 << log2(most(2 * kVectors - 1, 2)), kAtOnce = 32 / kLanes;
+    const u32 key = S::lane() / kLanes, vector = S::lane() % kLanes;
+    if (wanted) {
+      const u32 to = shared_address(target) + key * sizeof(*target) + 16 * vector;
+      const uint4* from = cache + (slot + key * pages_.token_stride + vector);
+#pragma unroll
+      for (int i = 0; i < kChunkKeys; i += kAtOnce) {
+        if (!kOnePage) from = cache + (__shfl_sync(~0u, slot, key + i) + vector);
+        if (kLanes == kVectors || vector < kVectors)
+          stream_vector<S::kHint>(to + i * u32{sizeof(*target)}, from, (wanted >> key) & (1 << i));
+        from += kAtOnce * u64{pages_.token_stride};
+      }
+    }
+    close_copies();
+  }
+
+  const RowSchedule<S>& schedule_;
+  const Pages<S>& pages_;
+  typename S::Chunk* const ring_;
+  const int warp_;
+  Segment segment_;
+  int key_;
+  Fetch first_[S::kStages], next_;
+  const Id* entries_[S::kStages];
+  u32 slots_[S::kStages];
+};
+
+}  // namespace graphpdl

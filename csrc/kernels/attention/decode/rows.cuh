@@ -1,0 +1,147 @@
+// How a CTA of decode attention makes a row's heads, and writes its key and value to the cache.
+#pragma once
+
+#include <graphpdl/attention/decode/schedule.cuh>
+#include <graphpdl/attention/heads.cuh>
+
+namespace graphpdl {
+
+// The CTA's queries, the key and the value are made at once, each by a run of lanes.
+template <class S>
+class RowHeads {
+  static constexpr int kHeads = S::kCtaHeads + 2 * S::kWrites;
+  template <int kPairs>
+  static constexpr bool kFits = HeadMaker<S, kPairs>::kLanes <= least(32, S::kThreads / kHeads);
+  using Maker = HeadMaker<S, kFits<2> ? 2 : kFits<4> ? 4 : 8>;
+  static_assert(kHeads * Maker::kLanes <= S::kThreads);
+
+ public:
+  __device__ __forceinline__ RowHeads(typename S::Shared& shared, const RowSchedule<S>& schedule,
+                                      const Pages<S>& pages, const HeadRecipe& recipe,
+                                      const bf16* qkv, i64 qkv_stride, int warp)
+      : shared_(shared),
+        schedule_(schedule),
+        pages_(pages),
+        maker_(recipe),
+        qkv_(qkv),
+        qkv_stride_(qkv_stride),
+        warp_(warp) {}
+
+  __device__ __forceinline__ void prefetch_gains() const { maker_.prefetch_gains(); }
+
+  // Where this thread finds its part of a row, and the page that the row writes.
+  struct Sources {
+    const bf16* head;
+    const typename Pages<S>::Id* entry;
+  };
+
+  __device__ __forceinline__ Sources sources_of(int row) const {
+    row = max(row, 0);
+    return {settled(source_of(row, own_head())),
+            settled(pages_.entry(row, shared_.positions[row]))};
+  }
+
+  __device__ __forceinline__ void load(const Sources& sources) {
+    if (makes_heads()) raw_ = maker_.load(sources.head, kind_of(own_head()));
+    if (writes_cache()) page_ = __ldcg(sources.entry);
+  }
+
+  // Normalises and rotates what `load` fetched, into shared memory.
+  __device__ __forceinline__ void finish(int row, float2 scales) const {
+    if (row == RowSchedule<S>::kNoRow || !makes_heads()) return;
+    const int head = own_head();
+    const auto made = maker_.finish(raw_, kind_of(head), maker_.turns_at(shared_.positions[row]));
+    if (head < S::kCtaHeads)
+      Maker::template store<S::kFp8>(made, shared_.queries[head]);
+    else if (head < kHeads)
+      Maker::store_cached(made, shared_.own[head - S::kCtaHeads], scale_of(head, scales));
+  }
+
+  // Once the heads are in shared memory, and before the next `load`.
+  __device__ __forceinline__ void write_cache(const Segment& segment) const {
+    constexpr int kVectors = Pages<S>::kHeadBytes / 16;
+    if (!writes_cache() || segment.end <= segment.position || !pages_.holds(page_)) return;
+    const u32 slot = pages_.slot_in(page_, segment.position, S::kv_head());
+    for (int i = S::lane(); i < 2 * kVectors; i += 32)
+      pages_.cache(i < kVectors)[slot + i % kVectors] =
+          reinterpret_cast<const uint4*>(shared_.own[i / kVectors])[i % kVectors];
+  }
+
+  // Whether one of this worker's rows attends to a key that another row writes. The threads
+  // share the pairs of rows among them, so each knows a part of the answer.
+  __device__ __forceinline__ bool follows_other_rows() const {
+    constexpr int kOthers = 64;
+    const int other = threadIdx.x % kOthers;
+    return S::kShares && other < schedule_.rows &&
+           is_followed(other, threadIdx.x / kOthers, S::kThreads / kOthers);
+  }
+
+  // CTAs cannot wait for each other, so each writes for itself the keys and values that it needs
+  // from other rows. They all write the same bits.
+  __device__ __forceinline__ void redo_writes_of_other_rows(float2 scales) const {
+#pragma unroll 1
+    for (int other = warp_; S::kShares && other < schedule_.rows; other += S::kWarps) {
+      if (!__any_sync(~0u, is_followed(other, S::lane(), 32))) continue;
+      const int position = shared_.positions[other];
+      const u32 slot = pages_.slot_in(pages_.page_of(other, position), position, S::kv_head());
+#pragma unroll 1
+      for (int head = S::kCtaHeads; head < kHeads; ++head) {
+        const auto raw = maker_.load(source_of(other, head), kind_of(head));
+        const auto made = maker_.finish(raw, kind_of(head), maker_.turns_at(position));
+        if (S::lane() >= Maker::kLanes) continue;
+        Maker::store_cached(made, pages_.cache(head == S::kCtaHeads) + slot, scale_of(head, scales));
+      }
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ int own_head() { return threadIdx.x / Maker::kLanes; }
+  static __device__ __forceinline__ HeadKind kind_of(int head) {
+    return head < S::kCtaHeads || !S::kWrites ? HeadKind::kQuery
+           : head == S::kCtaHeads             ? HeadKind::kKey
+                                              : HeadKind::kValue;
+  }
+  static __device__ __forceinline__ float scale_of(int head, float2 scales) {
+    return head == S::kCtaHeads ? scales.x : scales.y;
+  }
+
+  __device__ __forceinline__ bool makes_heads() const {
+    return 32 * warp_ < kHeads * Maker::kLanes;
+  }
+  // The warp with the least else to do.
+  __device__ __forceinline__ bool writes_cache() const {
+    return S::kWrites && S::first_query() == 0 && warp_ == S::kWarps - 1;
+  }
+
+  __device__ __forceinline__ const bf16* source_of(int row, int head) const {
+    const int query = S::kv_head() * S::kGroup + least(S::first_query() + head, S::kGroup - 1);
+    const int cached = (S::kGroup + (head > S::kCtaHeads)) * S::kKvHeads + S::kv_head();
+    return qkv_ + row * qkv_stride_ + (kind_of(head) == HeadKind::kQuery ? query : cached) * S::kSize;
+  }
+
+  // Whether row `other` writes a key that one of this worker's rows sees, of every `step`th.
+  __device__ __forceinline__ bool is_followed(int other, int offset, int step) const {
+    const int position = shared_.positions[other], first = schedule_.first_row();
+    bool followed = false;
+    if (position < 0 || first == RowSchedule<S>::kNoRow) return false;
+#pragma unroll 1
+    for (int row = first + offset; row <= schedule_.last_row(); row += step) {
+      if (position >= shared_.positions[row]) continue;
+      const auto page = pages_.page_of(other, position);
+      followed |= pages_.holds(page) & (page == pages_.page_of(row, position));
+    }
+    return followed;
+  }
+
+  typename S::Shared& shared_;
+  const RowSchedule<S>& schedule_;
+  const Pages<S>& pages_;
+  const Maker maker_;
+  const bf16* qkv_;
+  const i64 qkv_stride_;
+  const int warp_;
+  typename Maker::Raw raw_{};
+  typename Pages<S>::Id page_ = 0;
+};
+
+}  // namespace graphpdl
