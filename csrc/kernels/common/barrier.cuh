@@ -96,6 +96,11 @@ __device__ __forceinline__ void arrive_at_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
+// An arrival that also orders this thread's earlier accesses.
+__device__ __forceinline__ void release_to_cluster() {
+  asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+}
+
 __device__ __forceinline__ void await_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
@@ -108,6 +113,14 @@ __device__ __forceinline__ void send(float4* place, int rank, float4 value, Barr
       : "r"(address_in_cta(place, rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
         "r"(address_in_cta(&barrier, rank))
       : "memory");
+}
+
+__device__ __forceinline__ void send(float2* place, int rank, float2 value, Barrier& barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+               :
+               : "r"(address_in_cta(place, rank)), "f"(value.x), "f"(value.y),
+                 "r"(address_in_cta(&barrier, rank))
+               : "memory");
 }
 
 __device__ __forceinline__ void send(float* place, int rank, float value, Barrier& barrier) {

@@ -17,7 +17,7 @@ enum TriggerPhase { kAtEntry, kAfterWait, kAfterChunks, kAtEnd, kAfterLoads };
 
 // The register cap leaves room on the SM for a CTA of `linear`.
 template <class Config>
-__global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
+__global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
     attention(const bf16* qkv, i64 qkv_stride, const Index<Config::kWidePositions>* positions,
               int position_stride, const bf16* q_gain, const bf16* k_gain, float eps, Rope rope,
               const float* rope_table, uint4* k_cache, uint4* v_cache, u32 page_count,
@@ -71,7 +71,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
     ticket = merger.read_ticket();
     loader.start();
     if (trigger_phase == kAfterWait) trigger();
-    loader.advance();
+    loader.look_ahead();
     const bool follows = heads.follows_other_rows();
     heads.finish(segment.row, scales);
     const bool stale = schedule.is_stale(its_positions) | loader.is_stale(its_pages);
@@ -88,9 +88,9 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
   merger.open_ticket(ticket);
   merger.store_padding_rows();
 
-  int stage = 0, skipped = warp * kChunkKeys;
+  int stage = 0, skipped = schedule.first_key_of(warp);
 #pragma unroll 1
-  while (segment.row != schedule.kNoRow) {
+  for (int number = 0; segment.row != schedule.kNoRow; ++number) {
     const int next_row = schedule.row_after(segment.row);
     heads.write_cache(segment);
     if (next_row != schedule.kNoRow) heads.load(heads.sources_of(next_row));
@@ -107,13 +107,14 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
       await_copies<Loader::kInFlight>();
       softmax.add_values(chunk, key, shares);
       loader.refill_values(stage);
+      loader.prefetch_far();
       loader.advance();
     }
     skipped = key - segment.end;
     softmax.write(shared.partials[warp]);
     if (trigger_phase == kAfterChunks && next_row == schedule.kNoRow) trigger();
     __syncthreads();
-    merger.finish_segment(segment.row, scales.y);
+    merger.finish_segment(segment.row, number, scales.y);
     if (next_row == schedule.kNoRow) break;
     segment = schedule.segment_of(next_row);
     heads.finish(next_row, scales);

@@ -32,7 +32,7 @@ class ChunkLoader {
   template <bool kGuess>
   __device__ __forceinline__ void aim() {
     segment_ = schedule_.segment_of(schedule_.first_row());
-    key_ = segment_.begin + warp_ * kChunkKeys;
+    key_ = segment_.begin + schedule_.first_key_of(warp_);
     settle();
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage) {
@@ -47,14 +47,6 @@ class ChunkLoader {
   __device__ __forceinline__ void prefetch() const {
 #pragma unroll
     for (const Fetch& fetch : first_) prefetch(fetch);
-    if constexpr (S::kAhead > 1) {
-      ChunkLoader ahead = *this;
-      Fetch more[(S::kAhead - 1) * S::kStages];
-#pragma unroll
-      for (Fetch& fetch : more) fetch = ahead.template take<true>();
-#pragma unroll
-      for (const Fetch& fetch : more) prefetch(fetch);
-    }
   }
 
   __device__ __forceinline__ void start() const {
@@ -85,7 +77,17 @@ class ChunkLoader {
   }
 
   // Looks up the chunk that the next refills copy, a turn ahead of them.
-  __device__ __forceinline__ void advance() { next_ = take<false>(); }
+  __device__ __forceinline__ void look_ahead() {
+    next_ = take<false>();
+    if constexpr (S::kAhead > 1) far_ = take<false>();
+  }
+  __device__ __forceinline__ void prefetch_far() const {
+    if constexpr (S::kAhead > 1) prefetch(far_);
+  }
+  __device__ __forceinline__ void advance() {
+    if constexpr (S::kAhead > 1) next_ = far_, far_ = take<false>();
+    else next_ = take<false>();
+  }
   __device__ __forceinline__ void refill_keys(int stage) const {
     copy(ring_[stage].keys, pages_.keys, slot_of(next_), next_.wanted);
   }
@@ -132,7 +134,7 @@ class ChunkLoader {
     const uint4* head = pages_.cache(S::lane() < kChunkKeys) +
                         (slot_of(fetch) + (kOnePage ? key * pages_.token_stride : 0));
 #pragma unroll
-    for (int i = 0; i < kVectors && S::kAhead; i += 4)
+    for (int i = 0; i < kVectors && S::kAhead; i += S::kAhead == 3 ? 8 : 4)
       if (fetch.wanted >> key & 1) early_prefetch(head + i);
   }
 
@@ -161,7 +163,7 @@ class ChunkLoader {
   const int warp_;
   Segment segment_;
   int key_;
-  Fetch first_[S::kStages], next_;
+  Fetch first_[S::kStages], next_, far_;
   const Id* entries_[S::kStages];
   u32 slots_[S::kStages];
 };

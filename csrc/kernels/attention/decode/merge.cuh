@@ -1,4 +1,5 @@
-// How the partials of decode attention become results: a CTA's warps', and then a row's workers'.
+// How the partials of decode attention become results: a CTA's warps', a cluster's CTAs', and then
+// the workers' that share a row. Their order is fixed.
 #pragma once
 
 #include <graphpdl/attention/decode/schedule.cuh>
@@ -6,47 +7,51 @@
 
 namespace graphpdl {
 
-// Four of a head's values, over the partials that were added. Their order is fixed.
-struct Merged {
+// A *quad* is four adjacent values of a head. This is one over some keys, not yet divided.
+struct Quad {
   float4 values = {0, 0, 0, 0};
   float peak = kNoScore, total = 0;
 
-  template <class Partials>
-  __device__ __forceinline__ void add(const Partials* partials, int count, int head, int column) {
+  template <class QuadAt>
+  __device__ __forceinline__ void add(int count, QuadAt quad_at) {
     const float earlier = peak;
 #pragma unroll 8
-    for (int i = 0; i < count; ++i) peak = fmaxf(peak, partials[i][head].peak);
+    for (int i = 0; i < count; ++i) peak = fmaxf(peak, quad_at(i).peak);
     const float kept = power_of_two(earlier - peak);
     values = {values.x * kept, values.y * kept, values.z * kept, values.w * kept}, total *= kept;
 #pragma unroll 8
     for (int i = 0; i < count; ++i) {
-      const auto& partial = partials[i][head];
-      const float fade = power_of_two(partial.peak - peak);
-      const float4 part = *reinterpret_cast<const float4*>(partial.values + column);
-      values.x += fade * part.x, values.y += fade * part.y;
-      values.z += fade * part.z, values.w += fade * part.w;
-      total += fade * partial.total;
+      const Quad part = quad_at(i);
+      const float fade = power_of_two(part.peak - peak);
+      values.x += fade * part.values.x, values.y += fade * part.values.y;
+      values.z += fade * part.values.z, values.w += fade * part.values.w;
+      total += fade * part.total;
     }
   }
 };
 
-// Only a worker's first and last rows can be split. Their partials go to the workspace, and the
-// worker that is last to finish merges them all.
+// Each CTA of a cluster owns a slice of the quads. Only a worker's first and last rows can be
+// split. Their slices go to the workspace, and the last worker to finish merges them all.
 template <class S>
 class Merger {
-  using Partials = typename S::Partials;
-  static constexpr int kQuads = ceil_div(S::kCtaHeads * S::kSize, 4 * S::kThreads);
+  using Slice = typename S::Slice;
 
  public:
   __device__ __forceinline__ Merger(typename S::Shared& shared, const RowSchedule<S>& schedule,
                                     void* workspace, u64* tickets, bf16* y, i64 y_stride, int warp)
       : shared_(shared),
         schedule_(schedule),
-        workspace_(static_cast<Partials*>(workspace)),
+        workspace_(static_cast<Slice*>(workspace)),
         tickets_(tickets),
         y_(y),
         y_stride_(y_stride),
-        warp_(warp) {}
+        warp_(warp) {
+    if constexpr (S::kCluster > 1) {
+      if (threadIdx.x == 0) shared.inbox_filled.init(1), publish_barriers();
+      __syncwarp();
+      arrive_at_cluster();
+    }
+  }
 
   // Follows the schedule's `make`. A barrier must come before the first segment.
   __device__ __forceinline__ void find_splits() {
@@ -58,40 +63,42 @@ class Merger {
     if (S::lane() == 0) shared_.splits[end()] = split_;
   }
 
-  __device__ __forceinline__ u64 read_ticket() const { return has_ticket() ? ticket().read() : 0; }
+  __device__ __forceinline__ u64 read_ticket() const {
+    return has_ticket() ? ticket_of(split_).read() : 0;
+  }
   __device__ __forceinline__ void open_ticket(u64 read) const {
-    if (has_ticket()) ticket().open(read);
+    if (has_ticket()) ticket_of(split_).open(read);
   }
 
   __device__ __forceinline__ void store_padding_rows() const {
 #pragma unroll 1
-    for (int row = S::worker() + warp_ * S::workers(); row < schedule_.rows;
-         row += S::kWarps * S::workers()) {
-      if (shared_.positions[row] >= 0) continue;
+    for (int row = blockIdx.y + warp_ * gridDim.y; row < schedule_.rows;
+         row += S::kWarps * gridDim.y) {
 #pragma unroll 1
-      for (int i = 4 * S::lane(); i < S::kCtaHeads * S::kSize; i += 4 * 32)
-        store(row, i / S::kSize, i % S::kSize, {0, 0, 0, 0}, 0);
+      for (int quad = S::lane(); quad < S::kQuads && shared_.positions[row] < 0; quad += 32)
+        store(row, quad, {{0, 0, 0, 0}, 0, 1}, 0);
     }
   }
 
-  // Once the warps' partials are in shared memory.
-  __device__ __forceinline__ void finish_segment(int row, float value_scale) const {
-    const Split split = schedule_.keeps_rows_whole() ? Split{0, 1}
-                        : row == shared_.first_row   ? shared_.splits[0]
-                        : row == shared_.last_row    ? shared_.splits[1]
-                                                     : Split{0, 1};
-    for_each_quad([&](int, int head, int column) {
-      Merged merged;
-      merged.add(shared_.partials, S::kWarps, head, column);
-      if (split.count == 1) {
-        store(row, head, column, merged.values, value_scale * reciprocal(merged.total));
-        return;
-      }
-      auto& partial = partials_of(split)[S::worker() - split.first][head];
-      *reinterpret_cast<float4*>(partial.values + column) = merged.values;
-      if (column == 0)
-        *reinterpret_cast<float4*>(&partial.peak) = {merged.peak, merged.total, 0, 0};
-    });
+  // Once the warps' partials are in shared memory. `number` counts the worker's segments.
+  __device__ __forceinline__ void finish_segment(int row, int number, float value_scale) const {
+    if (S::kCluster == 1 || schedule_.needs_one_cta()) {
+      for_each<S::kQuads>([&](int, int quad) { deliver(row, quad, of_warps(quad), value_scale); });
+      return;
+    }
+    if constexpr (S::kCluster > 1) {
+      await_cluster();  // Every CTA has an inbox, and has read what it held.
+      for_each<S::kQuads>([&](int, int quad) { send_to_owner(quad, of_warps(quad)); });
+      if (threadIdx.x == 0) shared_.inbox_filled.arrive_expecting(S::kCluster * owned() * 24);
+      shared_.inbox_filled.await(number);
+      for_each_owned([&](int, int i) {
+        Quad merged;
+        merged.add(S::kCluster, [&](int rank) { return quad_of(shared_.inbox[rank], i); });
+        deliver(row, first_owned() + i, merged, value_scale);
+      });
+      __syncwarp();
+      if (row != schedule_.last_row()) release_to_cluster();
+    }
   }
 
   // After the last segment.
@@ -117,58 +124,99 @@ class Merger {
   __device__ __forceinline__ int row_of(int end) const {
     return end ? shared_.last_row : shared_.first_row;
   }
-  __device__ __forceinline__ Ticket ticket() const { return ticket_of(split_); }
+
+  // Split rows have different first workers, and each ends where the next may begin. So from
+  // twice its place on, a row's slices never reach the next row's.
+  static __device__ __forceinline__ int place_of(Split split) {
+    return (S::team() * S::kCluster + S::rank()) * S::workers() + split.first;
+  }
   __device__ __forceinline__ Ticket ticket_of(Split split) const {
-    return {tickets_ + S::team() * S::workers() + split.first};
+    return {tickets_ + place_of(split)};
+  }
+  __device__ __forceinline__ Slice* slices_of(Split split) const {
+    return workspace_ + 2 * place_of(split);
   }
 
-  // Split rows have different first workers, and each ends where the next may begin. So with
-  // twice that number as its first place, a row's partials never reach the next row's.
-  __device__ __forceinline__ Partials* partials_of(Split split) const {
-    return workspace_ + 2 * (S::team() * S::workers() + split.first);
+  static __device__ __forceinline__ int first_owned() { return S::rank() * S::kOwned; }
+  static __device__ __forceinline__ int owned() {
+    return max(min(S::kQuads - first_owned(), S::kOwned), 0);
+  }
+  static __device__ __forceinline__ Quad quad_of(const Slice& slice, int i) {
+    return {slice.values[i], slice.weights[i].x, slice.weights[i].y};
+  }
+
+  __device__ __forceinline__ Quad of_warps(u32 quad) const {
+    Quad merged;
+    merged.add(S::kWarps, [&](int warp) {
+      const auto& partial = shared_.partials[warp][4 * quad / S::kSize];
+      const float* values = partial.values + 4 * quad % S::kSize;
+      return Quad{*reinterpret_cast<const float4*>(values), partial.peak, partial.total};
+    });
+    return merged;
+  }
+
+  __device__ __forceinline__ void send_to_owner(u32 quad, const Quad& merged) const {
+    Slice& slice = shared_.inbox[S::rank()];
+    const u32 owner = quad / S::kOwned, i = quad % S::kOwned;
+    send(slice.values + i, owner, merged.values, shared_.inbox_filled);
+    send(slice.weights + i, owner, {merged.peak, merged.total}, shared_.inbox_filled);
+  }
+
+  // What this worker has of a row goes to y if it is all, and else to the workspace.
+  __device__ __forceinline__ void deliver(int row, int quad, const Quad& merged,
+                                          float value_scale) const {
+    const Split split = schedule_.keeps_rows_whole() ? Split{0, 1}
+                        : row == shared_.first_row   ? shared_.splits[0]
+                        : row == shared_.last_row    ? shared_.splits[1]
+                                                     : Split{0, 1};
+    if (split.count == 1) return store(row, quad, merged, value_scale);
+    Slice& slice = slices_of(split)[S::worker() - split.first];
+    slice.values[quad - first_owned()] = merged.values;
+    slice.weights[quad - first_owned()] = {merged.peak, merged.total};
   }
 
   __device__ __forceinline__ void merge_workers(int row, Split split, float value_scale) const {
-    Merged merged[kQuads];
+    Quad merged[ceil_div(S::kOwned, S::kThreads)];
 #pragma unroll 1
     for (int first = 0; first < split.count; first += S::kGathered) {
       const int count = min(split.count - first, S::kGathered);
-      const uint4* source = reinterpret_cast<const uint4*>(partials_of(split) + first);
-      for (int i = threadIdx.x; i < count * int{sizeof(Partials) / 16}; i += S::kThreads)
+      const uint4* source = reinterpret_cast<const uint4*>(slices_of(split) + first);
+#pragma unroll 2
+      for (int i = threadIdx.x; i < count * int{sizeof(Slice) / 16}; i += S::kThreads)
         copy_vector(reinterpret_cast<uint4*>(shared_.gathered) + i, source + i);
       await_words();
       __syncthreads();
-      for_each_quad([&](int quad, int head, int column) {
-        merged[quad].add(shared_.gathered, count, head, column);
+      for_each_owned([&](int turn, int i) {
+        merged[turn].add(count, [&](int worker) { return quad_of(shared_.gathered[worker], i); });
       });
       __syncthreads();
     }
-    for_each_quad([&](int quad, int head, int column) {
-      store(row, head, column, merged[quad].values, value_scale * reciprocal(merged[quad].total));
-    });
+    for_each_owned([&](int turn, int i) { store(row, first_owned() + i, merged[turn], value_scale); });
   }
 
-  template <class Action>
-  static __device__ __forceinline__ void for_each_quad(Action action) {
+  template <int kCount, class Action>
+  static __device__ __forceinline__ void for_each(Action action, int count = kCount) {
 #pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const u32 i = 4 * (quad * S::kThreads + threadIdx.x);
-      if (i < S::kCtaHeads * S::kSize) action(quad, i / S::kSize, i % S::kSize);
-    }
+    for (int turn = 0; turn < ceil_div(kCount, S::kThreads); ++turn)
+      if (const int i = turn * S::kThreads + threadIdx.x; i < count) action(turn, i);
+  }
+  template <class Action>
+  static __device__ __forceinline__ void for_each_owned(Action action) {
+    for_each<S::kOwned>(action, owned());
   }
 
-  __device__ __forceinline__ void store(int row, int head, int column, float4 v,
-                                        float factor) const {
-    const int query = S::first_query() + head;
-    if (query >= S::kGroup) return;
-    bf16* target = y_ + row * y_stride_ + (S::kv_head() * S::kGroup + query) * S::kSize + column;
-    *reinterpret_cast<uint2*>(target) = {to_bf16_pair(v.x * factor, v.y * factor),
-                                         to_bf16_pair(v.z * factor, v.w * factor)};
+  __device__ __forceinline__ void store(int row, u32 quad, const Quad& merged, float scale) const {
+    if (S::first_query() + 4 * quad / S::kSize >= S::kGroup) return;
+    const float factor = scale * reciprocal(merged.total);
+    const float4 v = merged.values;
+    bf16* heads = y_ + row * y_stride_ + (S::kv_head() * S::kGroup + S::first_query()) * S::kSize;
+    reinterpret_cast<uint2*>(heads)[quad] = {to_bf16_pair(v.x * factor, v.y * factor),
+                                             to_bf16_pair(v.z * factor, v.w * factor)};
   }
 
   typename S::Shared& shared_;
   const RowSchedule<S>& schedule_;
-  Partials* const workspace_;
+  Slice* const workspace_;
   u64* const tickets_;
   bf16* const y_;
   const i64 y_stride_;

@@ -110,7 +110,7 @@ class RowHeads {
   }
   // The warp with the least else to do.
   __device__ __forceinline__ bool writes_cache() const {
-    return S::kWrites && S::first_query() == 0 && warp_ == S::kWarps - 1;
+    return S::kWrites && S::first_query() == 0 && S::rank() == 0 && warp_ == S::kWarps - 1;
   }
 
   __device__ __forceinline__ const bf16* source_of(int row, int head) const {

@@ -26,7 +26,7 @@ struct ScheduleCosts {
 // shared.starts has each row's first unit, and shared.bounds each worker's.
 template <class S>
 class RowSchedule {
-  static constexpr int kRowCost = S::kRowCost;
+  static constexpr int kRowCost = S::kRowCost * S::kCluster;
 
  public:
   static constexpr int kNoRow = -1;
@@ -52,6 +52,7 @@ class RowSchedule {
       shared_.positions[row] = pages_.checked(read_index<kGuess>(positions_ + row * stride_));
     __syncthreads();
     whole_ = rows <= S::workers() && are_rows_even();
+    alone_ = S::kCluster > 1 && whole_ && units_of(S::worker()) <= kRowCost + S::kWarps;
     if (whole_) return;
     if (threadIdx.x < 32) lay_out_rows();
     __syncthreads();
@@ -66,7 +67,7 @@ class RowSchedule {
 
   // This thread's share of the positions, read again.
   struct Reading {
-    typename S::Position positions[S::kShares ? 1 : ceil_div(kMostRows, S::kThreads)];
+    typename S::Position positions[ceil_div(S::kMostRows, S::kThreads)];
   };
 
   __device__ __forceinline__ Reading read_again() const {
@@ -90,7 +91,16 @@ class RowSchedule {
   // Whether each row has a worker of its own. shared.starts and shared.bounds are then unused.
   __device__ __forceinline__ bool keeps_rows_whole() const { return whole_; }
 
+  // Whether the first CTA of the cluster has a warp for each chunk, so that the others may rest.
+  __device__ __forceinline__ bool needs_one_cta() const { return alone_; }
+
+  // How far into the worker's keys a warp begins.
+  __device__ __forceinline__ int first_key_of(int warp) const {
+    return (alone_ ? warp : warp * S::kCluster + S::rank()) * kChunkKeys;
+  }
+
   __device__ __forceinline__ int first_row() const {
+    if (alone_ && S::rank()) return kNoRow;
     if (whole_) return S::worker() < rows && shared_.positions[S::worker()] >= 0 ? S::worker() : kNoRow;
     return first_unit() < end_unit() ? shared_.first_row : kNoRow;
   }
@@ -170,7 +180,7 @@ class RowSchedule {
     longest = __reduce_max_sync(~0u, longest);
     // One CTA reads all of a row's partials, which should take no longer than reading its share.
     const int mergeable =
-        rsqrtf(__fdividef(float{sizeof(typename S::Chunk)} / sizeof(typename S::Partials), longest));
+        rsqrtf(__fdividef(float{sizeof(typename S::Chunk)} / sizeof(typename S::Slice) / S::kCluster, longest));
     const int share = max(max(ceil_div(total, S::workers()), costs_.least_share), mergeable);
     if (S::lane() == 0) shared_.starts[0] = 0, shared_.share = share;
   }
@@ -200,7 +210,7 @@ class RowSchedule {
   const typename S::Position* positions_;
   const int stride_, window_;
   const ScheduleCosts costs_;
-  bool whole_;
+  bool whole_, alone_;
 };
 
 }  // namespace graphpdl

@@ -2,9 +2,10 @@
 //
 // Each row's context is cut into *chunks* of 16 keys, and all rows' chunks are laid end to end.
 // Each *worker* takes an equal run of them (stream-K), so a long row is split among many workers
-// and short ones share a worker. A worker's part of one row is a *segment*. A worker has a CTA for
-// each *team*: a kv head, with up to eight query heads of its GQA group. So all heads of a token
-// are read at about the same time. A CTA deals its chunks out to its warps in turn.
+// and short ones share a worker. A worker's part of one row is a *segment*. A worker has a cluster
+// for each *team*: a kv head, with up to eight query heads of its GQA group. So all heads of a token
+// are read at about the same time. A cluster deals its chunks out to its warps in turn. It has one
+// CTA unless the rows are few: it then merges through DSMEM, several times faster than workers do.
 //
 // Config, from ops/attention/decode.py, also has:
 //   kWrites   the launch writes each row's key and value, which the row takes from shared memory;
@@ -15,7 +16,7 @@
 
 namespace graphpdl {
 
-constexpr int kChunkKeys = 16, kMostRows = 512, kMostWorkers = 144;
+constexpr int kChunkKeys = 16, kMostWorkers = 144;
 
 // The workers that share a row.
 struct Split {
@@ -30,7 +31,7 @@ struct DecodeShape : Config {
   static constexpr int kThreads = 32 * C::kWarps;
   static constexpr int kCtaHeads = least(C::kGroup, 8);
   static constexpr int kGroupTeams = ceil_div(C::kGroup, 8);
-  static constexpr int kRoundKeys = C::kWarps * kChunkKeys;
+  static constexpr int kRoundKeys = C::kCluster * C::kWarps * kChunkKeys;
 
   using Head = u8[Pages<C>::kHeadBytes + 16];  // Padded, so that ldmatrix meets no bank conflict.
   struct Chunk {
@@ -43,26 +44,36 @@ struct DecodeShape : Config {
     float peak, total;
   };
   using Partials = Partial[kCtaHeads];
-  static constexpr int kGathered = C::kWarps * C::kStages * sizeof(Chunk) / sizeof(Partials);
+
+  // The same for the quads that one CTA of a cluster merges, each with its peak and total.
+  static constexpr int kQuads = kCtaHeads * C::kSize / 4, kOwned = ceil_div(kQuads, C::kCluster);
+  struct Slice {
+    float4 values[kOwned];
+    float2 weights[kOwned];
+  };
+  static constexpr int kGathered = C::kWarps * C::kStages * sizeof(Chunk) / sizeof(Slice);
 
   struct Shared {
     union {
       Chunk rings[C::kWarps][C::kStages];
-      Partials gathered[kGathered];  // Other workers', after the last chunk.
+      Slice gathered[kGathered];  // Other workers', after the last chunk.
     };
     Partials partials[C::kWarps];
     bf16 queries[kCtaHeads][C::kSize + 8];  // In half precision if the cache is FP8.
     Head own[2];                            // The row's key and value.
     float frequencies[C::kSize / 2];
-    int positions[kMostRows], starts[kMostRows + 1], bounds[kMostWorkers + 1];
+    int positions[C::kMostRows], starts[C::kMostRows + 1], bounds[kMostWorkers + 1];
     int share, first_row, last_row;
     Split splits[2];  // Of the first segment's row and the last one's.
     bool merges[2];
+    Barrier inbox_filled;
+    Slice inbox[C::kCluster];  // Only a cluster has room for it.
   };
-  static_assert(sizeof(Shared) <= C::kSharedBytes);
+  static_assert(sizeof(Shared) - (C::kCluster == 1) * sizeof(Slice) <= C::kSharedBytes);
 
-  static __device__ __forceinline__ int worker() { return blockIdx.y; }
-  static __device__ __forceinline__ int workers() { return gridDim.y; }
+  static __device__ __forceinline__ int worker() { return blockIdx.y / C::kCluster; }
+  static __device__ __forceinline__ int workers() { return gridDim.y / C::kCluster; }
+  static __device__ __forceinline__ int rank() { return blockIdx.y % C::kCluster; }
   static __device__ __forceinline__ int team() { return blockIdx.x; }
   static __device__ __forceinline__ int kv_head() { return blockIdx.x / kGroupTeams; }
   // Within its GQA group. A last team with too few queries repeats one, and does not store it.
