@@ -103,7 +103,7 @@ __device__ __forceinline__ void stream_vector(u32 target, const void* source, u3
                : "r"(target), "l"(source), "r"(wanted), "l"(evict_first_policy()) \
                : "memory")
   if constexpr (kHint == 0) GRAPHPDL_STREAM("", "");
-  if constexpr (kHint == 1) GRAPHPDL_STREAM(".L2::cache_hint", ", %3");
+  if constexpr (kHint == 1 || kHint == 3) GRAPHPDL_STREAM(".L2::cache_hint", ", %3");
   if constexpr (kHint == 2) GRAPHPDL_STREAM(".L2::cache_hint.L2::256B", ", %3");
 }
 

@@ -10,22 +10,22 @@ struct Tile {
   u32 quarters[4];
 };
 
-// Lanes 8i to 8i + 7 each point at one 16-byte row of quarter i.
-__device__ __forceinline__ Tile load_tile(const bf16* row) {
+// Lanes 8i to 8i + 7 each give the shared address of one 16-byte row of quarter i.
+__device__ __forceinline__ Tile load_tile(u32 row) {
   Tile t;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(t.quarters[0]), "=r"(t.quarters[1]), "=r"(t.quarters[2]), "=r"(t.quarters[3])
-               : "r"(shared_address(row))
+               : "r"(row)
                : "memory");
   return t;
 }
 
 // The same, with each quarter transposed.
-__device__ __forceinline__ Tile load_tile_transposed(const bf16* row) {
+__device__ __forceinline__ Tile load_tile_transposed(u32 row) {
   Tile t;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(t.quarters[0]), "=r"(t.quarters[1]), "=r"(t.quarters[2]), "=r"(t.quarters[3])
-               : "r"(shared_address(row))
+               : "r"(row)
                : "memory");
   return t;
 }

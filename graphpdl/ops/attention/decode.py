@@ -23,7 +23,7 @@ _MOST_FUSED_ROWS = 64
 """Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
 _TRIGGER_AFTER_LOADS = 4
 
-TUNE = {"least": 32 << 10, "split": 128 << 10, "ahead": 1, "trigger": 4, "hint": 1, "regs": 112, "ctas": 0, "cluster": 0, "ring": _RING_BYTES, "row": 2}
+TUNE = {"least": 32 << 10, "split": 128 << 10, "ahead": 1, "trigger": 4, "hint": 1, "alone": 1, "regs": 112, "ctas": 0, "cluster": 0, "ring": _RING_BYTES, "row": 2}
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Config(Shape):
     shared_bytes: int = 0
     ahead: int = 0
     hint: int = 0
+    alone: int = 0
     regs: int = 0
     row_cost: int = 0
 
@@ -52,8 +53,13 @@ class Config(Shape):
         return self.kv_heads * ceil_div(self.group, _CTA_HEADS)
 
     @property
+    def head_bytes(self) -> int:
+        """In shared memory."""
+        return max(32, 1 << (self.format.row_bytes(self.size) - 1).bit_length())
+
+    @property
     def chunk_bytes(self) -> int:
-        return 2 * _CHUNK_KEYS * self.format.row_bytes(self.size)
+        return 2 * _CHUNK_KEYS * self.head_bytes
 
     @property
     def slice_bytes(self) -> int:
@@ -116,9 +122,9 @@ def _sized(config: Config) -> Config:
     size, heads = config.size, config.cta_heads
     warps = 8 if size <= 128 else max(4, ceil_div(heads + 2, 2))  # A warp makes two large heads.
     stages = max(1, min(TUNE["ring"] // (warps * config.chunk_bytes), _MOST_STAGES))
-    cached_rows = (warps * stages * 2 * _CHUNK_KEYS + 2) * (config.format.row_bytes(size) + 16)
+    cached_rows = (warps * stages * 2 * _CHUNK_KEYS + 2) * config.head_bytes
     partials, queries = warps * heads * (size + 4) * 4, heads * (size + 8) * 2
     schedule = 4 * (2 * config.most_rows + _MOST_WORKERS) + 80
     inbox = config.cluster * config.slice_bytes if config.cluster > 1 else 0
     shared_bytes = cached_rows + partials + queries + 2 * size + schedule + inbox
-    return replace(config, warps=warps, stages=stages, shared_bytes=shared_bytes, ahead=TUNE["ahead"], regs=TUNE["regs"], hint=TUNE["hint"], row_cost=TUNE["row"])
+    return replace(config, warps=warps, stages=stages, shared_bytes=shared_bytes, ahead=TUNE["ahead"], regs=TUNE["regs"], alone=TUNE["alone"], hint=TUNE["hint"], row_cost=TUNE["row"])

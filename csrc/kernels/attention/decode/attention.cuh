@@ -28,7 +28,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
               float scale, int least_share, int split_cost, int trigger_phase) {
   using S = DecodeShape<Config>;
   using Loader = ChunkLoader<S>;
-  extern __shared__ __align__(16) u8 memory[];
+  extern __shared__ __align__(128) u8 memory[];
   auto& shared =
       *static_cast<typename S::Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
   if (trigger_phase == kAtEntry) trigger();
@@ -71,7 +71,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
     ticket = merger.read_ticket();
     loader.start();
     if (trigger_phase == kAfterWait) trigger();
-    loader.look_ahead();
+    loader.advance();
     const bool follows = heads.follows_other_rows();
     heads.finish(segment.row, scales);
     const bool stale = schedule.is_stale(its_positions) | loader.is_stale(its_pages);
@@ -101,13 +101,12 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
       const auto& chunk = shared.rings[warp][stage];
       trigger_after_loads();
       await_copies<Loader::kInFlight>();
-      const auto scores = softmax.score(chunk, key);
+      const auto scores = S::kHint == 3 ? typename OnlineSoftmax<S>::Scores{} : softmax.score(chunk, key);
       loader.refill_keys(stage);
-      const uint2 shares = softmax.weigh(scores, key, scale * scales.x);
+      const uint2 shares = S::kHint == 3 ? uint2{} : softmax.weigh(scores, key, scale * scales.x);
       await_copies<Loader::kInFlight>();
-      softmax.add_values(chunk, key, shares);
+      if (S::kHint != 3) softmax.add_values(chunk, key, shares);
       loader.refill_values(stage);
-      loader.prefetch_far();
       loader.advance();
     }
     skipped = key - segment.end;

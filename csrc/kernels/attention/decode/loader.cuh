@@ -10,7 +10,7 @@ namespace graphpdl {
 template <class S>
 class ChunkLoader {
   using Id = typename Pages<S>::Id;
-  static constexpr int kVectors = Pages<S>::kHeadBytes / 16;
+  static constexpr int kVectors = S::kVectors;
   static constexpr bool kOnePage = S::kPage % kChunkKeys == 0;
   static constexpr u32 kExists = 1 << kChunkKeys;
 
@@ -77,16 +77,8 @@ class ChunkLoader {
   }
 
   // Looks up the chunk that the next refills copy, a turn ahead of them.
-  __device__ __forceinline__ void look_ahead() {
-    next_ = take<false>();
-    if constexpr (S::kAhead > 1) far_ = take<false>();
-  }
-  __device__ __forceinline__ void prefetch_far() const {
-    if constexpr (S::kAhead > 1) prefetch(far_);
-  }
   __device__ __forceinline__ void advance() {
-    if constexpr (S::kAhead > 1) next_ = far_, far_ = take<false>();
-    else next_ = take<false>();
+    next_ = take<false>();
   }
   __device__ __forceinline__ void refill_keys(int stage) const {
     copy(ring_[stage].keys, pages_.keys, slot_of(next_), next_.wanted);
@@ -134,23 +126,23 @@ class ChunkLoader {
     const uint4* head = pages_.cache(S::lane() < kChunkKeys) +
                         (slot_of(fetch) + (kOnePage ? key * pages_.token_stride : 0));
 #pragma unroll
-    for (int i = 0; i < kVectors && S::kAhead; i += S::kAhead == 3 ? 8 : 4)
+    for (int i = 0; i < kVectors && S::kAhead; i += S::kAhead < 0 ? 8 : 4)
       if (fetch.wanted >> key & 1) early_prefetch(head + i);
   }
 
   // A run of kLanes lanes copies a key. `slot` is the chunk's if kOnePage, and else each lane's.
   __device__ __forceinline__ void copy(typename S::Head* target, const uint4* cache, u32 slot,
                                        u32 wanted) const {
-    constexpr int kLanes = 1 << log2(most(2 * kVectors - 1, 2)), kAtOnce = 32 / kLanes;
+    constexpr int kLanes = S::kPitch, kAtOnce = 32 / kLanes;
     const u32 key = S::lane() / kLanes, vector = S::lane() % kLanes;
     if (wanted) {
-      const u32 to = shared_address(target) + key * sizeof(*target) + 16 * vector;
+      const u32 to = (shared_address(target) + 16 * S::lane()) ^ S::swizzle(key);
       const uint4* from = cache + (slot + key * pages_.token_stride + vector);
 #pragma unroll
       for (int i = 0; i < kChunkKeys; i += kAtOnce) {
         if (!kOnePage) from = cache + (__shfl_sync(~0u, slot, key + i) + vector);
         if (kLanes == kVectors || vector < kVectors)
-          stream_vector<S::kHint>(to + i * u32{sizeof(*target)}, from, (wanted >> key) & (1 << i));
+          stream_vector<S::kHint>((to ^ S::swizzle(i)) + i * 16 * kLanes, from, (wanted >> key) & (1 << i));
         from += kAtOnce * u64{pages_.token_stride};
       }
     }
@@ -163,7 +155,7 @@ class ChunkLoader {
   const int warp_;
   Segment segment_;
   int key_;
-  Fetch first_[S::kStages], next_, far_;
+  Fetch first_[S::kStages], next_;
   const Id* entries_[S::kStages];
   u32 slots_[S::kStages];
 };

@@ -59,12 +59,12 @@ class RowHeads {
 
   // Once the heads are in shared memory, and before the next `load`.
   __device__ __forceinline__ void write_cache(const Segment& segment) const {
-    constexpr int kVectors = Pages<S>::kHeadBytes / 16;
+    constexpr int kVectors = S::kVectors;
     if (!writes_cache() || segment.end <= segment.position || !pages_.holds(page_)) return;
     const u32 slot = pages_.slot_in(page_, segment.position, S::kv_head());
     for (int i = S::lane(); i < 2 * kVectors; i += 32)
       pages_.cache(i < kVectors)[slot + i % kVectors] =
-          reinterpret_cast<const uint4*>(shared_.own[i / kVectors])[i % kVectors];
+          shared_.own[i / kVectors][i % kVectors];
   }
 
   // Whether one of this worker's rows attends to a key that another row writes. The threads

@@ -52,7 +52,7 @@ class RowSchedule {
       shared_.positions[row] = pages_.checked(read_index<kGuess>(positions_ + row * stride_));
     __syncthreads();
     whole_ = rows <= S::workers() && are_rows_even();
-    alone_ = S::kCluster > 1 && whole_ && units_of(S::worker()) <= kRowCost + S::kWarps;
+    alone_ = S::kAlone && S::kCluster > 1 && whole_ && units_of(S::worker()) <= kRowCost + S::kWarps;
     if (whole_) return;
     if (threadIdx.x < 32) lay_out_rows();
     __syncthreads();

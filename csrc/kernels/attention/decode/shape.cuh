@@ -33,7 +33,14 @@ struct DecodeShape : Config {
   static constexpr int kGroupTeams = ceil_div(C::kGroup, 8);
   static constexpr int kRoundKeys = C::kCluster * C::kWarps * kChunkKeys;
 
-  using Head = u8[Pages<C>::kHeadBytes + 16];  // Padded, so that ldmatrix meets no bank conflict.
+  // A cached head in shared memory. Its vectors of 16 bytes are swizzled, so that ldmatrix meets no
+  // bank conflict. Padding would do too, but cp.async is much slower to rows that are not aligned.
+  static constexpr int kVectors = Pages<C>::kHeadBytes / 16;
+  static constexpr int kPitch = 1 << log2(most(2 * kVectors - 1, 2));
+  using Head = uint4[kPitch];
+  static __device__ __forceinline__ u32 swizzle(u32 key) {
+    return key / most(8 / kPitch, 1) % least(kPitch, 8) * 16;
+  }
   struct Chunk {
     Head keys[kChunkKeys], values[kChunkKeys];
   };
@@ -58,9 +65,9 @@ struct DecodeShape : Config {
       Chunk rings[C::kWarps][C::kStages];
       Slice gathered[kGathered];  // Other workers', after the last chunk.
     };
+    Head own[2];  // The row's key and value, not swizzled.
     Partials partials[C::kWarps];
     bf16 queries[kCtaHeads][C::kSize + 8];  // In half precision if the cache is FP8.
-    Head own[2];                            // The row's key and value.
     float frequencies[C::kSize / 2];
     int positions[C::kMostRows], starts[C::kMostRows + 1], bounds[kMostWorkers + 1];
     int share, first_row, last_row;

@@ -32,12 +32,12 @@ class OnlineSoftmax {
   }
 
   __device__ __forceinline__ Scores score(const typename S::Chunk& chunk, int first_key) const {
-    const bf16* keys = head_of(chunk.keys, 0, first_key, S::lane() % 16) + S::lane() / 16 * 8;
+    const u32 keys = address_of(chunk.keys, 0, first_key, S::lane() % 16, S::lane() / 16);
     float halves[2][4] = {};
     Tile loaded;
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
-      if (!S::kFp8 || t % 2 == 0) loaded = load_tile(keys + (S::kFp8 ? 8 : 16) * t);
+      if (!S::kFp8 || t % 2 == 0) loaded = load_tile(of_tile(keys, t));
       Format::multiply(halves[t % 2], S::kFp8 ? widened_keys(loaded, t % 2) : loaded, queries_[t]);
     }
     __syncwarp();
@@ -74,11 +74,11 @@ class OnlineSoftmax {
   __device__ __forceinline__ void add_values(const typename S::Chunk& chunk, int first_key,
                                              uint2 shares) {
     const int key = S::lane() % 8 + S::lane() / 16 * 8;
-    const bf16* values = head_of(chunk.values, 1, first_key, key) + S::lane() / 8 % 2 * 8;
+    const u32 values = address_of(chunk.values, 1, first_key, key, S::lane() / 8 % 2);
     Tile loaded;
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
-      if (!S::kFp8 || t % 2 == 0) loaded = load_tile_transposed(values + (S::kFp8 ? 8 : 16) * t);
+      if (!S::kFp8 || t % 2 == 0) loaded = load_tile_transposed(of_tile(values, t));
       Format::multiply(sums_[t], S::kFp8 ? widened_values(loaded, t % 2) : loaded, shares);
     }
     __syncwarp();
@@ -104,10 +104,18 @@ class OnlineSoftmax {
   }
 
  private:
-  __device__ __forceinline__ const bf16* head_of(const typename S::Head* cached, int own,
-                                                 int first_key, int key) const {
-    const bool is_own = S::kWrites && first_key + key == segment_.position;
-    return reinterpret_cast<const bf16*>(is_own ? shared_.own[own] : cached[key]);
+  // Of the first or second vector of a key or a value. The row's own is not in the chunk.
+  __device__ __forceinline__ u32 address_of(const typename S::Head* cached, int own, int first_key,
+                                            int key, int vector) const {
+    if (S::kWrites && first_key + key == segment_.position)
+      return shared_address(shared_.own[own] + vector);
+    return shared_address(cached[key] + vector) ^ S::swizzle(key);
+  }
+
+  // The same vector of tile t, which takes 32 bytes of a head, or 16 in FP8.
+  static __device__ __forceinline__ u32 of_tile(u32 address, int t) {
+    const u32 bytes = t * (S::kFp8 ? 16 : 32);
+    return (address ^ bytes % 128) + bytes / 128 * 128;
   }
 
   // `bytes` holds two tiles of FP8. A lane's four adjacent columns stand for mma's two pairs.
