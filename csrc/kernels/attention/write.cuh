@@ -1,4 +1,5 @@
-// The QK norm, RoPE and cache write of many rows, ahead of the kernel that attends. A CTA has a row.
+// The QK norm, RoPE and cache write of many rows, ahead of the kernel that attends. A CTA has a
+// row.
 //
 // Before its wait it only prefetches the gains into L2. Config, from ops/attention/write.py, has:
 //   kWrites   qkv has keys and values, which go to the cache;
@@ -41,11 +42,16 @@ __global__ void __launch_bounds__(Config::kThreads)
   constexpr int kBatch = least(ceil_div(kEnd - kFirst, kAtOnce), 3);  // Loads in flight.
   __shared__ float frequencies[C::kSize / 2];
   if (triggers) trigger();
-  const Pages<C> pages{k_cache,      v_cache,
-                       page_count,   page_stride,
-                       token_stride, head_stride,
-                       tables,       table_stride,
-                       table_length, {k_scale, k_scale_stride},
+  const Pages<C> pages{k_cache,
+                       v_cache,
+                       page_count,
+                       page_stride,
+                       token_stride,
+                       head_stride,
+                       tables,
+                       table_stride,
+                       table_length,
+                       {k_scale, k_scale_stride},
                        {v_scale, v_scale_stride}};
   const Maker maker({q_gain, k_gain, eps, find_frequencies<C>(rope, rope_table, frequencies)});
   const int row = blockIdx.x, own = threadIdx.x / Maker::kLanes;

@@ -33,14 +33,19 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
       *static_cast<typename S::Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
   if (trigger_phase == kAtEntry) trigger();
   const int warp = uniform(threadIdx.x / 32);
-  const Pages<S> pages{k_cache,      v_cache,
-                       page_count,   page_stride,
-                       token_stride, head_stride,
-                       tables,       table_stride,
-                       table_length, {k_scale, k_scale_stride},
+  const Pages<S> pages{k_cache,
+                       v_cache,
+                       page_count,
+                       page_stride,
+                       token_stride,
+                       head_stride,
+                       tables,
+                       table_stride,
+                       table_length,
+                       {k_scale, k_scale_stride},
                        {v_scale, v_scale_stride}};
   RowSchedule<S> schedule(shared, pages, positions, position_stride, rows, window,
-                                {least_share, split_cost});
+                          {least_share, split_cost});
   const HeadRecipe recipe{q_gain, k_gain, eps,
                           find_frequencies<S>(rope, rope_table, shared.frequencies)};
   RowHeads<S> heads(shared, schedule, pages, recipe, qkv, qkv_stride, warp);
@@ -101,7 +106,8 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
       const auto& chunk = shared.rings[warp][stage];
       trigger_after_loads();
       await_copies<Loader::kInFlight>();
-      const auto scores = S::kHint == 3 ? typename OnlineSoftmax<S>::Scores{} : softmax.score(chunk, key);
+      const auto scores =
+          S::kHint == 3 ? typename OnlineSoftmax<S>::Scores{} : softmax.score(chunk, key);
       loader.refill_keys(stage);
       const uint2 shares = S::kHint == 3 ? uint2{} : softmax.weigh(scores, key, scale * scales.x);
       await_copies<Loader::kInFlight>();

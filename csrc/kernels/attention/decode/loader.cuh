@@ -40,7 +40,8 @@ class ChunkLoader {
       first_[stage] = take<kGuess>();
     }
 #pragma unroll
-    for (int stage = 0; stage < S::kStages; ++stage) slots_[stage] = settled(slot_of(first_[stage]));
+    for (int stage = 0; stage < S::kStages; ++stage)
+      slots_[stage] = settled(slot_of(first_[stage]));
   }
 
   // Sends them to L2: each key from one lane of a pair, and its value from the other.
@@ -77,9 +78,7 @@ class ChunkLoader {
   }
 
   // Looks up the chunk that the next refills copy, a turn ahead of them.
-  __device__ __forceinline__ void advance() {
-    next_ = take<false>();
-  }
+  __device__ __forceinline__ void advance() { next_ = take<false>(); }
   __device__ __forceinline__ void refill_keys(int stage) const {
     copy(ring_[stage].keys, pages_.keys, slot_of(next_), next_.wanted);
   }
@@ -142,7 +141,8 @@ class ChunkLoader {
       for (int i = 0; i < kChunkKeys; i += kAtOnce) {
         if (!kOnePage) from = cache + (__shfl_sync(~0u, slot, key + i) + vector);
         if (kLanes == kVectors || vector < kVectors)
-          stream_vector<S::kHint>((to ^ S::swizzle(i)) + i * 16 * kLanes, from, (wanted >> key) & (1 << i));
+          stream_vector<S::kHint>((to ^ S::swizzle(i)) + i * 16 * kLanes, from,
+                                  (wanted >> key) & (1 << i));
         from += kAtOnce * u64{pages_.token_stride};
       }
     }

@@ -191,7 +191,8 @@ class Merger {
       });
       __syncthreads();
     }
-    for_each_owned([&](int turn, int i) { store(row, first_owned() + i, merged[turn], value_scale); });
+    for_each_owned(
+        [&](int turn, int i) { store(row, first_owned() + i, merged[turn], value_scale); });
   }
 
   template <int kCount, class Action>

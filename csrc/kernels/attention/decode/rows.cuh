@@ -63,8 +63,7 @@ class RowHeads {
     if (!writes_cache() || segment.end <= segment.position || !pages_.holds(page_)) return;
     const u32 slot = pages_.slot_in(page_, segment.position, S::kv_head());
     for (int i = S::lane(); i < 2 * kVectors; i += 32)
-      pages_.cache(i < kVectors)[slot + i % kVectors] =
-          shared_.own[i / kVectors][i % kVectors];
+      pages_.cache(i < kVectors)[slot + i % kVectors] = shared_.own[i / kVectors][i % kVectors];
   }
 
   // Whether one of this worker's rows attends to a key that another row writes. The threads
@@ -89,7 +88,8 @@ class RowHeads {
         const auto raw = maker_.load(source_of(other, head), kind_of(head));
         const auto made = maker_.finish(raw, kind_of(head), maker_.turns_at(position));
         if (S::lane() >= Maker::kLanes) continue;
-        Maker::store_cached(made, pages_.cache(head == S::kCtaHeads) + slot, scale_of(head, scales));
+        Maker::store_cached(made, pages_.cache(head == S::kCtaHeads) + slot,
+                            scale_of(head, scales));
       }
     }
   }
@@ -116,7 +116,8 @@ class RowHeads {
   __device__ __forceinline__ const bf16* source_of(int row, int head) const {
     const int query = S::kv_head() * S::kGroup + least(S::first_query() + head, S::kGroup - 1);
     const int cached = (S::kGroup + (head > S::kCtaHeads)) * S::kKvHeads + S::kv_head();
-    return qkv_ + row * qkv_stride_ + (kind_of(head) == HeadKind::kQuery ? query : cached) * S::kSize;
+    return qkv_ + row * qkv_stride_ +
+           (kind_of(head) == HeadKind::kQuery ? query : cached) * S::kSize;
   }
 
   // Whether row `other` writes a key that one of this worker's rows sees, of every `step`th.

@@ -52,7 +52,8 @@ class RowSchedule {
       shared_.positions[row] = pages_.checked(read_index<kGuess>(positions_ + row * stride_));
     __syncthreads();
     whole_ = rows <= S::workers() && are_rows_even();
-    alone_ = S::kAlone && S::kCluster > 1 && whole_ && units_of(S::worker()) <= kRowCost + S::kWarps;
+    alone_ =
+        S::kAlone && S::kCluster > 1 && whole_ && units_of(S::worker()) <= kRowCost + S::kWarps;
     if (whole_) return;
     if (threadIdx.x < 32) lay_out_rows();
     __syncthreads();
@@ -101,7 +102,8 @@ class RowSchedule {
 
   __device__ __forceinline__ int first_row() const {
     if (alone_ && S::rank()) return kNoRow;
-    if (whole_) return S::worker() < rows && shared_.positions[S::worker()] >= 0 ? S::worker() : kNoRow;
+    if (whole_)
+      return S::worker() < rows && shared_.positions[S::worker()] >= 0 ? S::worker() : kNoRow;
     return first_unit() < end_unit() ? shared_.first_row : kNoRow;
   }
   __device__ __forceinline__ int last_row() const {
@@ -118,7 +120,8 @@ class RowSchedule {
   __device__ __forceinline__ Segment segment_of(int row) const {
     if (row == kNoRow) return {kNoRow, 0, 0, 0, 0};
     const int position = shared_.positions[row], oldest = oldest_of(position);
-    if (whole_) return {row, oldest & -kChunkKeys, (position | kChunkKeys - 1) + 1, oldest, position};
+    if (whole_)
+      return {row, oldest & -kChunkKeys, (position | kChunkKeys - 1) + 1, oldest, position};
     const int base = u32(oldest) / kChunkKeys, unit = shared_.starts[row] + kRowCost;
     const int begin = base + max(first_unit() - unit, 0);
     const int end = base + min(end_unit(), shared_.starts[row + 1]) - unit;
@@ -179,8 +182,8 @@ class RowSchedule {
     }
     longest = __reduce_max_sync(~0u, longest);
     // One CTA reads all of a row's partials, which should take no longer than reading its share.
-    const int mergeable =
-        rsqrtf(__fdividef(float{sizeof(typename S::Chunk)} / sizeof(typename S::Slice) / S::kCluster, longest));
+    const int mergeable = rsqrtf(__fdividef(
+        float{sizeof(typename S::Chunk)} / sizeof(typename S::Slice) / S::kCluster, longest));
     const int share = max(max(ceil_div(total, S::workers()), costs_.least_share), mergeable);
     if (S::lane() == 0) shared_.starts[0] = 0, shared_.share = share;
   }

@@ -3,9 +3,10 @@
 // Each row's context is cut into *chunks* of 16 keys, and all rows' chunks are laid end to end.
 // Each *worker* takes an equal run of them (stream-K), so a long row is split among many workers
 // and short ones share a worker. A worker's part of one row is a *segment*. A worker has a cluster
-// for each *team*: a kv head, with up to eight query heads of its GQA group. So all heads of a token
-// are read at about the same time. A cluster deals its chunks out to its warps in turn. It has one
-// CTA unless the rows are few: it then merges through DSMEM, several times faster than workers do.
+// for each *team*: a kv head, with up to eight query heads of its GQA group. So all heads of a
+// token are read at about the same time. A cluster deals its chunks out to its warps in turn. It
+// has one CTA unless the rows are few: it then merges through DSMEM, several times faster than
+// workers do.
 //
 // Config, from ops/attention/decode.py, also has:
 //   kWrites   the launch writes each row's key and value, which the row takes from shared memory;

@@ -48,7 +48,7 @@ class OnlineSoftmax {
   // Each key's share, scaled to the new peak, in the form that `add_values` multiplies by.
   __device__ __forceinline__ uint2 weigh(Scores raw, int first_key, float scale) {
     const u32 seen = segment_.keys_before(segment_.position + 1, first_key) >> S::lane() / 4;
-    float(&scores)[4] = raw.at;
+    float (&scores)[4] = raw.at;
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = seen >> i / 2 * 8 & 1 ? scores[i] * scale : kNoScore;
 #pragma unroll
