@@ -40,7 +40,7 @@ template <class C>
 __device__ __forceinline__ const float* find_frequencies(const Rope& rope, const float* table,
                                                          float* room) {
   if constexpr (C::kRopeTable) return table;
-  const int pair = blockDim.x - 1 - threadIdx.x;
+  const int pair = C::kThreads - 1 - threadIdx.x;
   if (C::kRotates && pair < C::kSize / 2) room[pair] = rope.frequency(pair, C::kSize);
   return room;
 }

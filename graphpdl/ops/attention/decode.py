@@ -9,7 +9,7 @@ from graphpdl.ops.attention.write import write_cache
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.arithmetic import ceil_div
-from graphpdl.runtime.device import Gpu
+from graphpdl.runtime.device import H100, Gpu
 from graphpdl.runtime.jit.program import Geometry
 
 _CHUNK_KEYS = 16
@@ -22,8 +22,10 @@ _MOST_WORKERS = 144
 _MOST_FUSED_ROWS = 64
 """Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
 _TRIGGER_AFTER_LOADS = 4
+_LONG_BYTES = 4 << 20
+CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 6: 17, 8: 15}
 
-TUNE = {"least": 32 << 10, "split": 128 << 10, "ahead": 1, "trigger": 4, "hint": 1, "alone": 1, "regs": 112, "ctas": 0, "cluster": 0, "ring": _RING_BYTES, "row": 2}
+TUNE = {"least": 32 << 10, "split": 128 << 10, "ahead": 0, "enough": 0.72, "trigger": 4, "hint": 1, "alone": 1, "regs": 112, "ctas": 0, "cluster": 0, "ring": _RING_BYTES, "row": 2}
 
 
 @dataclass(frozen=True)
@@ -74,16 +76,16 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
     most_rows = _MOST_FUSED_ROWS if rows <= _MOST_FUSED_ROWS else _MOST_ROWS
     config = Config(**call.shape, writes=fused, shares=fused and rows > 1, most_rows=most_rows)
     chunks = ceil_div(min(call.context, call.window + _CHUNK_KEYS - 1), _CHUNK_KEYS)
-    ctas = max(1, (TUNE["ctas"] or gpu.sm_count) // config.teams)
-    most = 1 if chunks <= 8 else min(8, ctas // rows)
-    cluster = TUNE["cluster"] or 1 << max(most, 1).bit_length() - 1
+    cluster, most_workers = _clusters(config, rows, chunks, gpu.sm_count)
+    cluster = TUNE["cluster"] or cluster
+    most_workers = TUNE["ctas"] // config.teams // cluster or most_workers
     config = _sized(replace(config, cluster=cluster))
     program = specialised("attention", "attention/decode/attention.cuh", config)
 
     least_share = cluster * ceil_div(TUNE["least"], config.chunk_bytes)
     split_cost = cluster * ceil_div(TUNE["split"], config.chunk_bytes)
     pieces = 1 if chunks <= least_share + split_cost else ceil_div(chunks, least_share)
-    workers = max(1, min(ctas // cluster, rows * pieces, _MOST_WORKERS))
+    workers = max(1, min(most_workers, rows * pieces, _MOST_WORKERS))
     places = config.teams * cluster * workers
     workspace = {
         "partials": y.new_empty(2 * places * config.slice_bytes // 4, dtype=torch.float32),
@@ -94,13 +96,14 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
         "scale": call.score_scale,
         "least_share": least_share,
         "split_cost": split_cost,
+        "enough_workers": min(workers, ceil_div(int(TUNE["enough"] * gpu.sm_count), config.teams * cluster)),
         "trigger_phase": scheduling.trigger_phase,
     }
     if scheduling.overlap_ratio is None and pieces > 1:
         settings["trigger_phase"] = TUNE["trigger"]
     geometry = Geometry(
         (config.teams, workers * cluster, 1),
-        (32 * config.warps, 1, 1),
+        (32 * (config.warps + 2 * config.ahead), 1, 1),
         config.shared_bytes,
         (1, cluster, 1) if cluster > 1 else None,
     )
@@ -110,6 +113,20 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
         results = {"y": its_y, "y_stride": y.stride(0), "rows": len(its_y)}
         arguments = part.head_arguments() | part.page_arguments() | workspace | settings | results
         program.launch(y.device, geometry, arguments, scheduling.pdl)
+
+
+def _clusters(config: Config, rows: int, chunks: int, sm_count: int) -> tuple[int, int]:
+    """The largest cluster that every row can have one of, and the workers that the GPU then holds.
+
+    Long contexts take a smaller one, if that puts enough of the SMs to work.
+    """
+    is_long = chunks * config.chunk_bytes > _LONG_BYTES
+    for size in sorted(CLUSTERS, reverse=True):
+        workers = CLUSTERS[size] * sm_count // H100.sm_count // config.teams
+        busy = workers * config.teams * size >= 0.72 * sm_count
+        if workers >= rows and chunks > 8 and (busy or not is_long):
+            return size, workers
+    return 1, workers
 
 
 def _rows_of(call: Call, y: torch.Tensor, rows: slice) -> tuple[Call, torch.Tensor]:

@@ -25,7 +25,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
               const Index<Config::kWideTables>* tables, int table_stride, int table_length,
               const float* k_scale, int k_scale_stride, const float* v_scale, int v_scale_stride,
               void* partials, u64* tickets, bf16* y, i64 y_stride, int rows, int window,
-              float scale, int least_share, int split_cost, int trigger_phase) {
+              float scale, int least_share, int split_cost, int enough_workers, int trigger_phase) {
   using S = DecodeShape<Config>;
   using Loader = ChunkLoader<S>;
   extern __shared__ __align__(128) u8 memory[];
@@ -33,6 +33,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
       *static_cast<typename S::Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
   if (trigger_phase == kAtEntry) trigger();
   const int warp = uniform(threadIdx.x / 32);
+  if (S::kAhead && warp >= S::kWarps) return;
   const Pages<S> pages{k_cache,
                        v_cache,
                        page_count,
@@ -45,7 +46,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
                        {k_scale, k_scale_stride},
                        {v_scale, v_scale_stride}};
   RowSchedule<S> schedule(shared, pages, positions, position_stride, rows, window,
-                          {least_share, split_cost});
+                          {least_share, split_cost, enough_workers});
   const HeadRecipe recipe{q_gain, k_gain, eps,
                           find_frequencies<S>(rope, rope_table, shared.frequencies)};
   RowHeads<S> heads(shared, schedule, pages, recipe, qkv, qkv_stride, warp);
@@ -76,11 +77,11 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
     ticket = merger.read_ticket();
     loader.start();
     if (trigger_phase == kAfterWait) trigger();
-    loader.advance();
+    loader.look_ahead();
     const bool follows = heads.follows_other_rows();
     heads.finish(segment.row, scales);
     const bool stale = schedule.is_stale(its_positions) | loader.is_stale(its_pages);
-    if (!__syncthreads_or(guessed & (stale | follows))) break;
+    if (!uniform(__syncthreads_or(guessed & (stale | follows)))) break;
 
     await_copies<0>();
     schedule.template make<false>();
@@ -93,7 +94,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
   merger.open_ticket(ticket);
   merger.store_padding_rows();
 
-  int stage = 0, skipped = schedule.first_key_of(warp);
+  int stage = 0, skipped = S::first_key_of(warp);
 #pragma unroll 1
   for (int number = 0; segment.row != schedule.kNoRow; ++number) {
     const int next_row = schedule.row_after(segment.row);
@@ -102,18 +103,18 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
     OnlineSoftmax<S> softmax(shared, segment);
     int key = segment.begin + skipped;
 #pragma unroll 1
-    for (; key < segment.end; key += S::kRoundKeys, stage = (stage + 1) % S::kStages) {
+    for (; key < segment.end; key += S::kRoundKeys, stage = (stage + 1u) % S::kStages) {
       const auto& chunk = shared.rings[warp][stage];
       trigger_after_loads();
+      const auto refill = loader.advance();
       await_copies<Loader::kInFlight>();
       const auto scores =
           S::kHint == 3 ? typename OnlineSoftmax<S>::Scores{} : softmax.score(chunk, key);
-      loader.refill_keys(stage);
+      loader.refill_keys(stage, refill);
       const uint2 shares = S::kHint == 3 ? uint2{} : softmax.weigh(scores, key, scale * scales.x);
       await_copies<Loader::kInFlight>();
       if (S::kHint != 3) softmax.add_values(chunk, key, shares);
-      loader.refill_values(stage);
-      loader.advance();
+      loader.refill_values(stage, refill);
     }
     skipped = key - segment.end;
     softmax.write(shared.partials[warp]);

@@ -32,7 +32,7 @@ class ChunkLoader {
   template <bool kGuess>
   __device__ __forceinline__ void aim() {
     segment_ = schedule_.segment_of(schedule_.first_row());
-    key_ = segment_.begin + schedule_.first_key_of(warp_);
+    key_ = segment_.begin + S::first_key_of(warp_);
     settle();
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage) {
@@ -77,13 +77,24 @@ class ChunkLoader {
     return stale;
   }
 
-  // Looks up the chunk that the next refills copy, a turn ahead of them.
-  __device__ __forceinline__ void advance() { next_ = take<false>(); }
-  __device__ __forceinline__ void refill_keys(int stage) const {
-    copy(ring_[stage].keys, pages_.keys, slot_of(next_), next_.wanted);
+  struct Refill {
+    u32 slot, wanted;
+  };
+
+  __device__ __forceinline__ void look_ahead() { next_ = take<false>(); }
+
+  // The chunk for this turn's refills. The next one's page is asked for ahead of them, since loads
+  // return in order, and it would otherwise come only with their data.
+  __device__ __forceinline__ Refill advance() {
+    const Refill refill{slot_of(next_), next_.wanted};
+    look_ahead();
+    return refill;
   }
-  __device__ __forceinline__ void refill_values(int stage) const {
-    copy(ring_[stage].values, pages_.values, slot_of(next_), next_.wanted);
+  __device__ __forceinline__ void refill_keys(int stage, Refill refill) const {
+    copy(ring_[stage].keys, pages_.keys, refill.slot, refill.wanted);
+  }
+  __device__ __forceinline__ void refill_values(int stage, Refill refill) const {
+    copy(ring_[stage].values, pages_.values, refill.slot, refill.wanted);
   }
 
   __device__ __forceinline__ bool has_found_all() const {
@@ -125,7 +136,7 @@ class ChunkLoader {
     const uint4* head = pages_.cache(S::lane() < kChunkKeys) +
                         (slot_of(fetch) + (kOnePage ? key * pages_.token_stride : 0));
 #pragma unroll
-    for (int i = 0; i < kVectors && S::kAhead; i += S::kAhead < 0 ? 8 : 4)
+    for (int i = 0; i < kVectors; i += 8)
       if (fetch.wanted >> key & 1) early_prefetch(head + i);
   }
 

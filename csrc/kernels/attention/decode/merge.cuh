@@ -82,11 +82,9 @@ class Merger {
 
   // Once the warps' partials are in shared memory. `number` counts the worker's segments.
   __device__ __forceinline__ void finish_segment(int row, int number, float value_scale) const {
-    if (S::kCluster == 1 || schedule_.needs_one_cta()) {
+    if constexpr (S::kCluster == 1) {
       for_each<S::kQuads>([&](int, int quad) { deliver(row, quad, of_warps(quad), value_scale); });
-      return;
-    }
-    if constexpr (S::kCluster > 1) {
+    } else {
       await_cluster();  // Every CTA has an inbox, and has read what it held.
       for_each<S::kQuads>([&](int, int quad) { send_to_owner(quad, of_warps(quad)); });
       if (threadIdx.x == 0) shared_.inbox_filled.arrive_expecting(S::kCluster * owned() * 24);

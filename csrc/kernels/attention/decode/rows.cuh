@@ -71,8 +71,7 @@ class RowHeads {
   __device__ __forceinline__ bool follows_other_rows() const {
     constexpr int kOthers = 64;
     const int other = threadIdx.x % kOthers;
-    return S::kShares && other < schedule_.rows &&
-           is_followed(other, threadIdx.x / kOthers, S::kThreads / kOthers);
+    return S::kShares && is_followed(other, threadIdx.x / kOthers, S::kThreads / kOthers);
   }
 
   // CTAs cannot wait for each other, so each writes for itself the keys and values that it needs
@@ -122,14 +121,16 @@ class RowHeads {
 
   // Whether row `other` writes a key that one of this worker's rows sees, of every `step`th.
   __device__ __forceinline__ bool is_followed(int other, int offset, int step) const {
-    const int position = shared_.positions[other], first = schedule_.first_row();
+    const int position = other < schedule_.rows ? shared_.positions[other] : -1;
+    const int first = schedule_.first_row(), last = schedule_.last_row();
     bool followed = false;
-    if (position < 0 || first == RowSchedule<S>::kNoRow) return false;
 #pragma unroll 1
-    for (int row = first + offset; row <= schedule_.last_row(); row += step) {
-      if (position >= shared_.positions[row]) continue;
-      const auto page = pages_.page_of(other, position);
-      followed |= pages_.holds(page) & (page == pages_.page_of(row, position));
+    for (int base = first; base != RowSchedule<S>::kNoRow && base <= last; base += step) {
+      const int row = min(base + offset, last);
+      const bool earlier = position >= 0 && position < shared_.positions[row];
+      const auto its_page = earlier ? pages_.page_of(other, position) : -1;
+      const auto page = earlier ? pages_.page_of(row, position) : -1;
+      followed |= pages_.holds(page) & (page == its_page);
     }
     return followed;
   }

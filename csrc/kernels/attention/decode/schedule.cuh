@@ -16,10 +16,10 @@ struct Segment {
   }
 };
 
-// In chunks.
 struct ScheduleCosts {
-  int least_share;  // Fewer are not worth a worker.
-  int split;        // The time that it takes to merge a split row.
+  int least_share;  // Fewer chunks are not worth a worker.
+  int split;        // The chunks that a worker reads in the time that merging a split row takes.
+  int enough_workers;  // To reach the full bandwidth.
 };
 
 // Work is counted in *units*: a row takes kRowCost for making its heads, and one for each chunk.
@@ -52,10 +52,8 @@ class RowSchedule {
       shared_.positions[row] = pages_.checked(read_index<kGuess>(positions_ + row * stride_));
     __syncthreads();
     whole_ = rows <= S::workers() && are_rows_even();
-    alone_ =
-        S::kAlone && S::kCluster > 1 && whole_ && units_of(S::worker()) <= kRowCost + S::kWarps;
     if (whole_) return;
-    if (threadIdx.x < 32) lay_out_rows();
+    if (uniform(threadIdx.x) == 0) lay_out_rows();
     __syncthreads();
 #pragma unroll 1
     for (int worker = threadIdx.x; worker <= S::workers(); worker += S::kThreads) {
@@ -92,40 +90,34 @@ class RowSchedule {
   // Whether each row has a worker of its own. shared.starts and shared.bounds are then unused.
   __device__ __forceinline__ bool keeps_rows_whole() const { return whole_; }
 
-  // Whether the first CTA of the cluster has a warp for each chunk, so that the others may rest.
-  __device__ __forceinline__ bool needs_one_cta() const { return alone_; }
-
-  // How far into the worker's keys a warp begins.
-  __device__ __forceinline__ int first_key_of(int warp) const {
-    return (alone_ ? warp : warp * S::kCluster + S::rank()) * kChunkKeys;
-  }
-
+  // Whole warps call these four. What they read goes through `uniform`, which keeps the loops
+  // around them, and their counters, on the uniform datapath and out of the scarce registers.
   __device__ __forceinline__ int first_row() const {
-    if (alone_ && S::rank()) return kNoRow;
-    if (whole_)
-      return S::worker() < rows && shared_.positions[S::worker()] >= 0 ? S::worker() : kNoRow;
-    return first_unit() < end_unit() ? shared_.first_row : kNoRow;
+    const int own = S::worker();
+    if (whole_) return uniform(own < rows && shared_.positions[own] >= 0 ? own : kNoRow);
+    return uniform(first_unit() < end_unit() ? shared_.first_row : kNoRow);
   }
+
   __device__ __forceinline__ int last_row() const {
-    return whole_ ? S::worker() : shared_.last_row;
+    return whole_ ? S::worker() : uniform(shared_.last_row);
   }
 
   __device__ __forceinline__ int row_after(int row) const {
     if (row == last_row()) return kNoRow;
-    while (shared_.positions[++row] < 0) {
+    while (int(uniform(shared_.positions[++row])) < 0) {
     }
     return row;
   }
 
   __device__ __forceinline__ Segment segment_of(int row) const {
     if (row == kNoRow) return {kNoRow, 0, 0, 0, 0};
-    const int position = shared_.positions[row], oldest = oldest_of(position);
-    if (whole_)
-      return {row, oldest & -kChunkKeys, (position | kChunkKeys - 1) + 1, oldest, position};
-    const int base = u32(oldest) / kChunkKeys, unit = shared_.starts[row] + kRowCost;
-    const int begin = base + max(first_unit() - unit, 0);
-    const int end = base + min(end_unit(), shared_.starts[row + 1]) - unit;
-    return {row, begin * kChunkKeys, end * kChunkKeys, oldest, position};
+    const int position = uniform(shared_.positions[row]), oldest = oldest_of(position);
+    const int base = oldest & -kChunkKeys;
+    if (whole_) return {row, base, (position | kChunkKeys - 1) + 1, oldest, position};
+    const int unit = shared_.starts[row] + kRowCost;
+    const int begin = uniform(max(first_unit() - unit, 0));
+    const int end = uniform(min(end_unit(), shared_.starts[row + 1]) - unit);
+    return {row, base + begin * kChunkKeys, base + end * kChunkKeys, oldest, position};
   }
 
   // A whole warp calls it.
@@ -162,7 +154,7 @@ class RowSchedule {
       total += units_of(row), longest = max(longest, units_of(row));
     total = __reduce_add_sync(~0u, total);
     const int excess = __reduce_max_sync(~0u, longest) - kRowCost - costs_.split;
-    return excess <= costs_.least_share || i64{excess} * S::workers() <= total;
+    return excess <= costs_.least_share || i64{excess} * costs_.enough_workers <= total;
   }
 
   // One warp finds the starts, and the share of a worker.
@@ -213,7 +205,7 @@ class RowSchedule {
   const typename S::Position* positions_;
   const int stride_, window_;
   const ScheduleCosts costs_;
-  bool whole_, alone_;
+  bool whole_;
 };
 
 }  // namespace graphpdl

@@ -88,6 +88,10 @@ struct DecodeShape : Config {
   static __device__ __forceinline__ int first_query() {
     return blockIdx.x % kGroupTeams * kCtaHeads;
   }
+  // How far into its worker's keys a warp begins.
+  static __device__ __forceinline__ int first_key_of(int warp) {
+    return (warp * C::kCluster + rank()) * kChunkKeys;
+  }
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 };
 

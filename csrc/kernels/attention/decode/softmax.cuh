@@ -13,6 +13,8 @@ class OnlineSoftmax {
   static constexpr int kTiles = S::kSize / 16;
   // Shares go up to 2⁸ in half precision, whose small numbers would otherwise lose bits.
   static constexpr float kHeadroom = S::kFp8 ? 8 : 0;
+  // A peak follows the scores only once one is this far above it, which spares most rescaling.
+  static constexpr float kMostExcess = 14;
 
  public:
   struct Scores {
@@ -45,26 +47,18 @@ class OnlineSoftmax {
             halves[0][3] + halves[1][3]};
   }
 
-  // Each key's share, scaled to the new peak, in the form that `add_values` multiplies by.
+  // Each key's share, scaled to the peak, in the form that `add_values` multiplies by.
   __device__ __forceinline__ uint2 weigh(Scores raw, int first_key, float scale) {
     const u32 seen = segment_.keys_before(segment_.position + 1, first_key) >> S::lane() / 4;
     float (&scores)[4] = raw.at;
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = seen >> i / 2 * 8 & 1 ? scores[i] * scale : kNoScore;
+    const float highest[2] = {fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
+    if (__any_sync(~0u, fmaxf(highest[0] - peaks_[0], highest[1] - peaks_[1]) > kMostExcess))
+      raise_peaks(highest);
 #pragma unroll
-    for (int head = 0; head < 2; ++head) {
-      float peak = fmaxf(scores[head], scores[2 + head]);
-#pragma unroll
-      for (int gap = 4; gap < 32; gap *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, gap));
-      peak = fmaxf(peaks_[head], peak - kHeadroom);
-      const float fade = power_of_two(peaks_[head] - peak);
-      peaks_[head] = peak;
-      scores[head] = power_of_two(scores[head] - peak);
-      scores[2 + head] = power_of_two(scores[2 + head] - peak);
-      totals_[head] = totals_[head] * fade + (scores[head] + scores[2 + head]);
-#pragma unroll
-      for (auto& tile : sums_) tile[head] *= fade, tile[2 + head] *= fade;
-    }
+    for (int i = 0; i < 4; ++i) scores[i] = power_of_two(scores[i] - peaks_[i % 2]);
+    totals_[0] += scores[0] + scores[2], totals_[1] += scores[1] + scores[3];
     const auto pair = [](float a, float b) {
       return transposed(S::kFp8 ? to_half_pair(a, b) : to_bf16_pair(a, b));
     };
@@ -104,6 +98,20 @@ class OnlineSoftmax {
   }
 
  private:
+  __device__ __forceinline__ void raise_peaks(const float (&highest)[2]) {
+#pragma unroll
+    for (int head = 0; head < 2; ++head) {
+      float peak = highest[head];
+#pragma unroll
+      for (int gap = 4; gap < 32; gap *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, gap));
+      peak = fmaxf(peaks_[head], peak - kHeadroom);
+      const float fade = power_of_two(peaks_[head] - peak);
+      peaks_[head] = peak, totals_[head] *= fade;
+#pragma unroll
+      for (auto& tile : sums_) tile[head] *= fade, tile[2 + head] *= fade;
+    }
+  }
+
   // Of the first or second vector of a key or a value. The row's own is not in the chunk.
   __device__ __forceinline__ u32 address_of(const typename S::Head* cached, int own, int first_key,
                                             int key, int vector) const {
