@@ -1,14 +1,21 @@
 """Whole steps from token to token, on seeded weights.
 
-Usage: decode.py [bf16] [fp8] [large] [batch] [long] [experts] [generate] [transformers]
-With no name, all run but `transformers`, which takes a minute or so to compile.
+Usage: decode.py [SECTION]...
+  bf16 fp8 batch long generate       Llama-3.2-1B
+  large batches contexts kv_cache    Llama-3.1-8B; the last three need 45 GB
+  experts                            Qwen3-30B-A3B, which needs 40 GB
+  small                              Qwen3-0.6B
+  transformers                       its Llama-3.2-1B, which takes a minute or so to compile
+With no name, all run but `transformers`.
 """
 
 import functools
+import gc
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from timing import by_hand, replay_us
@@ -20,6 +27,9 @@ from graphpdl.measure.traffic import Traffic
 from graphpdl.models.sampling import Sampling
 from graphpdl.models.token_loop import TokenLoop
 from graphpdl.models.usage import kv_bytes
+from graphpdl.pipeline.pipeline import plan_of
+from graphpdl.pipeline.precompile import precompile
+from graphpdl.runtime.device import resolve
 from graphpdl.runtime.launches import noting_choices
 
 LLAMA_3_1_8B = {
@@ -31,27 +41,66 @@ LLAMA_3_1_8B = {
 }
 CONTEXT = 128
 CACHE = 4096  # Decoder's default, so that attention is launched as it is for a user.
+MOST_ROOMY_BATCH = 16  # A larger one's cache holds only its context, or it would not fit.
 NEW_TOKENS = 512
 ROUTED_STEPS = 32
 
 ceiling = functools.cache(read_ceiling)
 
 
-def seeded(
-    precision: str, batch: int, cache: int, config: dict | None = None, name: str = "llama"
-) -> gp.Pipeline:
-    """The pipeline's own sizes, unless `config` gives others. The KV cache is full of noise."""
+@dataclass(frozen=True, eq=False)
+class Model:
+    title: str
+    pipeline: str
+    precision: str = "fp8"
+    config: dict | None = None
+    """Without one, the pipeline's own sizes hold."""
+
+
+SMALL, EXPERTS = Model("Qwen3-0.6B, FP8", "qwen3"), Model("Qwen3-30B-A3B, FP8", "qwen3_moe")
+BF16, FP8 = Model("Llama-3.2-1B, bf16", "llama", "bf16"), Model("Llama-3.2-1B, FP8", "llama")
+LARGE = Model("Llama-3.1-8B, FP8", "llama", config=LLAMA_3_1_8B)
+
+
+@functools.lru_cache(maxsize=1)
+def weights_of(model: Model) -> dict[str, gp.Weight]:
+    pipe = gp.load(model.pipeline, {"tokens": 1}, precision=model.precision, config=model.config)
+    return dict(pipe.weights)
+
+
+def seeded(model: Model, batch: int, cache: int, **options: str) -> gp.Pipeline:
+    """Its KV cache is full of noise, since zeros can be faster than real values."""
+    gc.collect()  # The cache and the graphs of the row before.
     dims = {"tokens": batch, "context": cache}
-    pipe = gp.load(name, dims, precision=precision, config=config)
-    for tensor in pipe.state.values():
-        tensor.normal_()
+    pipe = gp.load(model.pipeline, dims, weights_of(model), config=model.config, **options)
+    first, *others = pipe.state.values()
+    first.copy_(torch.randn_like(first, dtype=torch.bfloat16))
+    for tensor in others:
+        tensor.copy_(first)
     return pipe
 
 
-def report(
-    title: str, precision: str, batch: int = 1, context: int = CONTEXT, config: dict | None = None
-) -> None:
-    time_step(title, TokenLoop(seeded(precision, batch, max(context, CACHE), config)), context)
+def report(model: Model, batch: int = 1, context: int = CONTEXT, **options: str) -> float:
+    cache = context if batch > MOST_ROOMY_BATCH else max(context, CACHE)
+    title = f"{model.title}, {batch} × {context:,}" + "".join(f", {v} KV" for v in options.values())
+    loop = TokenLoop(seeded(model, batch, cache, **options))
+    try:
+        return time_step(title, loop, context)
+    finally:
+        loop.close()
+
+
+def table(model: Model, *rows: tuple[int, int]) -> None:
+    """A row for each batch and context. Their kernels compile side by side."""
+    plan = plan_of(gp.load(model.pipeline, {"tokens": 1}, weights_of(model), config=model.config))
+    precompile([(plan, batch) for batch, _ in rows], weights_of(model), resolve(None))
+    for batch, context in rows:
+        report(model, batch, context)
+
+
+def kv_cache() -> None:
+    bf16, fp8 = (report(LARGE, 64, 4096, kv_cache=dtype) for dtype in ("bf16", "fp8"))
+    print(f"  the FP8 cache is {bf16 / fp8:.2f}× as fast")
 
 
 def time_step(title: str, loop: TokenLoop, context: int) -> float:
@@ -65,20 +114,19 @@ def time_step(title: str, loop: TokenLoop, context: int) -> float:
     programmatic = replay_us(step.run)
     nbytes = step.weight_bytes() + kv_bytes(loop.pipe, [context] * batch)
     print(
-        f"{title:<34}{nbytes / 1e6:6.0f} MB   plain {plain:6.1f} µs   PDL {programmatic:6.1f} µs   "
-        f"{nbytes / programmatic * 1e6 / ceiling():.1%} of the ceiling"
+        f"{title:<42}{nbytes / 1e6:6.0f} MB   plain {plain:7.1f} µs   PDL {programmatic:7.1f} µs   "
+        f"{nbytes / programmatic * 1e6 / ceiling():.1%} of the ceiling",
+        flush=True,
     )
     return programmatic
 
 
 def experts() -> None:
     """Each replay reads the token that the one before chose, and so is routed anew."""
-    began = time.perf_counter()
-    pipe = seeded("fp8", 1, CACHE, name="qwen3_moe")
-    held = sum(weight.nbytes for weight in pipe.weights.values())
-    print(f"Qwen3-30B-A3B: {held / 1e9:.1f} GB seeded in {time.perf_counter() - began:.1f} s")
+    table(EXPERTS, (64, 1024), (1, 32768))
+    pipe = seeded(EXPERTS, 1, CACHE)
     loop = TokenLoop(pipe)
-    time_step("Qwen3-30B-A3B, FP8", loop, CONTEXT)
+    time_step(f"{EXPERTS.title}, 1 × {CONTEXT}", loop, CONTEXT)
 
     # The steps that come next, taken eagerly so that their routing shows.
     step, routes, spreads = loop.steps.get(1, Sampling()), [], []
@@ -109,7 +157,7 @@ def wall_seconds(work: Callable[[], object]) -> float:
 
 def generate() -> None:
     """The whole call, with its prefill, against bare replays over the same positions."""
-    pipe = seeded("fp8", 1, CACHE)
+    pipe = seeded(FP8, 1, CACHE)
     decoder, loop, prompt = gp.Decoder(pipe), TokenLoop(pipe), list(range(CONTEXT))
     step = loop.steps.get(1, Sampling())
 
@@ -156,13 +204,16 @@ def transformers() -> None:
 
 
 SECTIONS: dict[str, Callable[[], None]] = {
-    "bf16": lambda: report("Llama-3.2-1B, bf16", "bf16"),
-    "fp8": lambda: report("Llama-3.2-1B, FP8", "fp8"),
-    "large": lambda: report("Llama-3.1-8B, FP8", "fp8", config=LLAMA_3_1_8B),
-    "batch": lambda: report("Llama-3.2-1B, FP8, batch 16", "fp8", batch=16),
-    "long": lambda: report("Llama-3.2-1B, FP8, context 8,192", "fp8", context=8192),
-    "experts": experts,
+    "bf16": lambda: table(BF16, (1, CONTEXT)),
+    "fp8": lambda: table(FP8, (1, CONTEXT)),
+    "batch": lambda: table(FP8, (16, CONTEXT)),
+    "long": lambda: table(FP8, (1, 8192)),
     "generate": generate,
+    "large": lambda: table(LARGE, (1, CONTEXT)),
+    "batches": lambda: table(LARGE, (32, 1024), (64, 1024), (128, 1024), (256, 1024)),
+    "contexts": lambda: table(LARGE, (1, 32768), (1, 131072)),
+    "small": lambda: table(SMALL, (1, CONTEXT), (1, 4096)),
+    "experts": experts,
     "transformers": transformers,
 }
 

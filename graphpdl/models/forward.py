@@ -1,5 +1,7 @@
 """A model's forward pass, over block tables that the caller owns."""
 
+from collections.abc import Iterable
+
 import torch
 
 from graphpdl.formats.weight import Weight
@@ -8,7 +10,8 @@ from graphpdl.graph.wrap import wrap
 from graphpdl.models.contract import require_whole_logits
 from graphpdl.pipeline.execute import execute
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
-from graphpdl.pipeline.plan import effects_of
+from graphpdl.pipeline.plan import Plan, effects_of
+from graphpdl.pipeline.precompile import precompile
 from graphpdl.runtime.device import runs_kernels
 
 PADDING = -1
@@ -28,7 +31,7 @@ class Forward:
         def fill(ids: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor) -> None:
             execute(effects, held | {"ids": ids, "positions": positions, "block_tables": tables})
 
-        self._held = held
+        self._held, self._weights = held, pipe.weights
         self._graphs = wrap(fill, buckets=_CHUNKS, pad={"positions": PADDING}, pool=self.pool)
         self.prefill = self._graphs if self.on_gpu else fill
         """Writes a chunk to the KV cache, and stops short of lm_head."""
@@ -42,6 +45,9 @@ class Forward:
         """Eagerly, or as part of the caller's capture."""
         inputs = {"ids": ids, "positions": positions, "block_tables": tables}
         return require_whole_logits(self.plan, execute(self.plan, self._held | inputs)["logits"])
+
+    def precompile(self, runs: Iterable[tuple[Plan, int]]) -> None:
+        precompile(runs, self._weights, self.device)
 
     def finish(self) -> None:
         """Wait for all that is queued."""

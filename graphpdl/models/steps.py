@@ -54,6 +54,7 @@ class DecodeSteps:
 
     def _capture(self, bucket: int, sampling: Sampling) -> DecodeStep:
         forward, advance = self._forward, functools.partial(self._batch.advance, bucket, sampling)
+        forward.precompile([(forward.plan, bucket)])
         self._batch.place([], [])  # The warm-up is all padding, and so leaves the KV cache alone.
         advance()
         with noting_choices() if routing_matters(forward.plan, bucket) else nullcontext() as noted:

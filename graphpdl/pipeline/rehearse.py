@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from graphpdl.formats.weight import Weight, packed_of, weight_of
 from graphpdl.pipeline.execute import owned_outputs, perform, step_error
 from graphpdl.pipeline.plan import Call, Plan
 from graphpdl.pipeline.registry import is_built_in
+from graphpdl.runtime.jit.source import KernelSource
 from graphpdl.runtime.launches import Launch, current_record, recording
 from graphpdl.runtime.planning import plan_foreign, planning
 from graphpdl.runtime.read_only import data_of
@@ -20,29 +22,51 @@ _UNKNOWN = object()
 """The result of a user's op that cannot run on meta tensors, and of every step that uses it."""
 
 
-def check_steps(plan: Plan, weights: Mapping[str, Weight]) -> int:
-    """Raise for the first step that its op refuses. Returns the bytes of results held at once.
+@dataclass(frozen=True)
+class Rehearsal:
+    results: dict[str, torch.Tensor]
+    """The last of each name, where it is known."""
+    held_bytes: int
+    """Of the results that are held at once."""
+    programs: set[KernelSource]
+    is_whole: bool
+    """False if a user's op could not run on meta tensors."""
 
-    A size that wrongly follows the bucket, or fails to, cannot fit both the smallest and the
-    largest. A call like an earlier one is not made again, so further rounds cost little.
+
+def rehearse(plan: Plan, weights: Mapping[str, Weight], rows: int) -> Rehearsal:
+    """Raises for the first step that its op refuses. `weights` are on the meta device.
+
+    A call like an earlier one is not made again, so further rounds cost little.
     """
-    results: dict[Hashable, Any] = {}
-    buckets = plan.spec.dims.buckets or (1,)
-    for rows in sorted({buckets[0], buckets[-1]}):
-        values = _meta_values(plan, weights, rows)
-        held: dict[str, int] = {}
+    values = _meta_values(plan, weights, rows)
+    made: dict[Hashable, list[Any] | None] = {}
+    held: dict[str, int] = {}
+    with recording() as launches:
         for call in plan.calls:
-            likeness = _likeness(call, values)
-            if likeness not in results:
-                with recording():
-                    made = _attempt(call, values)
-                results[likeness] = [_UNKNOWN] * len(call.outs) if made is None else made
-            for name, result in zip(call.outs, results[likeness], strict=True):
+            if (likeness := _likeness(call, values)) not in made:
+                made[likeness] = _attempt(call, values)
+            results = made[likeness] or [_UNKNOWN] * len(call.outs)
+            for name, result in zip(call.outs, results, strict=True):
                 if name not in call.states:
                     values[name] = result
                     nbytes = 0 if result is _UNKNOWN else result.nbytes
                     held[name] = max(nbytes, held.get(name, 0))
-    return sum(held.values())
+    return Rehearsal(
+        {name: values[name] for name in held if values[name] is not _UNKNOWN},
+        sum(held.values()),
+        {launch.program for launch in launches if launch.program.source},
+        all(results is not None for results in made.values()),
+    )
+
+
+def check_steps(plan: Plan, weights: Mapping[str, Weight]) -> int:
+    """Raise for the first step that its op refuses. Returns the bytes of results held at once.
+
+    A size that wrongly follows the bucket, or fails to, cannot fit both the smallest and the
+    largest.
+    """
+    buckets = plan.spec.dims.buckets or (1,)
+    return max(rehearse(plan, weights, n).held_bytes for n in sorted({buckets[0], buckets[-1]}))
 
 
 def planned_launches(plan: Plan, weights: Mapping[str, Weight], rows: int) -> list[Launch]:
