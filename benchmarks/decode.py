@@ -24,12 +24,9 @@ from wrap import LLAMA_3_2_1B
 import graphpdl as gp
 from graphpdl.measure.ceiling import read_ceiling
 from graphpdl.measure.traffic import Traffic
+from graphpdl.models.forward import Forward
 from graphpdl.models.sampling import Sampling
 from graphpdl.models.token_loop import TokenLoop
-from graphpdl.models.usage import kv_bytes
-from graphpdl.pipeline.pipeline import plan_of
-from graphpdl.pipeline.precompile import precompile
-from graphpdl.runtime.device import resolve
 from graphpdl.runtime.launches import noting_choices
 
 LLAMA_3_1_8B = {
@@ -92,8 +89,9 @@ def report(model: Model, batch: int = 1, context: int = CONTEXT, **options: str)
 
 def table(model: Model, *rows: tuple[int, int]) -> None:
     """A row for each batch and context. Their kernels compile side by side."""
-    plan = plan_of(gp.load(model.pipeline, {"tokens": 1}, weights_of(model), config=model.config))
-    precompile([(plan, batch) for batch, _ in rows], weights_of(model), resolve(None))
+    forward = Forward(seeded(model, 1, CACHE))
+    forward.precompile((forward.plan, batch) for batch, _ in rows)
+    del forward
     for batch, context in rows:
         report(model, batch, context)
 
@@ -112,7 +110,7 @@ def time_step(title: str, loop: TokenLoop, context: int) -> float:
     with gp.pdl(False):
         plain = replay_us(step.run)
     programmatic = replay_us(step.run)
-    nbytes = step.weight_bytes() + kv_bytes(loop.pipe, [context] * batch)
+    nbytes = step.bytes_read([context] * batch)
     print(
         f"{title:<42}{nbytes / 1e6:6.0f} MB   plain {plain:7.1f} µs   PDL {programmatic:7.1f} µs   "
         f"{nbytes / programmatic * 1e6 / ceiling():.1%} of the ceiling",
@@ -212,6 +210,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     "large": lambda: table(LARGE, (1, CONTEXT)),
     "batches": lambda: table(LARGE, (32, 1024), (64, 1024), (128, 1024), (256, 1024)),
     "contexts": lambda: table(LARGE, (1, 32768), (1, 131072)),
+    "kv_cache": kv_cache,
     "small": lambda: table(SMALL, (1, CONTEXT), (1, 4096)),
     "experts": experts,
     "transformers": transformers,

@@ -1,10 +1,11 @@
-"""What FP8 costs in perplexity, against bf16. It runs on a GPU or a CPU.
+"""What FP8 weights and an FP8 KV cache cost in perplexity. It runs on a GPU or a CPU.
 
 The default text, alice.txt, is the first two chapters of Alice's Adventures in Wonderland by
 Lewis Carroll (1865), which is in the public domain.
 """
 
 import argparse
+import itertools
 import math
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ from graphpdl.models.files import ModelFiles
 from graphpdl.models.text import Codec
 
 WINDOW = 1024
-CHUNK = 32  # Larger ones are slower on a CPU, where attention copies the cache for each row.
+CHUNK = 256
 LEAST_TOKENS = 3000  # With fewer, the noise is as large as the difference.
 
 
@@ -42,15 +43,19 @@ def main() -> None:
     if len(ids) <= LEAST_TOKENS:
         sys.exit(f"{options.text} has {len(ids)} tokens; expected more than {LEAST_TOKENS}")
 
-    found = {}
-    for precision in ("bf16", "fp8"):
-        decoder = gp.Decoder.from_pretrained(options.model, precision, max_context=WINDOW)
-        found[precision] = perplexity(decoder, ids)
-    print(
-        f"{options.model} on {decoder.device}, {len(ids) - 1:,} tokens of {options.text.name}: "
-        f"bf16 {found['bf16']:.3f}, FP8 {found['fp8']:.3f} "
-        f"({found['fp8'] / found['bf16'] - 1:+.2%})"
-    )
+    print(f"{options.model}, {len(ids) - 1:,} tokens of {options.text.name}")
+    exact = None
+    for precision, kv_cache in itertools.product(("bf16", "fp8"), repeat=2):
+        decoder = gp.Decoder.from_pretrained(
+            options.model, precision, max_context=WINDOW, kv_cache=kv_cache
+        )
+        found = perplexity(decoder, ids)
+        exact = exact or found
+        print(
+            f"{precision:>4} weights, {kv_cache:>4} KV cache, on {decoder.device}: "
+            f"{found:.3f} ({found / exact - 1:+.2%})",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ def bench(
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
     precision: common.PrecisionOption = "auto",
+    kv_cache: common.KvCacheOption = "auto",
     sweep: Annotated[
         str | None, Option(metavar="NAME=SIZES", help="Measure each size, as in tokens=1,2,4.")
     ] = None,
@@ -66,11 +67,11 @@ def bench(
     reports = []
     for dims in cases:
         gc.collect()  # So that the weights of two sizes are never held at once.
-        subject = common.open_step(pipeline, dims, weights, device, seed, precision)
+        subject = common.open_step(pipeline, dims, weights, device, seed, precision, kv_cache)
         inputs.require_apart(outputs, read)  # Only now is it known what a function reads.
         reports.append(_report(subject, needs_times))
         del subject
-    points = [{**point, "precision": precision} for point, _ in reports]
+    points = [{**point, "precision": precision, "kv_cache": kv_cache} for point, _ in reports]
     document = {"sweep": swept, "points": points} if swept else points[0]
     text = "\n\n".join(words for _, words in reports)
     if swept and points[0]["replayed"]:

@@ -22,13 +22,14 @@ def check(
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
     precision: common.PrecisionOption = "auto",
+    kv_cache: common.KvCacheOption = "auto",
     device: common.DeviceOption = None,
     seed: common.SeedOption = 0,
     strict: StrictOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """Look for PDL races, in every bucket of a pipeline. Exits with 1 if there is one."""
-    subject = common.open_step(pipeline, dim, weights, device, seed, precision)
+    subject = common.open_step(pipeline, dim, weights, device, seed, precision, kv_cache)
     from graphpdl.measure.check import check as check_step
 
     target, cases = subject.pipeline or subject.step, _cases(subject)

@@ -55,6 +55,9 @@ PrecisionOption = Annotated[
     str,
     typer.Option("--precision", help="For `dtype: auto`: fp8, bf16, or auto for the checkpoint's."),
 ]
+KvCacheOption = Annotated[
+    str, typer.Option("--kv-cache", help="The KV cache: bf16, fp8, or auto for the checkpoint's.")
+]
 DeviceOption = Annotated[
     str | None,
     typer.Option("--device", help="cpu, cuda or cuda:N. Default: a GPU if there is one."),
@@ -111,15 +114,17 @@ def open_pipeline(
     device: str | None = None,
     seed: int = 0,
     precision: str = "auto",
+    kv_cache: str = "auto",
 ) -> Pipeline:
     """Load a pipeline from the values of the shared options."""
     dims = parse_dims(dim)
     require_pipeline(pipeline, weights)
     from graphpdl.pipeline import load
 
-    options: dict[str, Any] = {"precision": precision, "group": job.join(device)}
+    options: dict[str, Any] = {"precision": precision, "kv_cache": kv_cache, "seed": seed}
+    group = job.join(device)
     with progress("Loading weights") as report:
-        return load(pipeline, dims, weights, device=device, seed=seed, progress=report, **options)
+        return load(pipeline, dims, weights, device=device, progress=report, group=group, **options)
 
 
 def require_pipeline(pipeline: str, weights: Path | None) -> None:
@@ -224,15 +229,18 @@ def open_step(
     device: str | None = None,
     seed: int = 0,
     precision: str = "auto",
+    kv_cache: str = "auto",
 ) -> Subject:
     """Open a pipeline at its smallest bucket with seeded inputs, or call `module:function`."""
     module, _, function = target.partition(":")
     if os.path.isfile(target) or not all(
         name.isidentifier() for name in (*module.split("."), function)
     ):
-        return _subject_of(open_pipeline(target, dim, weights, device, seed, precision), {})
+        pipe = open_pipeline(target, dim, weights, device, seed, precision, kv_cache)
+        return _subject_of(pipe, {})
     given = {"setting a dim": dim, "--weights": weights, "--device": device}
-    for option, value in {**given, "--precision": precision != "auto"}.items():
+    chosen = {"--precision": precision != "auto", "--kv-cache": kv_cache != "auto"}
+    for option, value in {**given, **chosen}.items():
         if value:
             raise ArgumentError(f"{option} applies to a pipeline file; set it inside {target}")
     job.join(None)

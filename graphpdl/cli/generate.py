@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -45,6 +46,7 @@ def generate(
         str | None, Option(metavar="NAME", help="A branch, tag or commit on the hub.")
     ] = None,
     precision: Annotated[str, Option(help="fp8, bf16, or auto for the checkpoint's.")] = "auto",
+    kv_cache: common.KvCacheOption = "auto",
     max_context: Annotated[int, Option(min=1, help="The cache's length, in tokens.")] = 4096,
     pipeline: Annotated[
         str | None, Option(metavar="FILE", help="A pipeline in place of the shipped one.")
@@ -72,7 +74,9 @@ def generate(
         )
     wanted = files, precision, len(prompts), max_context, pipeline, job.join(device)
     with common.progress("Loading weights") as report:
-        decoder = gp.Decoder.from_pretrained(*wanted, device=device, progress=report)
+        decoder = gp.Decoder.from_pretrained(
+            *wanted, device=device, progress=report, kv_cache=kv_cache
+        )
     ends = {*decoder.stop, *stop_ids}
     texts = [Answer(codec, stop_texts, follows=() if chat else ids) for ids in encoded]
     streaming = len(prompts) == 1 and not as_json
@@ -81,13 +85,21 @@ def generate(
         if streaming:
             print(text, end="", flush=True)
 
+    @functools.cache  # So that it acts once, at the first token.
+    def end_prefill() -> None:
+        bar.close()
+        if not streaming:
+            bar.enter_context(common.progress("Generating"))
+
     def has_stopped(index: int, token: int) -> bool:
+        end_prefill()
         if token not in ends:
             show(texts[index].add(token))
         return texts[index].stopped
 
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    with gp.pdl(pdl), nullcontext() if streaming else common.progress("Generating"):
+    with gp.pdl(pdl), ExitStack() as bar:
+        options["progress"] = bar.enter_context(common.progress("Prefill"))
         results = decoder.generate(
             encoded, max_new_tokens, seed=seed, stop=ends, until=has_stopped, **options
         )
@@ -105,10 +117,11 @@ def generate(
         }
         for prompt, text, ids in zip(prompts, texts, results, strict=True)
     ]
-    speed = _speed(decoder)
+    speed = _speed(decoder, len(prompts))
     if as_json:
         facts = {"model": model, "device": str(decoder.device), "precision": precision, "pdl": pdl}
-        common.print_json({**facts, "ranks": job.size(), "answers": answers, **speed})
+        facts |= {"kv_cache": kv_cache, "ranks": job.size()}
+        common.print_json({**facts, "answers": answers, **speed})
         return
     if not streaming:
         print("\n\n".join("> {prompt}\n{text}".format(**answer) for answer in answers), flush=True)
@@ -153,15 +166,18 @@ def _stops(codec: Codec, stops: list[str]) -> tuple[list[int], list[str]]:
     return [codec.special[stop] for stop in stops if stop in codec.special], texts
 
 
-def _speed(decoder: Decoder) -> dict[str, Any]:
+def _speed(decoder: Decoder, prompts: int) -> dict[str, Any]:
     from graphpdl.measure.ceiling import read_ceiling
 
     usage = decoder.usage
     ceiling = read_ceiling(decoder.device) if usage.bytes_read else None
+    # Prefill does most of the first step's work, so that step would flatter the rate.
+    later_seconds = usage.prompt_seconds + usage.decode_seconds - usage.first_token_seconds
+    rate = (usage.new_tokens - prompts) / later_seconds or prompts / usage.first_token_seconds
     return {
         **asdict(usage),
         "replayed": decoder.device.type == "cuda",
-        "tokens_per_second": usage.new_tokens / usage.decode_seconds,
+        "tokens_per_second": rate,
         "ceiling_bytes_per_second": ceiling,
         "ceiling_share": ceiling and usage.bytes_read / usage.decode_seconds / ceiling,
     }

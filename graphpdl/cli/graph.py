@@ -22,6 +22,7 @@ def graph(
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
     precision: common.PrecisionOption = "auto",
+    kv_cache: common.KvCacheOption = "auto",
     dot: Annotated[bool, typer.Option("--dot", help="Print the graph for Graphviz.")] = False,
     pdl: common.PdlOption = True,
     device: common.DeviceOption = None,
@@ -31,7 +32,7 @@ def graph(
     """Show a pipeline's nodes and edges, and why each edge is plain or programmatic."""
     if dot and as_json:
         raise ArgumentError("--dot and --json each fill stdout; choose one")
-    pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision)
+    pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision, kv_cache)
     with gp.pdl(pdl), common.progress("Building the graph"):
         view = pipe.graph()
     if dot:

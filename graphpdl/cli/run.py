@@ -39,6 +39,7 @@ def run(
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
     precision: common.PrecisionOption = "auto",
+    kv_cache: common.KvCacheOption = "auto",
     inputs: InputOption = None,
     output: OutputOption = None,
     pdl: common.PdlOption = True,
@@ -49,9 +50,12 @@ def run(
     """Run one step of a pipeline, and describe its outputs and its edges."""
     named = common.assignments("--input", inputs, "x=x.npy")
     files = {name: expanded(file) for name, file in named.items()}
+    import torch
+
     from graphpdl.pipeline import tensor_files
     from graphpdl.pipeline.loader import locate, read_plan
     from graphpdl.pipeline.pipeline import plan_of, run_once
+    from graphpdl.pipeline.sequences import STARTS
 
     output = output if job.is_first() else None
     common.require_pipeline(pipeline, weights)
@@ -60,11 +64,12 @@ def run(
     if output is not None and not read_once:
         plan = read_plan(pipeline, common.parse_dims(dim), weights, None)[1]
         _check_output(output, plan, pipeline, weights, files)
-    pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision)
+    pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision, kv_cache)
     if output is not None and read_once:
         _check_output(output, plan_of(pipe), pipeline, weights, files)
-    for name in given.keys() & pipe.inputs.keys():
-        converted = tensor_files.convert_input(given[name], name, pipe.inputs[name])
+    dtypes = {STARTS: torch.int64} | pipe.inputs
+    for name in given.keys() & dtypes.keys():
+        converted = tensor_files.convert_input(given[name], name, dtypes[name])
         given[name] = converted.to(pipe.device)
     with gp.pdl(pdl), common.progress("Running"):
         outputs, view = run_once(pipe, given)

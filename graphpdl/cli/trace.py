@@ -45,6 +45,7 @@ def trace(
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
     precision: common.PrecisionOption = "auto",
+    kv_cache: common.KvCacheOption = "auto",
     device: common.DeviceOption = None,
     seed: common.SeedOption = 0,
     output: OutputOption = None,
@@ -58,12 +59,13 @@ def trace(
     window = _parse_window(kernels)
     if not job.is_first():
         if not pipeline.lower().endswith(".json"):
-            _record(common.open_step(pipeline, dim, weights, device, seed, precision))
+            _record(common.open_step(pipeline, dim, weights, device, seed, precision, kv_cache))
         return
     _check_outputs(output, picture, [])
     if pipeline.lower().endswith(".json"):
         given = {"--dim": dim, "--weights": weights, "--device": device}
-        for option, value in {**given, "--precision": precision != "auto"}.items():
+        chosen = {"--precision": precision != "auto", "--kv-cache": kv_cache != "auto"}
+        for option, value in {**given, **chosen}.items():
             if value:
                 raise ArgumentError(f"{option} does not apply to a saved trace; leave it out")
         if kernels and not picture:
@@ -78,7 +80,7 @@ def trace(
         picture = picture or _beside(output)
         read = inputs.of_pipeline(pipeline) + inputs.of_checkpoint(weights, output, picture)
         _check_outputs(output, picture, read)
-        subject = common.open_step(pipeline, dim, weights, device, seed, precision)
+        subject = common.open_step(pipeline, dim, weights, device, seed, precision, kv_cache)
         output = output or Path(re.sub(r"\W+", "_", subject.name) + ".trace.json")
         picture = picture or _beside(output)
         _check_outputs(output, picture, read)  # With the default names, and what a function read.

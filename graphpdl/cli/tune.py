@@ -28,6 +28,7 @@ def tune(
     dim: common.DimOption = None,
     weights: common.WeightsOption = None,
     precision: common.PrecisionOption = "auto",
+    kv_cache: common.KvCacheOption = "auto",
     output: OutputOption = None,
     budget: BudgetOption = 30,
     device: common.DeviceOption = None,
@@ -52,7 +53,7 @@ def tune(
     job.join(device)
     require_tunable(resolve(device), budget)
     earlier = writer.tunings_in(output if output.exists() else source)
-    pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision)
+    pipe = common.open_pipeline(pipeline, dim, weights, device, seed, precision, kv_cache)
     plan = plan_of(pipe)
     buckets = buckets_of(plan) if plan.spec.dims.bucketed in asked else buckets_of(plan)[:1]
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -26,15 +26,15 @@ from graphpdl.runtime.jit import compiler
 
 @dataclass(frozen=True)
 class Latency(rounds.Summary):
-    """One mode's replays. Its rates are None for a step that reads no `Weight`."""
+    """One mode's replays. Its rates are None for a step that reads no `Weight` or KV cache."""
 
     bytes_per_second: float | None
     ceiling_share: float | None
 
     @classmethod
-    def _of(cls, times: list[list[float]], weight_bytes: int, ceiling: float) -> Latency:
+    def _of(cls, times: list[list[float]], nbytes: int, ceiling: float) -> Latency:
         summary = rounds.summarise(times)
-        rate = weight_bytes / summary.median_us * 1e6 if weight_bytes else None
+        rate = nbytes / summary.median_us * 1e6 if nbytes else None
         share = None if rate is None else rate / ceiling
         return cls(**asdict(summary), bytes_per_second=rate, ceiling_share=share)
 
@@ -58,10 +58,10 @@ class Measurement:
     eviction_bytes: int
     l2: str
     compile_seconds: float
-    _has_attention: bool = field(default=False, repr=False)
+    cache_bytes: int = 0
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if not name.startswith("_")}
+        return asdict(self)
 
     def __str__(self) -> str:
         low, high = self.speedup_interval
@@ -76,7 +76,7 @@ class Measurement:
             f"confidence, from {self.rounds} rounds){doubt}",
             "graph": f"{self.kernels} kernels; {self.programmatic_edges} of {self.edges} edges "
             "are programmatic",
-            "weights": self._weights_in_words(),
+            "reads": self._reads_in_words(),
             "from memory": self.l2,
             "read ceiling": f"{self.ceiling_bytes_per_second / 1e9:.0f} GB/s on {self.gpu}",
             "compiling": f"{self.compile_seconds:.1f} s, not counted above",
@@ -84,12 +84,11 @@ class Measurement:
         rows = [f"{name:<12}" + "".join(f"{cell:>12}" for cell in cells) for name, *cells in table]
         return "\n".join([*rows, "", *(f"{name:<14}{fact}" for name, fact in facts.items())])
 
-    def _weights_in_words(self) -> str:
-        if not self.weight_bytes:
+    def _reads_in_words(self) -> str:
+        if not self.weight_bytes + self.cache_bytes:
             return "no kernel takes a Weight, so the bytes read are unknown"
-        size = f"{self.weight_bytes / 1e6:.1f} MB a replay"
-        if self._has_attention:
-            size += "; the KV cache is not counted, so the rates read low at long contexts"
+        cache = f" and {self.cache_bytes / 1e6:.1f} MB of KV cache" if self.cache_bytes else ""
+        size = f"{self.weight_bytes / 1e6:.1f} MB of weights{cache} a replay"
         if not self.foreign_kernels:
             return size
         return (
@@ -123,10 +122,11 @@ def measure(
         graph = captured.view()
     kernels = sum(node.kind == "kernel" for node in graph.nodes)
     speedup, interval = rounds.speedup(plain, programmatic)
+    nbytes = traffic.weight_bytes + traffic.cache_bytes
     return Measurement(
         gpu=gpu.name,
-        plain=Latency._of(plain, traffic.weight_bytes, ceiling),
-        programmatic=Latency._of(programmatic, traffic.weight_bytes, ceiling),
+        plain=Latency._of(plain, nbytes, ceiling),
+        programmatic=Latency._of(programmatic, nbytes, ceiling),
         speedup=speedup,
         speedup_interval=interval,
         rounds=len(plain),
@@ -139,7 +139,7 @@ def measure(
         eviction_bytes=eviction_bytes,
         l2=traffic.l2_in_words(gpu.l2_bytes),
         compile_seconds=compiler.statistics().seconds - compiled_before,
-        _has_attention=any(launch.program.name == "attention" for launch in captured.launches),
+        cache_bytes=traffic.cache_bytes,
     )
 
 

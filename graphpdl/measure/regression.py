@@ -83,6 +83,7 @@ def _differences(new: Point, old: Point) -> list[str]:
             "the GPU": each["gpu"],
             "the number of ranks": each.get("ranks", 1),
             "the precision": each.get("precision", "auto"),
+            "the KV cache": each.get("kv_cache", "auto"),
             **each["dims"],
         }
         for each in (new, old)

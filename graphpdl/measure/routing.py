@@ -1,4 +1,4 @@
-"""Varies a step's routing from replay to replay, and finds which experts it then reads."""
+"""Varies a step's routing from replay to replay, and finds what it then reads."""
 
 import statistics
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import torch
 from graphpdl.graph.wrap import Prepared
 from graphpdl.measure.traffic import Traffic
 from graphpdl.runtime.launches import has_experts, noting_choices
+from graphpdl.runtime.reads import noting_attention
 
 _VARIANTS = 8
 
@@ -33,14 +34,14 @@ class Variants:
                         buffer.copy_(buffer.roll(shift, dims=-1))
 
     def traffic(self) -> Traffic:
-        """The mean over the variants. To see their routing, the step runs eagerly on each."""
+        """The mean over the variants. To see their routing and positions, the step runs eagerly."""
         launches = self._prepared.captured.launches
-        if self._count == 1:
+        if not launches:
             return Traffic.of(launches)
         found = []
         for turn in range(self._count):
             self.load(turn)
-            with noting_choices() as choices:
+            with noting_choices() as choices, noting_attention() as attended:
                 self._prepared.run()
-            found.append(Traffic.of(launches, choices))
+            found.append(Traffic.of(launches, choices, attended))
         return replace(found[0], weight_bytes=round(statistics.mean(t.weight_bytes for t in found)))

@@ -16,7 +16,7 @@ _STYLES = {"plain": ("#7a7a7a", "s"), "programmatic": ("#0b6fb8", "o")}
 
 
 def table(dim: str, points: Sequence[Point]) -> str:
-    rows = [[dim, "plain µs", "programmatic µs", "speed-up", "of ceiling (weights only)"]]
+    rows = [[dim, "plain µs", "programmatic µs", "speed-up", "of ceiling"]]
     for point in points:
         times = [f"{point[mode]['median_us']:.1f}" for mode in MODES]
         share = point["programmatic"]["ceiling_share"]
@@ -51,9 +51,9 @@ def draw(dim: str, points: Sequence[Point]) -> Figure:
     for mode, (colour, marker) in _STYLES.items():
         medians = [point[mode]["median_us"] for point in points]
         times.plot(sizes, medians, color=colour, marker=marker, label=f"{mode} edges")
-    floor = [point["weight_bytes"] / point["ceiling_bytes_per_second"] * 1e6 for point in points]
+    floor = [_least_us(point) for point in points]
     if any(floor):
-        times.plot(sizes, floor, "k:", label="weights ÷ read ceiling")
+        times.plot(sizes, floor, "k:", label="bytes ÷ read ceiling")
     times.set_ylabel("median replay, µs")
     times.set_ylim(0, 1.05 * times.get_ylim()[1])
     times.legend(frameon=False)
@@ -74,3 +74,8 @@ def draw(dim: str, points: Sequence[Point]) -> Figure:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _least_us(point: Point) -> float:
+    nbytes = point["weight_bytes"] + point.get("cache_bytes", 0)
+    return nbytes / point["ceiling_bytes_per_second"] * 1e6

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from graphpdl.measure.ceiling import L2_MULTIPLE
 from graphpdl.runtime.launches import Chosen, Launch
+from graphpdl.runtime.reads import Attended, weight_bytes
 
 
 @dataclass(frozen=True)
@@ -13,14 +14,20 @@ class Traffic:
     """What the launches read of their `Weight`s."""
     held_bytes: int
     """The size of those weights, each counted once."""
+    cache_bytes: int = 0
+    """What `attention` reads of the KV cache."""
 
     @classmethod
-    def of(cls, launches: Sequence[Launch], choices: Sequence[Chosen] = ()) -> "Traffic":
-        """`choices` stand in for the launches that read the same stacks of experts."""
+    def of(
+        cls,
+        launches: Sequence[Launch],
+        choices: Sequence[Chosen] = (),
+        attended: Sequence[Attended] = (),
+    ) -> "Traffic":
+        """`choices` and `attended` are from a run that made those launches."""
         held = {w.data.data_ptr(): w.nbytes for launch in launches for w in launch.weights}
-        stacks = {choice.stack for choice in choices}
-        fixed = sum(launch.weight_bytes for launch in launches if stacks.isdisjoint(launch.weights))
-        return cls(fixed + sum(choice.nbytes() for choice in choices), sum(held.values()))
+        cache_bytes = sum(call.nbytes() for call in attended)
+        return cls(sum(weight_bytes(launches, choices)), sum(held.values()), cache_bytes)
 
     def eviction_bytes(self, l2_bytes: int) -> int:
         """What to read between replays: nothing, if the weights push each other out of L2."""

@@ -57,6 +57,8 @@ def prompt(name: str, given: object, new_tokens: int, vocab: int, context: int) 
 
 def token_ids(name: str, value: object) -> list[int]:
     ids = _listed(name, value, "a list of token ids")
+    if {*map(type, ids)} == {int} and min(ids) >= 0:  # A tenth of the time, for a long prompt.
+        return ids
     for token in ids:
         if not isinstance(token, int | Integral) or isinstance(token, bool) or token < 0:
             raise ArgumentError(f"{name} has {token!r:.80}; expected whole numbers from 0 up")

@@ -1,11 +1,12 @@
 """The sequences being decoded, kept on the device so that a step needs nothing from the host."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from graphpdl.models.forward import PADDING, Forward
+from graphpdl.models.chunks import PADDING
+from graphpdl.models.forward import Forward
 from graphpdl.models.sampling import Sampling
 from graphpdl.pipeline.registry import is_built_in
 
@@ -24,7 +25,7 @@ class Batch:
             self.history = zeros(dims.fixed["context"], rows)
             """The ids that each step since `place` sampled."""
             pages = torch.arange(rows * dims.fixed["table"], device=forward.device)
-            self._tables = pages.view(rows, -1)
+            self.tables = pages.view(rows, -1)
         self._has_users_ops = not all(is_built_in(call.step.op) for call in forward.plan.calls)
 
     def place(self, ids: Sequence[int], positions: Sequence[int], seed: int = 0) -> None:
@@ -35,25 +36,14 @@ class Batch:
         self.strides.copy_(torch.tensor([*[1] * len(ids), *[0] * spare, 1], device="cpu"))
         self._seed.fill_(seed)
 
-    def advance(self, bucket: int, sampling: Sampling) -> torch.Tensor:
-        """Take one decode step, and return its logits."""
+    def advance(self, bucket: int, sampling: Sampling, resumed: bool = False) -> torch.Tensor:
+        """Take one decode step, or the rest of the one that prefill began. Returns its logits."""
         ids, positions = self.ids[:bucket], self._counters[:bucket]
-        logits = self._forward.logits(ids, positions, self._tables[:bucket])
+        forward = self._forward.resumed_logits if resumed else self._forward.logits
+        logits = forward(ids, positions, self.tables[:bucket])
         sampling.draw(logits, self._seed, positions, out=ids)
         self.history.index_copy_(0, self._counters[-1:], self.ids[None])
         self._counters.add_(self.strides)
         if self._has_users_ops:  # Our embedding takes NO_TOKEN, and torch's would assert.
             ids.clamp_(min=0)
         return logits
-
-    def chunks(
-        self, prompts: Sequence[Sequence[int]], size: int
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Ids, positions and block tables, for all the prompts' tokens one after another."""
-        ids = [token for prompt in prompts for token in prompt]
-        positions = [position for prompt in prompts for position in range(len(prompt))]
-        rows = [row for row, prompt in enumerate(prompts) for _ in prompt]
-        packed = torch.tensor([ids, positions, rows], dtype=torch.int64, device=self.ids.device)
-        for first in range(0, len(ids), size):
-            chunk = packed[:, first : first + size]
-            yield chunk[0], chunk[1], self._tables[chunk[2]]

@@ -12,15 +12,19 @@ _BURSTS_QUEUED = 2
 
 
 def bursts(
-    step: Callable[[], torch.Tensor], history: torch.Tensor, count: int
+    opening: Callable[[], torch.Tensor],
+    step: Callable[[], torch.Tensor],
+    history: torch.Tensor,
+    count: int,
 ) -> Iterator[list[list[int]]]:
     """Take `count` steps, and yield the ids that they write to `history`, a few steps at a time.
 
+    The first is `opening`, and its ids come by themselves, as soon as they exist.
     One NaN among a row's first logits gives NO_TOKEN, since a fault in lm_head leaves just that.
     """
 
     def run(number: int) -> None:
-        logits = step()
+        logits = step() if number else opening()
         if number == 0:
             history[0, : len(logits)].masked_fill_(logits.isnan().any(dim=-1), NO_TOKEN)
 
@@ -34,7 +38,7 @@ def bursts(
     taken = 0
     while queued or taken < count:
         while len(queued) < _BURSTS_QUEUED and taken < count:
-            first, taken = taken, min(taken + _BURST, count)
+            first, taken = taken, min(taken + _BURST, count) if taken else 1
             for number in range(first, taken):
                 run(number)
             queued.append((slice(first, taken), main.record_event()))

@@ -19,6 +19,7 @@ from graphpdl.models.token_loop import TokenLoop
 from graphpdl.models.usage import Usage, total
 from graphpdl.ops.checks import Checks
 from graphpdl.pipeline.loader import load, read_plan, require_precision
+from graphpdl.pipeline.loading.kv_cache import check_kv_cache, require_kv_cache
 from graphpdl.pipeline.loading.model_config import capped
 from graphpdl.pipeline.loading.weights import Progress
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
@@ -63,6 +64,7 @@ class Decoder:
         device: torch.device | str | int | None = None,
         progress: Progress | None = None,
         revision: str | None = None,
+        kv_cache: str = "auto",
     ) -> Decoder:
         """Load a folder or a hub name, with a KV cache of `max_batch` sequences of `max_context`.
 
@@ -70,24 +72,29 @@ class Decoder:
         stay bf16. `pipeline` replaces the shipped one for the model's type. With a `group` it is
         tensor parallel; all ranks must make the same calls, and get the same results.
         `revision` is a branch, tag or commit on the hub, from which all its files then come.
+        `kv_cache` is "bf16", "fp8", or "auto" for what the checkpoint declares.
         """
         device = resolve(device)
         ranks = ranks_of(group, device)
         with ranks.together("commits of the model") as same:
             require_precision(precision)
+            require_kv_cache(kv_cache)
             require_callback("progress", progress, "done and total")
             dims = arguments.cache_dims(max_batch, max_context)
             files = model if isinstance(model, ModelFiles) else ModelFiles(model, revision)
             config = capped(files.config(), dims["context"])
             pipeline = pipeline_for(config) if pipeline is None else pipeline
             try:  # Before the long download.
-                require_model(read_plan(pipeline, None, None, config, ranks)[1])
+                plan = read_plan(pipeline, None, None, config, ranks)[1]
+                require_model(plan)
+                check_kv_cache(plan, kv_cache)
             except PipelineError as error:
                 raise PipelineError(f"{os.fspath(model)}: {error}") from None
             stop, weights = files.stop_tokens(config), files.weights(config)
             same += [files.commit, stop]
-        options: dict[str, Any] = {"precision": precision, "config": config, "progress": progress}
-        decoder = cls(load(pipeline, dims, weights, device=device, group=group, **options), stop)
+        options: dict[str, Any] = {"precision": precision, "kv_cache": kv_cache, "group": group}
+        options |= {"config": config, "progress": progress}
+        decoder = cls(load(pipeline, dims, weights, device=device, **options), stop)
         decoder._files = files
         return decoder
 
@@ -138,12 +145,14 @@ class Decoder:
         stop: Iterable[int] | None = None,
         on_token: Callable[[int, int], object] | None = None,
         until: Callable[[int, int], object] | None = None,
+        progress: Progress | None = None,
     ) -> list[list[int]]:
         """The new ids for each prompt, up to and including a stop token. Greedy by default.
 
         `on_token(prompt's index, id)` is called as they arrive. So is `until`, which ends that
         sequence by returning true. Without a `seed`, torch's generator gives one. More than
-        `max_batch` prompts are taken a batch at a time.
+        `max_batch` prompts are taken a batch at a time. `progress(done, total)` counts the prompts'
+        tokens as prefill takes them.
         """
         with self._turn, self._alone():
             with self._ranks.together("arguments of generate") as same:
@@ -155,11 +164,12 @@ class Decoder:
                 ends = frozenset(arguments.token_ids("stop", given))
                 require_callback("on_token", on_token, "an index and an id")
                 require_callback("until", until, "an index and an id")
+                require_callback("progress", progress, "done and total")
                 checked = arguments.prompts(prompts, count, self._vocab, self.max_context)
                 same += [checked, count, sampling, sorted(ends)]
             seed = self._ranks.first(seed)
             results: list[list[int]] = [[] for _ in checked]
-            self._usage = Usage()
+            self._usage, prompt_tokens = Usage(), sum(map(len, checked))
 
             def take(index: int, token: int) -> bool:
                 results[index].append(token)
@@ -168,10 +178,14 @@ class Decoder:
                 enough = until is not None and until(index, token)
                 return not enough and token not in ends
 
+            def report(done: int) -> None:
+                if progress is not None:
+                    progress(self._usage.prompt_tokens + done, prompt_tokens)
+
             with self._loop.in_use() as rows:
                 for first in range(0, len(checked) if count else 0, rows):
                     batch = checked[first : first + rows]
-                    used = self._loop.decode(batch, first, count, sampling, seed, take)
+                    used = self._loop.decode(batch, first, count, sampling, seed, take, report)
                     self._usage = total(self._usage, used)
         return results
 
@@ -205,7 +219,8 @@ class Decoder:
         """Calls share the KV cache, so one cannot begin inside another."""
         if self._caller is threading.current_thread():
             raise ArgumentError(
-                "this Decoder is generating; lazy prompts, until and on_token must not call it"
+                "this Decoder is generating; lazy prompts, progress, until and on_token must not "
+                "call it"
             )
         try:
             self._caller = threading.current_thread()

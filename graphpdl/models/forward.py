@@ -6,53 +6,93 @@ import torch
 
 from graphpdl.formats.weight import Weight
 from graphpdl.graph.pool import Pool
-from graphpdl.graph.wrap import wrap
+from graphpdl.models.chunks import Chunk
 from graphpdl.models.contract import require_whole_logits
+from graphpdl.models.cut import cut_of
 from graphpdl.pipeline.execute import execute
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
 from graphpdl.pipeline.plan import Plan, effects_of
 from graphpdl.pipeline.precompile import precompile
+from graphpdl.pipeline.rehearse import meta_like
+from graphpdl.pipeline.sequences import STARTS, TABLES, why_no_query_starts, with_query_starts
 from graphpdl.runtime.device import runs_kernels
 
-PADDING = -1
-
-_CHUNKS = (64, 128, 256)  # Whole tiles of linear's, so that all three share their kernels.
+Inputs = dict[str, torch.Tensor]
 
 
 class Forward:
-    """A row is one token, with its position and its sequence's block table."""
+    """Each method runs eagerly, or as part of the caller's capture. A table is a sequence's."""
 
     def __init__(self, pipe: Pipeline) -> None:
         self.plan, self.device, self.pool = plan_of(pipe), pipe.device, Pool()
-        self.on_gpu = self.device.type == "cuda"
-        held: dict[str, torch.Tensor | Weight] = {**pipe.weights, **pipe.state}
-        effects = effects_of(self.plan)
+        self.on_gpu, self.sequences = self.device.type == "cuda", self.plan.spec.dims.buckets[-1]
+        self.meta_weights = {name: meta_like(weight) for name, weight in pipe.weights.items()}
+        self._held: dict[str, torch.Tensor | Weight] = {**pipe.weights, **pipe.state}
+        self.has_slow_attention = self.on_gpu and not runs_kernels(self.device)
+        """On a GPU, attention's reference copies the cache for each row."""
+        self.shares_reads = not (self.has_slow_attention or why_no_query_starts(self.plan))
+        """Whether a chunk goes through `query_starts`, and not with a table for each row."""
+        self._cut = cut_of(self.plan, self.meta_weights) if self.shares_reads else None
+        self.fill_plan = self._for_chunks(self._cut.front if self._cut else effects_of(self.plan))
+        self._chunk_plan = self._for_chunks(self.plan)
+        carried = [self._cut.back.spec.inputs[n] for n in self.fill_plan.spec.outputs if self._cut]
+        with torch.inference_mode(False):
+            self._last_rows = {
+                one.name: torch.zeros(
+                    one.shape_at(self.sequences), dtype=one.dtype, device=self.device
+                )
+                for one in carried
+            }
 
-        def fill(ids: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor) -> None:
-            execute(effects, held | {"ids": ids, "positions": positions, "block_tables": tables})
-
-        self._held, self._weights = held, pipe.weights
-        self._graphs = wrap(fill, buckets=_CHUNKS, pad={"positions": PADDING}, pool=self.pool)
-        self.prefill = self._graphs if self.on_gpu else fill
-        """Writes a chunk to the KV cache, and stops short of lm_head."""
-        # On a GPU, attention's reference copies the cache for each row, so it gets few at once.
-        few = self.on_gpu and not runs_kernels(self.device)
-        self.chunk_rows = min(_CHUNKS) if few else max(_CHUNKS)
+    @property
+    def resumes(self) -> bool:
+        """Whether `fill` may take a prompt's last token too, and `resumed_logits` finish it."""
+        return self._cut is not None
 
     def logits(
         self, ids: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor
     ) -> torch.Tensor:
-        """Eagerly, or as part of the caller's capture."""
-        inputs = {"ids": ids, "positions": positions, "block_tables": tables}
-        return require_whole_logits(self.plan, execute(self.plan, self._held | inputs)["logits"])
+        """A decode step: one row for each sequence."""
+        return self._logits(self.plan, {"ids": ids, "positions": positions, TABLES: tables})
+
+    def resumed_logits(
+        self, ids: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor
+    ) -> torch.Tensor:
+        """The same for the last token that `fill` took of each sequence, from where it stopped."""
+        assert self._cut is not None
+        inputs = {"ids": ids, "positions": positions, TABLES: tables}
+        carried = {name: rows[: len(ids)] for name, rows in self._last_rows.items()}
+        return self._logits(self._cut.back, inputs | carried)
+
+    def chunk_logits(self, chunk: Chunk, tables: torch.Tensor) -> torch.Tensor:
+        return self._logits(self._chunk_plan, self._inputs(chunk, tables))
+
+    def fill(self, chunk: Chunk, tables: torch.Tensor) -> None:
+        """Write a chunk to the KV cache, and stop there."""
+        results = execute(self.fill_plan, self._held | self._inputs(chunk, tables))
+        if results:
+            starts, ends = chunk.query_starts[:-1], chunk.query_starts[1:]
+            present, last = ends > starts, (ends - 1).clamp_(min=0)
+            for name, kept in self._last_rows.items():
+                chosen = present.view(-1, *[1] * (kept.dim() - 1))
+                torch.where(chosen, results[name].index_select(0, last), kept, out=kept)
 
     def precompile(self, runs: Iterable[tuple[Plan, int]]) -> None:
-        precompile(runs, self._weights, self.device)
+        precompile(runs, self.meta_weights, self.device)
 
     def finish(self) -> None:
         """Wait for all that is queued."""
         if self.on_gpu:
             torch.cuda.current_stream(self.device).synchronize()
 
-    def close(self) -> None:
-        self._graphs.close()
+    def _for_chunks(self, plan: Plan) -> Plan:
+        return with_query_starts(plan, self.sequences) if self.shares_reads else plan
+
+    def _inputs(self, chunk: Chunk, tables: torch.Tensor) -> Inputs:
+        inputs = {"ids": chunk.ids, "positions": chunk.positions}
+        if self.shares_reads:
+            return inputs | {TABLES: tables, STARTS: chunk.query_starts}
+        return inputs | {TABLES: tables[chunk.owners]}
+
+    def _logits(self, plan: Plan, inputs: Inputs) -> torch.Tensor:
+        return require_whole_logits(plan, execute(plan, self._held | inputs)["logits"])

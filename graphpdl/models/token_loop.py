@@ -11,10 +11,11 @@ from graphpdl.models.batch import Batch
 from graphpdl.models.bursts import bursts
 from graphpdl.models.contract import nan_error
 from graphpdl.models.forward import Forward
+from graphpdl.models.prefill import Prefill
 from graphpdl.models.sampling import Sampling
 from graphpdl.models.state import RecurrentState
 from graphpdl.models.steps import DecodeStep, DecodeSteps
-from graphpdl.models.usage import Usage, kv_bytes
+from graphpdl.models.usage import Usage
 from graphpdl.ops.sample import NO_TOKEN, seed_from_row
 from graphpdl.pipeline.pipeline import Pipeline
 
@@ -26,6 +27,7 @@ class TokenLoop:
         self.pipe, self._forward = pipe, Forward(pipe)
         self.batch = Batch(self._forward)
         self.steps = DecodeSteps(self._forward, self.batch)
+        self._prefill = Prefill(self._forward, self.batch.tables)
         self._state = RecurrentState(self._forward.plan, pipe.state)
 
     @contextmanager
@@ -45,20 +47,36 @@ class TokenLoop:
         sampling: Sampling,
         seed: int,
         take: Callable[[int, int], bool],
+        report: Callable[[int], object],
     ) -> Usage:
-        """The prompts are numbered from `first`. `take(number, id)` says whether one goes on."""
-        began = time.perf_counter()
+        """The prompts are numbered from `first`. `take(number, id)` says whether one goes on.
+
+        `report(tokens)` says how many of theirs are in the KV cache.
+        """
+        began, lengths = time.perf_counter(), [len(prompt) for prompt in prompts]
+        in_chunks = self._state.follows_sequences() and max(lengths) > 1
+        resumed = in_chunks and self._forward.resumes
         step = self.steps.get(len(prompts), sampling)
+        opening = self.steps.get(len(prompts), sampling, resumed)
+        if in_chunks:
+            self._prefill.prepare()
         prepared = time.perf_counter()
-        self._state.reset()  # After the capture, whose warm-up writes to it.
-        self._prefill(step, [prompt[:-1] for prompt in prompts])
-        ids, positions = [each[-1] for each in prompts], [len(each) - 1 for each in prompts]
+
+        self._state.reset()  # After the captures, whose warm-ups write to it.
+        if in_chunks:
+            self._prefill.run(prompts if resumed else [each[:-1] for each in prompts], report)
+        else:
+            for done, _ in enumerate(self._feed(step, prompts[0][:-1])):
+                report(done)
+        ids, positions = [each[-1] for each in prompts], [length - 1 for length in lengths]
         self.batch.place(ids, positions, seed_from_row(seed, first) if first else seed)
         self._forward.finish()
-        filled = time.perf_counter()
+        report(sum(lengths))
+        filled = opened = time.perf_counter()
 
         running, steps, tokens = list(range(len(prompts))), 0, 0
-        for burst in bursts(step.run, self.batch.history, count):
+        for burst in bursts(opening.run, step.run, self.batch.history, count):
+            opened = opened if steps else time.perf_counter()
             steps += len(burst)
             for ids in burst:
                 if spoilt := [row for row in running if ids[row] == NO_TOKEN]:
@@ -69,7 +87,7 @@ class TokenLoop:
                 break
         ended = time.perf_counter()
 
-        lengths, weights = [len(prompt) for prompt in prompts], step.weight_bytes()
+        later = step.bytes_read([length + 1 for length in lengths], steps - 1)
         return Usage(
             prompt_tokens=sum(lengths),
             new_tokens=tokens,
@@ -77,29 +95,21 @@ class TokenLoop:
             prepare_seconds=prepared - began,
             prompt_seconds=filled - prepared,
             decode_seconds=ended - filled,
-            bytes_read=steps * weights + kv_bytes(self.pipe, lengths, steps) if weights else 0,
+            bytes_read=opening.bytes_read(lengths) + later,
+            first_token_seconds=opened - prepared,
         )
 
     def logits(self, prompt: Sequence[int], chunk: int) -> torch.Tensor:
         if chunk > 1 and self._state.follows_sequences():
             self._state.reset()
-            chunks = self.batch.chunks([prompt], chunk)
-            return torch.cat([self._forward.logits(*each) for each in chunks])
+            return self._prefill.logits(prompt, chunk)
         step = self.steps.get(1, Sampling())
         self._state.reset()
         return torch.cat([row.clone() for row in self._feed(step, prompt)])
 
     def close(self) -> None:
         self.steps.close()
-        self._forward.close()
-
-    def _prefill(self, step: DecodeStep, prompts: Sequence[Sequence[int]]) -> None:
-        if self._state.follows_sequences():
-            for chunk in self.batch.chunks(prompts, self._forward.chunk_rows):
-                self._forward.prefill(*chunk)
-        else:
-            for _ in self._feed(step, prompts[0]):
-                pass
+        self._prefill.close()
 
     def _feed(self, step: DecodeStep, prompt: Sequence[int]) -> Iterator[torch.Tensor]:
         """Take one sequence through the step, token by token. Yields logits, as `run` does."""

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from graphpdl.errors import ArgumentError, DeviceError, PipelineError, require_callback
 from graphpdl.formats import FORMATS
 from graphpdl.formats.weight import Weight
+from graphpdl.pipeline.loading.kv_cache import require_kv_cache, with_kv_cache, without_scales
 from graphpdl.pipeline.loading.model_config import Config, read_config
 from graphpdl.pipeline.loading.stored_keys import unread_keys
 from graphpdl.pipeline.loading.weights import (
@@ -21,6 +22,7 @@ from graphpdl.pipeline.loading.weights import (
     choose_recipes,
     follow,
     open_weights,
+    recipe_of,
 )
 from graphpdl.pipeline.memory import require_memory, tensor_bytes, weight_needs
 from graphpdl.pipeline.parallel.split_check import check_split, with_sums_in_place
@@ -50,14 +52,16 @@ def load(
     config: Config | None = None,
     progress: Progress | None = None,
     group: dist.ProcessGroup | None = None,
+    kv_cache: str = "auto",
 ) -> Pipeline:
     """Load a YAML file, or a shipped pipeline by its bare name.
 
     `dims` replaces the file's sizes. `weights` is a dict, or a safetensors file or folder; without
     it they come from `seed`. Tensors in `state` are used in place, and other states start as zeros.
-    `precision` decides `dtype: auto`. `config` is a model's config.json, by default the one beside
-    its weights. `progress(done, total)` is called after each weight. With a `group`, each of its
-    ranks holds its share of the weights, and all must make the same calls.
+    `precision` decides `dtype: auto` for weights, and `kv_cache` for the KV cache: "bf16", "fp8",
+    or "auto" for what the checkpoint declares. `config` is a model's config.json, by default the
+    one beside its weights. `progress(done, total)` is called after each weight. With a `group`,
+    each of its ranks holds its share of the weights, and all must make the same calls.
     """
     device = resolve(device)
     ranks = ranks_of(group, device)
@@ -65,18 +69,23 @@ def load(
         if not isinstance(seed, Integral):
             raise ArgumentError(f"seed is {seed!r}; expected a whole number")
         require_precision(precision)
+        require_kv_cache(kv_cache)
         require_callback("progress", progress, "done and total")
         file, plan, tunings = read_plan(pipeline, dims, weights, config, ranks)
+        given = open_weights(weights, config)
+        written, (plan, scales) = plan, with_kv_cache(plan, kv_cache, given, state)
+        given = without_scales(written, given)
         given_state = _checked_state(plan, state, device)
         new_state = [declared for name, declared in plan.state.items() if name not in given_state]
-        given = open_weights(weights, config)
-        recipes = choose_recipes(plan, given, precision, seed, device)
-        unread = unread_keys(plan, given)
+        recipes = choose_recipes(written, given, precision, seed, device)
+        recipes |= {name: recipe_of(scale, device) for name, scale in scales.items()}
+        unread = unread_keys(written, given)
         metas = {name: recipe.meta for name, recipe in recipes.items()}
         _check_steps_and_memory(file, plan, recipes, new_state, device)
         plan = apply_tunings(file, plan, metas, tunings, device)
         sizes = sorted(plan.spec.dims.fixed.items()), plan.spec.dims.buckets
         same += [[call.label for call in plan.calls], sizes, plan.spec.params, precision, int(seed)]
+        same += [[declared.dtype for declared in plan.state.values()]]
 
     with ranks.together():
         try:

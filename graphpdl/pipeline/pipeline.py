@@ -3,22 +3,40 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from graphpdl.errors import ArgumentError
 from graphpdl.formats.weight import Weight
+from graphpdl.graph.pool import Pool
 from graphpdl.graph.view import GraphView, planned
 from graphpdl.graph.wrap import Step, has_graph, wrap
 from graphpdl.pipeline.execute import at_bucket, execute
 from graphpdl.pipeline.loading.seeded import seeded_input
 from graphpdl.pipeline.plan import Plan, unbatched_outputs
 from graphpdl.pipeline.rehearse import planned_launches
+from graphpdl.pipeline.sequences import (
+    STARTS,
+    TABLES,
+    tables_of,
+    why_no_query_starts,
+    with_query_starts,
+)
 from graphpdl.pipeline.spec.dtypes import name_of
 from graphpdl.pipeline.spec.schema import Declared
 from graphpdl.pipeline.spec.sizes import is_size
 from graphpdl.pipeline.words import choices
+
+Inputs = dict[str, torch.Tensor]
+
+
+class _Form(NamedTuple):
+    """The pipeline as it is written, or with `query_starts`."""
+
+    plan: Plan
+    function: Callable[..., dict[str, torch.Tensor]]
+    step: Step
 
 
 class Pipeline:
@@ -36,16 +54,11 @@ class Pipeline:
         self._plan, self._weights, self._state = plan, weights, state
         self._device, self._seed, self._unread = device, seed, tuple(unread)
         self._dims, self._inputs = plan.spec.dims, plan.spec.inputs
-        batched = [name for name, declared in self._inputs.items() if declared.batched]
-        self._shielded = unbatched_outputs(plan) if batched else frozenset()
-        self._function = _function_of(plan, {**weights, **state}, self._shielded)
-        self._step = wrap(
-            self._function,
-            buckets=self._dims.buckets if batched else None,
-            batched=batched or None,
-            pad={name: one.pad for name, one in self._inputs.items() if one.pad is not None},
-            watch=[state] if state else [],
-        )
+        has_rows = any(declared.batched for declared in self._inputs.values())
+        self._shielded = unbatched_outputs(plan) if has_rows else frozenset()
+        self._pool, self._no_query_starts = Pool(), why_no_query_starts(plan)
+        self._forms = {0: self._new_form(plan)}
+        """By the sequences that `query_starts` is padded to; 0 is the form without it."""
 
     @property
     def name(self) -> str:
@@ -63,6 +76,7 @@ class Pipeline:
 
     @property
     def inputs(self) -> dict[str, torch.dtype]:
+        """Those that a call needs. `query_starts`, which it may add, is not among them."""
         return {name: declared.dtype for name, declared in self._inputs.items()}
 
     @property
@@ -87,8 +101,8 @@ class Pipeline:
         for name in self._inputs:
             if name not in inputs:
                 raise ArgumentError(f"{self.name} needs the input {name!r}; pass {name}=...")
-        step = self._function if rows == 0 else self._step  # No rows need no bucket.
-        outputs = step(**{name: inputs[name] for name in self._inputs})
+        form, inputs = self._form_for(inputs)
+        outputs = (form.function if rows == 0 else form.step)(**inputs)  # No rows need no bucket.
         return outputs | {name: outputs[name][0] for name in self._shielded}
 
     def graph(self, /, **inputs_or_dims: torch.Tensor | int) -> GraphView:
@@ -97,14 +111,14 @@ class Pipeline:
         On a CPU it is the one that Hopper would get. The state is left as it was.
         """
         inputs, rows = self._complete(inputs_or_dims)
-        bucket = self._bucket_for(rows)
+        bucket, (form, inputs) = self._bucket_for(rows), self._form_for(inputs)
         if self._device.type != "cuda":
-            return planned(planned_launches(at_bucket(self._plan, bucket), self._weights, bucket))
-        if has_graph(self._step, **inputs):
-            return self._step.graph(**inputs)
+            return planned(planned_launches(at_bucket(form.plan, bucket), self._weights, bucket))
+        if has_graph(form.step, **inputs):
+            return form.step.graph(**inputs)
         saved = [(tensor, tensor.cpu()) for tensor in self._state.values()]
         try:
-            return self._step.graph(**inputs)
+            return form.step.graph(**inputs)
         finally:
             with torch.inference_mode():  # Which may write to tensors made in any mode.
                 for tensor, before in saved:
@@ -112,10 +126,61 @@ class Pipeline:
 
     def close(self) -> None:
         """Free the captured graphs."""
-        self._step.close()
+        for form in list(self._forms.values()):
+            form.step.close()
 
     def __repr__(self) -> str:
         return f"Pipeline({self.name!r}, dims={self.dims}, device='{self._device}')"
+
+    def _new_form(self, plan: Plan) -> _Form:
+        function = _function_of(plan, {**self._weights, **self._state}, self._shielded)
+        inputs = plan.spec.inputs
+        batched = [name for name, declared in inputs.items() if declared.batched]
+        step = wrap(
+            function,
+            buckets=self._dims.buckets if batched else None,
+            batched=batched or None,
+            pad={name: one.pad for name, one in inputs.items() if one.pad is not None},
+            watch=[self._state] if self._state else [],
+            pool=self._pool,
+        )
+        return _Form(plan, function, step)
+
+    def _form_for(self, inputs: Inputs) -> tuple[_Form, Inputs]:
+        """With empty sequences up to a power of two, so that few graphs serve every batch."""
+        ordered = {name: inputs[name] for name in self._inputs}
+        if not (given := self._sequences_in(inputs)):
+            return self._forms[0], ordered
+        count, starts = 1 << (given - 1).bit_length(), inputs[STARTS].long()
+        if spare := count - given:
+            starts = torch.cat([starts, starts[-1:].expand(spare)])
+            ordered[TABLES] = torch.constant_pad_nd(ordered[TABLES], (0, 0, 0, spare))
+        if count not in self._forms:
+            self._forms.setdefault(count, self._new_form(with_query_starts(self._plan, count)))
+        return self._forms[count], ordered | {STARTS: starts}
+
+    def _sequences_in(self, inputs: Mapping[str, Any]) -> int:
+        """Check the optional `query_starts`. 0 without it."""
+        if STARTS not in inputs or STARTS in self._inputs:
+            return 0
+        if self._no_query_starts:
+            raise ArgumentError(f"{self.name} takes no {STARTS}, since {self._no_query_starts}")
+        starts, place = inputs[STARTS], self._inputs[TABLES].place
+        narrow = getattr(starts, "dtype", None) == torch.int32
+        declared = Declared(STARTS, place, (), torch.int32 if narrow else torch.int64, batched=True)
+        check_tensor("input", declared, starts, self._device)
+        if len(starts) < 2:
+            raise ArgumentError(
+                f"input {STARTS!r} has shape {list(starts.shape)}; expected [sequences + 1], with "
+                "at least one sequence"
+            )
+        return len(starts) - 1
+
+    def _declared_for(self, inputs: Mapping[str, Any]) -> Mapping[str, Declared]:
+        """The inputs that a call needs. With `query_starts`, the tables are its sequences'."""
+        if count := self._sequences_in(inputs):
+            return self._inputs | {TABLES: tables_of(self._inputs[TABLES], count)}
+        return self._inputs
 
     def _complete(self, given: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], int]:
         """Every input, seeded where it is not given, and their rows."""
@@ -136,11 +201,10 @@ class Pipeline:
             rows = int(asked)
             self._bucket_for(rows)
         rows = min(self._dims.buckets, default=1) if rows is None else rows
-        return {
-            name: inputs[name]
-            if name in inputs
-            else seeded_input(one, rows, self._seed, self.device)
-            for name, one in self._inputs.items()
+        return inputs | {
+            name: seeded_input(one, rows, self._seed, self.device)
+            for name, one in self._declared_for(inputs).items()
+            if name not in inputs
         }, rows
 
     def _bucket_for(self, rows: int) -> int:
@@ -154,10 +218,11 @@ class Pipeline:
 
     def _rows_of(self, inputs: Mapping[str, Any]) -> int | None:
         """Check the inputs, and find the size that they give the bucketed dim."""
-        rows = None
+        rows, known = None, self._declared_for(inputs)
         for name, value in inputs.items():
-            declared = self._inputs.get(name)
-            if declared is None:
+            if (declared := known.get(name)) is None:
+                if name == STARTS:
+                    continue
                 raise ArgumentError(
                     f"{self.name} has no input {name!r}; {choices(name, self._inputs)}"
                 )
@@ -170,7 +235,8 @@ def as_step(
     pipe: Pipeline, /, **inputs_or_dims: torch.Tensor | int
 ) -> tuple[Step, tuple[()], dict[str, torch.Tensor]]:
     """The pipeline's wrapped step, with args and kwargs for it. Missing inputs are seeded."""
-    return pipe._step, (), pipe._complete(inputs_or_dims)[0]
+    form, inputs = pipe._form_for(pipe._complete(inputs_or_dims)[0])
+    return form.step, (), inputs
 
 
 def plan_of(pipe: Pipeline) -> Plan:

@@ -10,19 +10,21 @@ from graphpdl.formats.weight import Weight
 from graphpdl.ops.dispatch import steered
 from graphpdl.pipeline.execute import at_bucket
 from graphpdl.pipeline.plan import Plan
-from graphpdl.pipeline.rehearse import meta_like, rehearse
+from graphpdl.pipeline.rehearse import rehearse
 from graphpdl.runtime.device import gpu_of, runs_kernels
 
 _MOST_THREADS = 16  # NVRTC takes a few hundred MB in each.
 
 
 def precompile(
-    runs: Iterable[tuple[Plan, int]], weights: Mapping[str, Weight], device: torch.device
+    runs: Iterable[tuple[Plan, int]], metas: Mapping[str, Weight], device: torch.device
 ) -> None:
-    """For each plan at that many rows. A kernel that this misses compiles at its first launch."""
+    """For each plan at that many rows, with its weights on the meta device.
+
+    A kernel that this misses compiles at its first launch.
+    """
     if not runs_kernels(device):
         return
-    metas = {name: meta_like(weight) for name, weight in weights.items()}
     with steered({}, gpu_of(device)):
         found = [rehearse(at_bucket(plan, rows), metas, rows).programs for plan, rows in runs]
     threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))

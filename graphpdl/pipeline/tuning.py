@@ -126,7 +126,7 @@ def steps_by_key(plan: Plan) -> dict[str, Step]:
 def describe_weights(plan: Plan, weights: Mapping[str, Weight]) -> dict[str, str]:
     """What a tuning depends on. The number of rounds and a cache's length are left free."""
     first_rounds = {call.step: call for call in reversed(plan.calls)}
-    used = {name for call in first_rounds.values() for name in call.tensors.values()}
+    used = {call.tensors[key] for step, call in first_rounds.items() for key in step.tensors}
     return {
         name: f"{name_of(weight.dtype)} {'x'.join(map(str, weight.shape))}".strip()
         for name, weight in weights.items()

@@ -56,18 +56,31 @@ def test_the_text_says_what_is_not_known():
     assert str(found).splitlines()[2].split() == row
     for words, change in {
         "lower bound": {"foreign_kernels": 3},
-        "KV cache is not counted": {"_has_attention": True},
+        "and 3.0 MB of KV cache": {"cache_bytes": 3 * 10**6},
         "no measurable difference": {"speedup_interval": (0.99, 1.3)},
         "bytes read are unknown": {"weight_bytes": 0, "plain": latency(625.0, 0)},
     }.items():
         assert words not in str(found)
         assert words in str(dataclasses.replace(found, **change))
-    assert "_has_attention" not in found.to_dict()
 
 
 @pytest.mark.gpu
-def test_a_step_with_attention_is_told_that_its_cache_is_not_counted():
-    assert "KV cache is not counted" in str(gp.measure(gp.load("llama", SMALL_LLAMA), tokens=1))
+def test_the_kv_cache_counts_in_the_rates_of_measure_and_trace():
+    pipe = gp.load("llama", SMALL_LLAMA, kv_cache="fp8")
+    token = sum(cache[0, 0].nbytes for cache in pipe.state.values())
+    found = gp.measure(pipe, tokens=2)
+    assert found.cache_bytes == 2 * 128 * token
+    read = found.plain.bytes_per_second * found.plain.median_us / 1e6
+    assert read == pytest.approx(found.weight_bytes + found.cache_bytes)
+    rows = {"positions": [8, 9, 10, 4], "query_starts": [0, 3, 4]}
+    given = {name: torch.tensor(values, device="cuda") for name, values in rows.items()}
+    assert gp.measure(pipe, **given).cache_bytes == (11 + 5) * token
+    for inputs, tokens in [({"tokens": 2}, 2 * 128), (given, 11 + 5)]:
+        trace = gp.trace(pipe, **inputs)
+        [loss] = [loss for loss in trace.losses() if loss.cache_bytes]
+        assert (loss.step, loss.cache_bytes) == ("attention", tokens * token)
+        assert "write" not in loss.name
+        assert loss.ideal_us == pytest.approx(tokens * token / trace.ceiling_bytes_per_second * 1e6)
 
 
 @pytest.mark.gpu

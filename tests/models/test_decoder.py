@@ -14,7 +14,6 @@ import graphpdl as gp
 from graphpdl.errors import ArgumentError, GraphPDLError, PipelineError
 from graphpdl.models.sampling import Sampling
 from graphpdl.models.token_loop import TokenLoop
-from graphpdl.models.usage import kv_bytes
 from graphpdl.runtime import locks
 from graphpdl.runtime.shipped import PIPELINES
 
@@ -264,10 +263,19 @@ def test_seeded_pipelines_run_at_their_context_with_every_edge_programmatic(kind
         assert [edge.kind for edge in pipe.graph().edges] == ["programmatic"] * 11
 
 
-def test_each_step_reads_one_more_token_of_each_rows_kv_cache(folder):
-    pipe = opened(folder).pipeline
-    token = sum(cache[0, 0].nbytes for cache in pipe.state.values())
-    assert kv_bytes(pipe, [5, 1], steps=3) == (5 + 6 + 7 + 1 + 2 + 3) * token
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_cache", ["bf16", "fp8"])
+def test_each_step_reads_one_more_token_of_each_rows_kv_cache(folder, kv_cache):
+    decoder, read = opened(folder, "cuda", kv_cache=kv_cache), []
+    for length in (5, 105):
+        decoder.generate([tokens(length), [1]], 3)
+        read.append(decoder.usage.bytes_read)
+    layer = 2 * decoder.pipeline.state["keys.0"][0, 0].nbytes
+    assert read[1] - read[0] == 100 * layer * (
+        1 + 2 + 2
+    )  # Prefill leaves the first step one layer.
+    step = TokenLoop(decoder.pipeline).steps.get(1, Sampling())
+    assert step.bytes_read([5], steps=3) == 3 * step.weight_bytes() + (5 + 6 + 7) * 2 * layer
 
 
 @pytest.mark.gpu

@@ -8,7 +8,6 @@ import copy
 import json
 import re
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,7 +29,7 @@ from graphpdl.errors import PipelineError
 from graphpdl.graph.capture import Captured
 from graphpdl.models.sampling import Sampling
 from graphpdl.models.token_loop import TokenLoop
-from graphpdl.models.usage import kv_bytes, routing_matters, weight_bytes
+from graphpdl.models.usage import routing_matters
 from graphpdl.pipeline.loader import read_plan
 from graphpdl.runtime.launches import Chosen, noting_choices
 from graphpdl.runtime.ranks import Ranks
@@ -294,13 +293,6 @@ def test_an_expert_counts_once_however_many_rows_choose_it():
     assert Chosen(stack, torch.tensor([[4, 1], [1, -1], [5, 4]])).distinct() == 2
 
 
-def test_chosen_experts_stand_in_for_the_most_that_a_launch_can_read():
-    dense, stack = gp.Weight(torch.zeros(16, 16)), gp.Weight(torch.zeros(5, 16, 16))
-    launches = [SimpleNamespace(weights=(w,), weight_bytes=w.nbytes) for w in (dense, stack)]
-    assert weight_bytes(launches, []) == 6 * dense.nbytes
-    assert weight_bytes(launches, [Chosen(stack, torch.tensor([[4, 1, 1]]))]) == 3 * dense.nbytes
-
-
 @each_kind
 def test_one_rows_routing_matters_only_where_ranks_share_the_experts_out(kind):
     whole, share = (read_plan(kind, None, None, None, Ranks(0, count))[1] for count in (1, 2))
@@ -321,7 +313,8 @@ def test_generate_counts_the_experts_that_a_batch_shares_once(tmp_path):
             decoder.generate(prompts, 1)
             assert decoder.usage.bytes_read == pytest.approx(others + 2 * 2 * expert, rel=0.01)
         generated = decoder.generate([[7], [9]], 40)
-        read = decoder.usage.bytes_read - kv_bytes(decoder.pipeline, [1, 1], 40)
+        token = sum(cache[0, 0].nbytes for cache in decoder.pipeline.state.values())
+        read = decoder.usage.bytes_read - 2 * sum(range(41)) * token
         decoder.generate([[7], [9]], 1)
 
     batch.place([7, 9], [0, 0])

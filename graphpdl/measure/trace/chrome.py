@@ -72,6 +72,7 @@ def _events(process: int, mode: str, timeline: Timeline) -> Iterator[dict[str, A
 def _slices(span: Span) -> Iterator[dict[str, Any]]:
     """A kernel from its first entry to its last exit, divided where its median CTA is."""
     facts = {"kernel": span.name, "weight_bytes": span.weight_bytes, "blocks": span.blocks}
+    facts |= {"cache_bytes": span.cache_bytes} if span.cache_bytes else {}
     yield {**_slice(span.step or span.name, "kernel", span.start_ns, span.end_ns), "args": facts}
     if not span.blocks:
         return

@@ -6,9 +6,9 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,8 @@ from graphpdl.runtime.device import gpu_of
 from graphpdl.runtime.flag import pdl
 from graphpdl.runtime.jit.program import Call, Geometry, Program, intercepting
 from graphpdl.runtime.jit.stamps import SLOT_WORDS, Stamped
-from graphpdl.runtime.launches import Chosen, Launch, noting_choices
+from graphpdl.runtime.launches import Launch, noting_choices, recording
+from graphpdl.runtime.reads import noting_attention, weight_bytes
 
 _CLOCK_STEP = Program(
     "#include <graphpdl/measure/clock.cuh>\n", "graphpdl::clock_step", "clock", False
@@ -133,7 +134,7 @@ def _record(prepared: Prepared, reset: Callable[[], object]) -> tuple[list[Timel
     stamper = _Stamper(device)
     reset()
     prepared.load()
-    with noting_choices() as choices:
+    with recording(), noting_choices() as choices, noting_attention() as attended:
         stamper.rehearse(prepared.run)
     traffic = Traffic.of(ordinary.launches, choices)
     evict = evictor(device, traffic.eviction_bytes(gpu_of(device).l2_bytes))
@@ -153,11 +154,12 @@ def _record(prepared: Prepared, reset: Callable[[], object]) -> tuple[list[Timel
         with ExitStack() as stack:
             events = stack.enter_context(profiling()) if nodes > len(launches) else []
             replays = [_median_replay(traced, mode, set_up, stamper.buffer) for mode in _MODES]
-    read = _bytes_read(ordinary.launches, choices)
+    read = weight_bytes(ordinary.launches, choices)
+    cached = {call.launch: call.nbytes() for call in attended}
     timelines = []
     for baseline, replay in zip(untraced, replays, strict=True):
         ran = launched_in(events, replay.mark)
-        spans = _spans(launches, read, stamper.slots_in(replay.stamps), ran, device)
+        spans = _spans(launches, read, cached, stamper.slots_in(replay.stamps), ran, device)
         timelines.append(Timeline(spans, baseline.us, replay.us))
     return timelines, nodes
 
@@ -184,29 +186,20 @@ def _median_replay(
 def _spans(
     launches: Sequence[Launch],
     read: Sequence[int],
+    cached: Mapping[int, int],
     slots: Sequence[np.ndarray],
     ran: Sequence[Event],
     device: torch.device,
 ) -> tuple[Span, ...]:
+    """`read` has each launch's bytes of weights, and `cached` those of KV cache by its index."""
     origin = first_stamp(slots)
     stamped = [
-        span
-        for launch, weight_bytes, its_slots in zip(launches, read, slots, strict=True)
-        if (span := span_of(launch.program.name, launch.label, weight_bytes, its_slots, origin))
+        replace(span, cache_bytes=cached.get(index, 0))
+        for index, (launch, its_slots) in enumerate(zip(launches, slots, strict=True))
+        if (span := span_of(launch.program.name, launch.label, read[index], its_slots, origin))
     ]
     symbols = {launch.program.binary(device).symbol for launch in launches}
     return from_zero([*stamped, *foreign_spans(ran, stamped, symbols)])
-
-
-def _bytes_read(launches: Sequence[Launch], choices: Sequence[Chosen]) -> list[int]:
-    """Of a stack of experts, a launch reads only those that its call chose."""
-    pending, read = list(choices), []
-    for launch in launches:
-        choice = next((each for each in pending if each.stack in launch.weights), None)
-        if choice is not None:
-            pending.remove(choice)
-        read.append(launch.weight_bytes if choice is None else choice.nbytes())
-    return read
 
 
 @functools.cache

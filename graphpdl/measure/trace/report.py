@@ -117,7 +117,8 @@ def _cells(group: list[Loss]) -> list[str]:
         return sum(getattr(loss, field) for loss in group)
 
     times = (total(field) for field in ("ideal_us", "plain_us", "programmatic_us", "lost_us"))
-    return [f"{total('count')}", f"{total('weight_bytes') / 1e6:.1f}", *(f"{t:.2f}" for t in times)]
+    megabytes = (total("weight_bytes") + total("cache_bytes")) / 1e6
+    return [f"{total('count')}", f"{megabytes:.1f}", *(f"{t:.2f}" for t in times)]
 
 
 def _as_path(path: object) -> Path:

@@ -25,6 +25,7 @@ class Span:
     exit_ns: tuple[int, ...]
     trigger_ns: int | None
     """When the last CTA let the next kernel start; None if no CTA did so before its exit."""
+    cache_bytes: int = 0
 
     @property
     def start_ns(self) -> int:
@@ -66,6 +67,7 @@ class Loss:
     programmatic_us: float
     lost_us: float
     """Programmatic minus ideal; negative if it loaded enough in the time of the kernel before."""
+    cache_bytes: int = 0
 
 
 _Group = tuple[str | None, str, int]
@@ -85,10 +87,11 @@ def losses(plain: Timeline, programmatic: Timeline, bytes_per_second: float) -> 
     before, found = _charges(plain), []
     for group, charges in _charges(programmatic).items():
         weight_bytes = sum(span.weight_bytes for span, _ in charges)
-        ideal_us = weight_bytes / bytes_per_second * 1e6
+        cache_bytes = sum(span.cache_bytes for span, _ in charges)
+        ideal_us = (weight_bytes + cache_bytes) / bytes_per_second * 1e6
         plain_us, taken_us = (sum(us for _, us in each) for each in (before[group], charges))
         times = ideal_us, plain_us, taken_us, taken_us - ideal_us
-        found.append(Loss(group[0], group[1], len(charges), weight_bytes, *times))
+        found.append(Loss(group[0], group[1], len(charges), weight_bytes, *times, cache_bytes))
     return sorted(found, key=lambda loss: -loss.lost_us)
 
 

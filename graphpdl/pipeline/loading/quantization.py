@@ -36,9 +36,6 @@ def allowed_settings(settings: object) -> dict[str, list[Any]]:
     if not isinstance(settings, Mapping):
         return {}
     rules = dict(_SETTINGS)
-    # Model Optimizer's is an offer to the engine; the weights mean the same with a bf16 cache.
-    if settings.get("quant_method") != _MODELOPT:
-        rules["kv_cache_scheme"] = []
     groups = settings.get("config_groups")
     for group in groups if isinstance(groups, Mapping) else ():
         rules |= {f"config_groups.{group}.weights.{key}": v for key, v in _WEIGHTS.items()}

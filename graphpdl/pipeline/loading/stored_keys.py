@@ -14,10 +14,10 @@ Tensors = Mapping[str, object]
 
 _PREFIX = "model."
 _RECOMPUTED = re.compile(r"rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)$|\._extra_state$")
-_OF_ACTIVATIONS = re.compile(
-    r"[._](input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)$"
-)
-"""For engines with static FP8 activations or an FP8 cache. We scale activations at run time."""
+_OF_ACTIVATIONS = re.compile(r"[._](input|output|activation)_(scale|scale_ub|zero_point)$")
+"""For engines with static FP8 activations. We scale activations at run time."""
+_OF_ATTENTION = re.compile(r"\.([qkv]|kv|prob|[kv]_proj\.output)_(scale|zero_point)$")
+"""For FP8 attention. Those of the KV cache matter only if it is FP8, and kv_cache.py reads them."""
 
 
 def as_stored(plan: Plan, given: Tensors) -> Plan:
@@ -56,15 +56,21 @@ def stacked_experts(weight: Declared) -> Sequence[int]:
     return range(weight.shape[0])
 
 
+def stored_key(key: str, given: Tensors) -> str | None:
+    """As it is written or, as transformers allows, with or without its prefix."""
+    return next((form for form in _spellings(key) if form in given), None)
+
+
+def _spellings(key: str) -> tuple[str, ...]:
+    return key, key.removeprefix(_PREFIX), _PREFIX + key
+
+
 def _respelled(weight: Declared, plan: Plan, given: Tensors) -> Declared:
     """`from` or else `or`, as written or, as transformers allows, with or without its prefix."""
 
     def spelled(key: str, first: str) -> str:
         if first not in given:
-            for stored, form in [
-                (first.removeprefix(_PREFIX), key.removeprefix(_PREFIX)),
-                (_PREFIX + first, _PREFIX + key),
-            ]:
+            for stored, form in zip(_spellings(first), _spellings(key), strict=True):
                 if stored in given and stored not in plan.weights:
                     return form
         return key
@@ -86,7 +92,9 @@ def unread_keys(plan: Plan, given: Tensors) -> list[str]:
     left_out = list(_left_out(plan.spec.body))
 
     def is_harmless(key: str) -> bool:
-        if _RECOMPUTED.search(key) or (scales and _OF_ACTIVATIONS.search(key)):
+        if _RECOMPUTED.search(key) or _OF_ATTENTION.search(key):
+            return True
+        if scales and _OF_ACTIVATIONS.search(key):
             return True
         for pattern, rounds in left_out:
             if (found := pattern.fullmatch(key)) and int(found[1]) in rounds:

@@ -92,6 +92,12 @@ def choose_recipes(
     return {name: recipes.get(name) or shared(w) for name, w in plan.weights.items()}
 
 
+def recipe_of(tensor: torch.Tensor, device: torch.device) -> Recipe:
+    """For a small tensor that is ready as it is."""
+    meta = Weight(tensor.to("meta"), copy=False)
+    return Recipe(meta, lambda: Weight(tensor.to(device)), tensor.nbytes)
+
+
 def follow(recipes: dict[str, Recipe], progress: Progress | None) -> dict[str, Weight]:
     made: dict[Recipe, Weight] = {}
     for done, recipe in enumerate(recipes.values(), start=1):

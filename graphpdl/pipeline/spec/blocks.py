@@ -11,7 +11,7 @@ from graphpdl.pipeline.words import choices
 _CHARACTERS_OF_A_VALUE = 64  # A longer text counts as several values.
 _COUNTERS = ("i", "e")
 _RESERVED = (*_COUNTERS, "op", "use", "match")
-_NAMING_KEYS = ("from", "or", "name")
+_NAMING_KEYS = ("from", "or", "scale_from", "name")
 _MENTION = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
 
 

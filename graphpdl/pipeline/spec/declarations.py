@@ -41,11 +41,11 @@ class Declarations:
         batched = role == "input" and bool(sizes) and sizes[0].value == self._dims.bucketed
         dims = replace(self._dims, shares={}) if role == "weight" else self._dims
         shape = tuple(dims.size(size, f"a size of {what}", 1) for size in sizes[batched:])
-        auto = role == "weight" and fields["dtype"].text("dtype").lower() == AUTO
+        auto = role != "input" and fields["dtype"].text("dtype").lower() == AUTO
         if role == "weight":
             format, dtype = (Fp8, FP8) if auto else storage_of(fields["dtype"])
         else:
-            format, dtype = Plain, dtype_of(fields["dtype"])
+            format, dtype = Plain, torch.bfloat16 if auto else dtype_of(fields["dtype"])
         declared = Declared(name, node.place, shape, dtype, batched, auto=auto, format=format)
         largest = declared.shape_at(max(self._dims.buckets, default=1))
         if len(largest) > _MOST_DIMENSIONS:
@@ -60,6 +60,10 @@ class Declarations:
                 raise node.place.error(f"{name!r} is both an input and a dim; rename one")
             example = self._example(fields["example"], what) if "example" in fields else None
             return replace(declared, pad=_pad(fields.get("pad"), declared), example=example)
+        if role == "state":
+            if "scale_from" in fields and not auto:
+                raise fields["scale_from"].place.error(f"{what}: `scale_from` needs `dtype: auto`")
+            return replace(declared, keys=_keys(fields, "scale_from", declared, self._scope.depth))
         if format is not Plain and len(shape) not in (2, 3):
             raise node.place.error(
                 f"{what} is {'auto' if auto else format.name} with shape {list(shape)}; "

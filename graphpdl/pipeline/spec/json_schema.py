@@ -88,11 +88,12 @@ def _declarations(role: schema.Role) -> Schema:
     shape = {"type": "array", "items": _SIZE}
     values = {
         "shape": ({"anyOf": [shape, _PARAMETER]}, "Numbers, or arithmetic over dims."),
-        "dtype": (_dtype([schema.AUTO] if role == "weight" else []), "The type of its elements."),
+        "dtype": (_dtype([schema.AUTO] if role != "input" else []), "The type of its elements."),
         "pad": (_SCALAR, "What fills the rows up to the next bucket; by default zeros."),
         "example": ({**_SIZE, "examples": [schema.ARANGE]}, "What fills a made-up input."),
         "from": (_one_or_more(_TEXT), "Checkpoint keys, with $i the round and $e the expert."),
         "or": (_one_or_more(_TEXT), "The keys to read where those of `from` are absent."),
+        "scale_from": (_one_or_more(_TEXT), "Keys of an FP8 KV cache's scale; the first counts."),
         "else": (_TEXT, "The weight to share where the key is absent."),
         "when": (_ARGUMENTS[Kind.FLAG][0], "A condition on `else`."),
         "shard": (_shard(), "How ranks divide it."),

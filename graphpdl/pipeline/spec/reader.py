@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,7 +50,9 @@ def read_spec(
     inputs = {one.name: one for one in reader.declarations.read(section(fields, "inputs"), "input")}
     body = reader.fill(Body(root.place), fields)
     outputs = reader.outputs(fields["outputs"])
-    return Spec(name, dims, reader.params.values, inputs, body, outputs, ranks)
+    settings = (config or {}).get("quantization_config")
+    quantization = settings if isinstance(settings, Mapping) else {}
+    return Spec(name, dims, reader.params.values, inputs, body, outputs, ranks, quantization)
 
 
 class _Reader:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -45,7 +45,7 @@ STEP_KINDS = ("op", "match", "use", "repeat")
 DECLARATION_KEYS = {
     "input": Keys(("shape", "dtype"), ("pad", "example")),
     "weight": Keys(("shape", "dtype"), ("from", "or", "else", "when", "shard")),
-    "state": Keys(("shape", "dtype")),
+    "state": Keys(("shape", "dtype"), ("scale_from",)),
 }
 
 
@@ -83,10 +83,10 @@ class Declared:
     example: int | Literal["arange"] | None = None
     """What fills an input that a tool has to make up."""
     auto: bool = False
-    """Whether a weight's `dtype` and `format`, FP8 until then, are settled on loading."""
+    """Whether loading settles its `dtype`. Until then a weight is FP8, and a KV cache bf16."""
     format: Format = Plain
     keys: tuple[str, ...] = ()
-    """A weight's `from`."""
+    """A weight's `from`, or a KV cache's `scale_from`."""
     other_keys: tuple[str, ...] = ()
     """A weight's `or`: how other checkpoints store it."""
     fallback: Ref | None = None
@@ -149,3 +149,5 @@ class Spec:
     body: Body
     outputs: tuple[str, ...]
     ranks: Ranks
+    quantization: Mapping[str, Any]
+    """The `quantization_config` of the model's config."""
