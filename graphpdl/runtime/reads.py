@@ -20,13 +20,13 @@ class CacheShape:
     """Of one token's keys and values."""
     reach: int
     """The tokens that a block table can address. A position past them is padding."""
-    window: int | None
+    window: int
 
     def nbytes(self, positions: torch.Tensor, query_starts: torch.Tensor | None = None) -> int:
         """A sequence's rows share their reads. Without `query_starts` each row has its own."""
         last = positions.cpu().long()
         real = (last >= 0) & (last < self.reach)
-        first = (last + 1 - (self.window or self.reach)).clamp(min=0)
+        first = (last + 1 - self.window).clamp(min=0)
         if query_starts is None:
             return self.token_bytes * int((last + 1 - first)[real].sum())
         starts = query_starts.cpu().long().clamp(0, len(last)).tolist()
@@ -69,7 +69,7 @@ def note_attention(
     positions: torch.Tensor,
     block_tables: torch.Tensor,
     query_starts: torch.Tensor | None,
-    window: int | None,
+    window: int,
 ) -> None:
     """The op calls it after the launch that reads the cache."""
     if (calls := _attended.get()) is None:
@@ -78,7 +78,7 @@ def note_attention(
         positions = positions.clone()
         query_starts = None if query_starts is None else query_starts.clone()
     reach = block_tables.shape[1] * k_cache.shape[1]
-    cache = CacheShape(2 * k_cache[0, 0].nbytes, reach, window)
+    cache = CacheShape(2 * k_cache[0, 0].nbytes, reach, min(window, reach))
     calls.append(Attended(cache, positions, query_starts, len(current_record() or ()) - 1))
 
 

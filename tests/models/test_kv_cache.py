@@ -124,7 +124,7 @@ def test_a_cache_that_the_caller_gives_decides_before_the_checkpoint(folder):
     state = dict(gp.load("llama", weights=folder, device="cpu").state)
     declare(folder)
     assert dtypes(gp.load("llama", weights=folder, state=state, device="cpu")) == {torch.bfloat16}
-    with pytest.raises(ArgumentError, match="is torch.bfloat16; expected fp8"):
+    with pytest.raises(ArgumentError, match=r"is torch\.bfloat16; expected fp8"):
         gp.load("llama", weights=folder, state=state, device="cpu", kv_cache="fp8")
 
 

@@ -66,7 +66,7 @@ def test_prefill_has_one_table_a_sequence_and_skips_the_last_layers_reads():
         gp.Decoder(loaded(RELEASED_LLAMA, "cpu")).generate([tokens(9), tokens(5)], 1)
     first, last, resumed = calls
     assert first.query_starts.tolist() == last.query_starts.tolist() == [0, 9, 14, 14, 14]
-    assert (first.cache.window, last.cache.window) == (None, 1)
+    assert first.cache.window > last.cache.window == 1
     assert (resumed.positions.tolist(), resumed.query_starts) == ([8, 4, -1, -1], None)
 
 

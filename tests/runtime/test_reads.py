@@ -20,7 +20,7 @@ POSITIONS = torch.tensor([10, 11, 12, -1, 3, 100])  # The last is past its table
     ],
 )
 def test_a_sequence_reads_each_token_in_its_window_once(starts, window, tokens):
-    cache = CacheShape(token_bytes=1000, reach=64, window=window)
+    cache = CacheShape(token_bytes=1000, reach=64, window=window or 64)
     assert cache.nbytes(POSITIONS, starts and torch.tensor(starts)) == 1000 * tokens
 
 

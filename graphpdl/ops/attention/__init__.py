@@ -16,6 +16,7 @@ from graphpdl.ops.dispatch import without_autocast
 from graphpdl.ops.layout import apart_from, as_rows, rows_to_write
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.device import Gpu
+from graphpdl.runtime.reads import note_attention
 
 _USUAL_ROPE = Rope(10000.0, 1.0, 1.0, 4.0, 8192)
 
@@ -108,7 +109,7 @@ def attention(
         "k_scale": k_scale,
         "v_scale": v_scale,
     }
-    return _op.run(
+    y = _op.run(
         qkv.device,
         out,
         check.scheduling(pdl, overlap_ratio),
@@ -121,6 +122,8 @@ def attention(
         scale=scale,
         write_cache=write_cache,
     )
+    note_attention(k_cache, positions, block_tables, query_starts, window)
+    return y
 
 
 @_op.result
