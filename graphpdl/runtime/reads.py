@@ -72,7 +72,7 @@ def note_attention(
     window: int,
 ) -> None:
     """The op calls it after the launch that reads the cache."""
-    if (calls := _attended.get()) is None:
+    if (calls := _attended.get()) is None or positions.is_meta:
         return
     if not is_capturing():
         positions = positions.clone()
