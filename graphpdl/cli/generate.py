@@ -56,6 +56,7 @@ def generate(
     as_json: common.JsonOption = False,
 ) -> None:
     """Answer prompts with a model, one graph replay for each token."""
+    from graphpdl.models.decoder import for_one_call
     from graphpdl.models.files import ModelFiles
     from graphpdl.models.text import Answer, Codec
 
@@ -100,7 +101,7 @@ def generate(
     options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     with gp.pdl(pdl), ExitStack() as bar:
         options["progress"] = bar.enter_context(common.progress("Prefill"))
-        results = decoder.generate(
+        results = for_one_call(decoder).generate(
             encoded, max_new_tokens, seed=seed, stop=ends, until=has_stopped, **options
         )
     for text in texts:

@@ -227,3 +227,9 @@ class Decoder:
             yield
         finally:
             self._caller = None
+
+
+def for_one_call(decoder: Decoder) -> Decoder:
+    """It then compiles and captures only the chunks that its prompts need."""
+    decoder._loop.prefill.captures_all = False
+    return decoder

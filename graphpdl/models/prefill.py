@@ -17,7 +17,7 @@ from graphpdl.pipeline.rehearse import rehearse
 
 _LEAST_ROWS = 64  # One tile of the GEMM's.
 _SAFE_ROWS = 256  # Which any pipeline gets, and which need little memory.
-_MOST_ROWS = 8192  # More gain nothing, even with experts.
+_MOST_ROWS = 8192  # Dense layers are at full speed from 2,048, and each expert needs hundreds.
 _WORKING_SPACE = 8  # An op's temporaries may be several times the results between steps.
 
 
@@ -27,36 +27,29 @@ class Prefill:
         self._ridge = ridge_rows(forward.fill_plan)
         self._graphs: dict[int, tuple[Captured, torch.Tensor]] = {}
         """By their rows, each with the chunk that it reads."""
+        self._sizes: list[int] = []
+        """Those that have a graph, or may get one. None do off a GPU."""
+        self.captures_all = True
+        """Every size at the first prompt, so that no later one waits; or else only its own."""
 
-    def prepare(self) -> None:
-        """Capture every size, so that no later prompt waits. It runs chunks of padding."""
+    def prepare(self, tokens: int) -> None:
+        """Capture what `run` needs for that many. It runs chunks of padding."""
         forward = self._forward
-        if self._graphs or not forward.on_gpu or not forward.fill_plan.calls:
+        if not forward.on_gpu or not forward.fill_plan.calls:
             return
-        sizes = self._sizes()
-        forward.precompile((forward.fill_plan, rows) for rows in sizes)
-        with torch.inference_mode(False):
-            blank = packed_chunks([], forward.sequences, sizes)
-            chunks = {rows: next(blank).to(forward.device) for rows in sizes}
-        fills = {rows: functools.partial(self._fill, chunks[rows], rows) for rows in sizes[::-1]}
-        for fill in fills.values():
-            fill()
+        self._sizes = self._sizes or chunk_sizes(forward)
+        wanted = self._sizes if self.captures_all else self._split(tokens)
         # The largest comes first, so that the others fit in its memory.
-        self._graphs = {
-            rows: (capture(fill, forward.device, forward.pool)[0], chunks[rows])
-            for rows, fill in fills.items()
-        }
+        if sizes := sorted({*wanted} - {*self._graphs}, reverse=True):
+            self._capture(sizes)
 
     def run(self, prompts: Sequence[Sequence[int]], report: Callable[[int], object]) -> None:
         """Sequence i gets `prompts[i]`. `report(tokens done)` comes between chunks."""
         tokens, done = sum(map(len, prompts)), 0
-        if self._graphs:
-            sizes = padded_sizes(tokens, sorted(self._graphs), self._ridge)
-        else:
-            sizes = exact_sizes(tokens, _SAFE_ROWS)
+        sizes = self._split(tokens)
         chunks = packed_chunks(prompts, self._forward.sequences, sizes)
         for rows, packed in zip(sizes, chunks, strict=True):
-            if self._graphs:
+            if self._sizes:
                 graph, chunk = self._graphs[rows]
                 chunk.copy_(packed)  # Which waits for the chunk before.
                 graph.replay()
@@ -74,28 +67,44 @@ class Prefill:
         return torch.cat([forward.chunk_logits(chunk, self._tables[:1]) for chunk in chunks])
 
     def close(self) -> None:
-        self._graphs = {}
+        self._graphs, self._sizes = {}, []
+
+    def _split(self, tokens: int) -> list[int]:
+        if self._sizes:
+            return padded_sizes(tokens, self._sizes, self._ridge)
+        return exact_sizes(tokens, _SAFE_ROWS)
+
+    def _capture(self, sizes: list[int]) -> None:
+        forward = self._forward
+        forward.precompile((forward.fill_plan, rows) for rows in sizes)
+        with torch.inference_mode(False):
+            blanks = [c.to(forward.device) for c in packed_chunks([], forward.sequences, sizes)]
+        for packed, rows in zip(blanks, sizes, strict=True):
+            self._fill(packed, rows)
+        for packed, rows in zip(blanks, sizes, strict=True):
+            fill = functools.partial(self._fill, packed, rows)
+            self._graphs[rows] = capture(fill, forward.device, forward.pool)[0], packed
 
     def _fill(self, packed: torch.Tensor, rows: int) -> None:
         self._forward.fill(Chunk.of(packed, rows), self._tables)
 
-    def _sizes(self) -> list[int]:
-        """Powers of two, up to the first that holds every prompt. All ranks get the same."""
-        forward, spec = self._forward, self._forward.plan.spec
-        most = _MOST_ROWS if forward.shares_reads else _SAFE_ROWS
-        most = _LEAST_ROWS if forward.has_slow_attention else most
-        sizes = [_LEAST_ROWS]
-        while sizes[-1] < min(most, forward.sequences * spec.dims.fixed["context"]):
-            sizes.append(2 * sizes[-1])
-        while sizes[-1] > _SAFE_ROWS and spec.ranks.any(not self._can_take(sizes[-1])):
-            sizes.pop()
-        return sizes
 
-    def _can_take(self, rows: int) -> bool:
-        """Whether every op is seen to accept that many, and there is memory for them."""
-        forward = self._forward
-        try:
-            found = rehearse(forward.fill_plan, forward.meta_weights, rows)
-        except PipelineError:
-            return False
-        return found.is_whole and _WORKING_SPACE * found.held_bytes <= free_bytes(forward.device)
+def chunk_sizes(forward: Forward) -> list[int]:
+    """Powers of two, up to the first that holds every prompt. All ranks get the same."""
+    spec, sizes = forward.plan.spec, [_LEAST_ROWS]
+    most = _MOST_ROWS if forward.shares_reads else _SAFE_ROWS
+    most = _LEAST_ROWS if forward.has_slow_attention else most
+    while sizes[-1] < min(most, forward.sequences * spec.dims.fixed["context"]):
+        sizes.append(2 * sizes[-1])
+    while sizes[-1] > _SAFE_ROWS and spec.ranks.any(not _can_take(forward, sizes[-1])):
+        sizes.pop()
+    return sizes
+
+
+def _can_take(forward: Forward, rows: int) -> bool:
+    """Whether every op is seen to accept that many, and there is memory for them."""
+    try:
+        found = rehearse(forward.fill_plan, forward.meta_weights, rows)
+    except PipelineError:
+        return False
+    return found.is_whole and _WORKING_SPACE * found.held_bytes <= free_bytes(forward.device)

@@ -27,7 +27,7 @@ class TokenLoop:
         self.pipe, self._forward = pipe, Forward(pipe)
         self.batch = Batch(self._forward)
         self.steps = DecodeSteps(self._forward, self.batch)
-        self._prefill = Prefill(self._forward, self.batch.tables)
+        self.prefill = Prefill(self._forward, self.batch.tables)
         self._state = RecurrentState(self._forward.plan, pipe.state)
 
     @contextmanager
@@ -56,17 +56,18 @@ class TokenLoop:
         began, lengths = time.perf_counter(), [len(prompt) for prompt in prompts]
         in_chunks = self._state.follows_sequences() and max(lengths) > 1
         resumed = in_chunks and self._forward.resumes
+        taken = prompts if resumed else [each[:-1] for each in prompts]
         step = self.steps.get(len(prompts), sampling)
         opening = self.steps.get(len(prompts), sampling, resumed)
         if in_chunks:
-            self._prefill.prepare()
+            self.prefill.prepare(sum(map(len, taken)))
         prepared = time.perf_counter()
 
         self._state.reset()  # After the captures, whose warm-ups write to it.
         if in_chunks:
-            self._prefill.run(prompts if resumed else [each[:-1] for each in prompts], report)
+            self.prefill.run(taken, report)
         else:
-            for done, _ in enumerate(self._feed(step, prompts[0][:-1])):
+            for done, _ in enumerate(self._feed(step, taken[0])):
                 report(done)
         ids, positions = [each[-1] for each in prompts], [length - 1 for length in lengths]
         self.batch.place(ids, positions, seed_from_row(seed, first) if first else seed)
@@ -102,14 +103,14 @@ class TokenLoop:
     def logits(self, prompt: Sequence[int], chunk: int) -> torch.Tensor:
         if chunk > 1 and self._state.follows_sequences():
             self._state.reset()
-            return self._prefill.logits(prompt, chunk)
+            return self.prefill.logits(prompt, chunk)
         step = self.steps.get(1, Sampling())
         self._state.reset()
         return torch.cat([row.clone() for row in self._feed(step, prompt)])
 
     def close(self) -> None:
         self.steps.close()
-        self._prefill.close()
+        self.prefill.close()
 
     def _feed(self, step: DecodeStep, prompt: Sequence[int]) -> Iterator[torch.Tensor]:
         """Take one sequence through the step, token by token. Yields logits, as `run` does."""

@@ -13,7 +13,7 @@ def test_the_picture_shows_both_modes_and_the_floor_whatever_the_name():
     assert lines == {
         "plain edges": [[1, 120], [16, 180]],
         "programmatic edges": [[1, 100], [16, 120]],
-        "weights ÷ read ceiling": [[1, 80], [16, 80]],
+        "bytes ÷ read ceiling": [[1, 80], [16, 80]],
     }
     figure.savefig(picture := io.BytesIO(), format="png")
     assert picture.getvalue().startswith(b"\x89PNG")

@@ -9,6 +9,7 @@ import graphpdl as gp
 from graphpdl.graph.capture import Captured
 from graphpdl.models import prefill
 from graphpdl.models.batch import Batch
+from graphpdl.models.decoder import for_one_call
 from graphpdl.models.forward import Forward
 from graphpdl.models.prefill import Prefill
 from graphpdl.pipeline import registry
@@ -46,7 +47,7 @@ def test_the_resumed_step_gives_each_prompts_last_logits(device, pipeline, dims)
     forward = Forward(pipe)
     tables = Batch(forward).tables
     filling = Prefill(forward, tables)
-    filling.prepare()
+    filling.prepare(271)
     with gp.pdl(True):
         filling.run(prompts, lambda done: None)
     ids, positions = torch.tensor([[p[-1], len(p) - 1] for p in prompts], device=device).T
@@ -99,8 +100,7 @@ def test_a_result_that_may_not_have_a_row_for_each_token_is_not_carried_over(tmp
 
 def test_chunks_are_large_only_where_memory_and_every_op_allow(tmp_path, monkeypatch):
     def largest(pipeline, **dims):
-        forward = Forward(loaded(pipeline, "cpu", **{"context": 4096} | dims))
-        return Prefill(forward, Batch(forward).tables)._sizes()[-1]
+        return prefill.chunk_sizes(Forward(loaded(pipeline, "cpu", **{"context": 4096} | dims)))[-1]
 
     gp.register_op("unseen", lambda x: x * bool(x.isfinite().all()))
     assert largest("llama") == prefill._MOST_ROWS
@@ -144,6 +144,14 @@ def test_after_the_first_prompt_no_length_compiles_or_captures(monkeypatch):
     for length in (1, 3, 65, 700, 2047, 2100, 2990):
         decoder.generate([tokens(length)], 2)
     assert compiler.statistics() == before
+
+
+@pytest.mark.gpu
+def test_a_command_captures_only_the_chunks_that_its_prompts_need():
+    pipe, prompts = loaded("llama", "cuda"), [tokens(260), tokens(270)]
+    decoder = for_one_call(gp.Decoder(pipe))
+    assert decoder.generate(prompts, 3) == gp.Decoder(pipe).generate(prompts, 3)
+    assert list(decoder._loop.prefill._graphs) == [512, 64]
 
 
 @pytest.mark.gpu

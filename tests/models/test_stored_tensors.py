@@ -152,6 +152,7 @@ def test_only_tensors_that_could_matter_are_unread(tmp_path):
     mattering = ["mlp.down_proj.weight_scale", "self_attn.o_proj.bias", "x.pre_quant_scale"]
     names = [f"self_attn.{name}" for name in harmless] + mattering
     extra = {f"model.layers.0.{name}": torch.ones(1) for name in names}
+    extra |= {f"model.layers.1.self_attn.{name}": torch.ones(1) for name in harmless}
     edit_tensors(tmp_path, lambda t: t.update(extra | {HEAD: t[EMBED].clone()}))
     expected = [f"model.layers.0.{name}" for name in mattering]
     assert unread(tmp_path, "qwen2") == expected
