@@ -71,8 +71,10 @@ def plan(pipeline="main.yaml", ranks=ALONE):
 
 
 def meaning(plan):
+    """With a bf16 KV cache."""
     tensors = plan.spec.inputs | plan.weights | plan.state
     calls = [(c.label, c.step.op.name, c.tensors, c.step.scalars, c.outs) for c in plan.calls]
+    tensors |= {name: replace(one, auto=False, keys=()) for name, one in plan.state.items()}
     declared = {name: replace(one, place=None) for name, one in tensors.items()}
     return declared, calls, list(steps_by_key(plan)), plan.spec.outputs
 
