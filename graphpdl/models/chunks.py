@@ -72,7 +72,8 @@ def ridge_rows(plan: Plan) -> float:
         names = () if call.step.op.name == "embedding" else call.tensors.values()
         for weight in (plan.weights[name] for name in names if name in plan.weights):
             top_k, count = call.step.scalars.get("top_k"), math.prod(weight.own_shape)
-            is_routed = len(weight.shape) == 3 and isinstance(top_k, int)
             held += count
-            used += count * top_k / weight.shape[0] if is_routed else count
+            if len(weight.shape) == 3 and isinstance(top_k, int):
+                count = count * top_k // weight.shape[0]
+            used += count
     return _DENSE_RIDGE * held / used

@@ -95,8 +95,8 @@ class Pipeline:
 
     def __call__(self, /, *unnamed: object, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         if unnamed:
-            form = ", ".join(f"{name}=..." for name in self._inputs)
-            raise ArgumentError(f"{self.name} takes its inputs by name: call it with ({form})")
+            usage = ", ".join(f"{name}=..." for name in self._inputs)
+            raise ArgumentError(f"{self.name} takes its inputs by name: call it with ({usage})")
         rows = self._rows_of(inputs)
         for name in self._inputs:
             if name not in inputs:

@@ -42,8 +42,8 @@ class Attended:
     cache: CacheShape
     positions: torch.Tensor
     query_starts: torch.Tensor | None
-    launch: int
-    """The index in the current record of the launch that reads the cache."""
+    launch: int | None
+    """The index in the current record of the launch that reads the cache, if there is one."""
 
     def nbytes(self) -> int:
         """It synchronises."""
@@ -71,15 +71,17 @@ def note_attention(
     query_starts: torch.Tensor | None,
     window: int,
 ) -> None:
-    """The op calls it after the launch that reads the cache."""
-    if (calls := _attended.get()) is None or positions.is_meta:
+    """The op calls it after its launches, of which the last that takes the cache reads it."""
+    if (calls := _attended.get()) is None or positions.is_meta or not len(positions):
         return
     if not is_capturing():
         positions = positions.clone()
         query_starts = None if query_starts is None else query_starts.clone()
     reach = block_tables.shape[1] * k_cache.shape[1]
     cache = CacheShape(2 * k_cache[0, 0].nbytes, reach, min(window, reach))
-    calls.append(Attended(cache, positions, query_starts, len(current_record() or ()) - 1))
+    latest_first = reversed(list(enumerate(current_record() or ())))
+    readers = (i for i, launch in latest_first if "k_cache" in launch.program.parameter_names)
+    calls.append(Attended(cache, positions, query_starts, next(readers, None)))
 
 
 def cache_bytes_at(calls: Sequence[Attended], positions: torch.Tensor) -> int:

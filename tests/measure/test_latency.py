@@ -79,7 +79,7 @@ def test_the_kv_cache_counts_in_the_rates_of_measure_and_trace():
         trace = gp.trace(pipe, **inputs)
         [loss] = [loss for loss in trace.losses() if loss.cache_bytes]
         assert (loss.step, loss.cache_bytes) == ("attention", tokens * token)
-        assert "write" not in loss.name
+        assert loss.name in ("attention", "attention_prefill")
         assert loss.ideal_us == pytest.approx(tokens * token / trace.ceiling_bytes_per_second * 1e6)
 
 

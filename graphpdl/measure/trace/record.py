@@ -186,7 +186,7 @@ def _median_replay(
 def _spans(
     launches: Sequence[Launch],
     read: Sequence[int],
-    cached: Mapping[int, int],
+    cached: Mapping[int | None, int],
     slots: Sequence[np.ndarray],
     ran: Sequence[Event],
     device: torch.device,
