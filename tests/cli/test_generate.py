@@ -1,12 +1,14 @@
 import json
 import math
 import re
+from contextlib import contextmanager
 from unittest.mock import Mock
 
 import pytest
 from support import models, smollm, vocabularies
 
 import graphpdl as gp
+from graphpdl.cli import common
 from graphpdl.models import tokenizer
 
 
@@ -51,6 +53,21 @@ def test_streamed_text_and_json_say_the_same(generate, folder, device):
 def answers(generate, folder, *options):
     found = generate(folder, "--device=cpu", "--max-new-tokens=6", "--json", *options)
     return json.loads(found[0])["answers"]
+
+
+def test_prefill_shows_progress_which_ends_before_the_first_word(generate, folder, monkeypatch):
+    @contextmanager
+    def progress(description):
+        yield lambda done, total: print(f"{description} {done}/{total}")
+        print(f"{description} ends")
+
+    monkeypatch.setattr(common, "progress", progress)
+    options = (folder, "--device=cpu", "--max-new-tokens=1", "--kv-cache=fp8")
+    out, err = generate(*options, "--prompt", " ".join(["w1"] * 300))
+    *_, start, middle, end, closed, answer = out.splitlines()
+    assert [start, middle, end] == [f"Prefill {done}/300" for done in (0, 256, 300)]
+    assert (closed, answer.strip()[0]) == ("Prefill ends", "w")
+    assert "1 new tokens at" in err
 
 
 def test_a_stop_string_across_tokens_ends_only_its_own_answer(generate, folder):

@@ -3,8 +3,9 @@
 import pytest
 
 import graphpdl as gp
+from graphpdl.models import forward
 from graphpdl.ops import dispatch
-from graphpdl.pipeline import as_step
+from graphpdl.pipeline import as_step, precompile
 from graphpdl.runtime.shipped import PIPELINES
 
 MLP = {"hidden": 256, "width": 256}
@@ -40,3 +41,19 @@ def test_the_references_replay_and_agree_with_the_cpu(name, device, monkeypatch)
             assert kernels.isdisjoint(gp.ops.__all__)
     # Another order of summation flips a few roundings to e4m3, each of at most 2⁻³.
     assert (result.cpu() - expected).float().norm() <= 2**-4 * expected.float().norm()
+
+
+@pytest.mark.gpu
+def test_a_decoder_prefills_in_small_chunks_with_a_table_for_each_row(monkeypatch):
+    for module in (dispatch, forward, precompile):
+        monkeypatch.setattr(module, "runs_kernels", lambda device: False)
+    dims = MODEL | {"layers": 2, "tokens": 2}
+    on_cpu, decoder = (
+        gp.Decoder(gp.load("llama", dims, device=each, precision="bf16"))
+        for each in ("cpu", "cuda")
+    )
+    prompts = [list(range(100)), [5, 6]]
+    for prompt, [token] in zip(prompts, decoder.generate(prompts, 1), strict=True):
+        scores = on_cpu.logits(prompt, chunk=128)[-1].float()
+        assert scores.max() - scores[token] < 0.1
+    assert list(decoder._loop.prefill._graphs) == [64]

@@ -62,7 +62,9 @@ class Scene:
         tables = self.tables[sequences]
         if self.ragged:
             numbers, tables = torch.arange(len(self.tables) + 1), self.tables
-            options = {"query_starts": torch.searchsorted(torch.tensor(sequences), numbers)} | options
+            options = {
+                "query_starts": torch.searchsorted(torch.tensor(sequences), numbers)
+            } | options
         options = {k: v.to(self.device) if torch.is_tensor(v) else v for k, v in options.items()}
         rest = [tensor.to(self.device) for tensor in (torch.tensor(positions), tables)]
         y = gp.ops.attention(qkv.to(self.device), *caches, *rest, **options)

@@ -23,7 +23,15 @@ _MOST_FUSED_ROWS = 64
 """Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
 _TRIGGER_AFTER_LOADS = 4
 
-TUNE = {"least": 32 << 10, "split": 96 << 10, "ahead": 1, "trigger": 4, "hint": 0, "ring": _RING_BYTES, "row": 2}
+TUNE = {
+    "least": 32 << 10,
+    "split": 96 << 10,
+    "ahead": 1,
+    "trigger": 4,
+    "hint": 0,
+    "ring": _RING_BYTES,
+    "row": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -108,4 +116,12 @@ def _sized(config: Config) -> Config:
     partials, queries = warps * config.partial_floats * 4, heads * (size + 8) * 2
     schedule = 4 * (2 * _MOST_ROWS + _MOST_WORKERS) + 64
     shared_bytes = cached_rows + partials + queries + 2 * size + schedule
-    return replace(config, warps=warps, stages=stages, shared_bytes=shared_bytes, ahead=TUNE["ahead"], hint=TUNE["hint"], row_cost=TUNE["row"])
+    return replace(
+        config,
+        warps=warps,
+        stages=stages,
+        shared_bytes=shared_bytes,
+        ahead=TUNE["ahead"],
+        hint=TUNE["hint"],
+        row_cost=TUNE["row"],
+    )

@@ -43,7 +43,9 @@ def test_a_split_row_keeps_to_its_window(device):
 
 
 def test_draft_rows_see_each_other_when_their_context_is_split(device):
-    Scene(device, [3000, 1990], room=3100).assert_agrees([0, 1, 0, 0, 1], [3002, 1991, 3000, 3001, 1990])
+    Scene(device, [3000, 1990], room=3100).assert_agrees(
+        [0, 1, 0, 0, 1], [3002, 1991, 3000, 3001, 1990]
+    )
 
 
 @pytest.mark.gpu
