@@ -19,7 +19,10 @@ from graphpdl.runtime.jit.program import Geometry
 NO_TOKEN = -1
 
 _GROUP = 8  # Logits in one 16-byte load.
-_MOST_THREADS = 512
+_MOST_THREADS = 512  # With _CLUSTER, it fixes the order of top-p's sums, and so the draws.
+_THREADS = 256  # Fewer warps repeat less of a draw's bookkeeping; more hide more latency.
+_MOST_HELD = 4096  # Groups to a CTA: 64 KB, so that three CTAs still share an SM.
+_THREADS_PER_SM = 1024  # Leaves each 64 registers.
 _CLUSTER = 8  # CTAs to a row: the most that every card takes.
 _COLDEST = 1e-30  # Keeps 1 / temperature within float32.
 _STRIDE = 0x9E3779B97F4A7C15
@@ -33,6 +36,11 @@ class Config:
     vocab: int
     ctas: int
     threads: int
+    ctas_per_sm: int
+    held: int
+    """The groups that a thread loads at once and, for a draw, keeps in shared memory."""
+    sums: int
+    """A thread's partial sums for top-p: one for each thread of the widest CTA that it replaces."""
     aligned: bool
     """Whether rows can be read 16 bytes at a time."""
     random: bool
@@ -40,6 +48,10 @@ class Config:
     top_p: bool
     wide_positions: bool
     mark_empty: bool = False
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.held * self.threads * _GROUP * 2 if self.random else 0
 
 
 @_op.function
@@ -137,9 +149,8 @@ def _launch(
     config = configure(vocab, temperature > 0, top_k < vocab, top_p < 1, wide_positions)
     config = replace(config, mark_empty=mark_empty)
     rows = as_rows(logits, config.aligned)
-    geometry = Geometry(
-        (len(rows) * config.ctas, 1, 1), (config.threads, 1, 1), cluster=(config.ctas, 1, 1)
-    )
+    grid, block = (len(rows) * config.ctas, 1, 1), (config.threads, 1, 1)
+    geometry = Geometry(grid, block, config.shared_bytes, cluster=(config.ctas, 1, 1))
     with rows_to_write(out[..., None], False, [rows, seed_tensor, positions]) as ids:
         specialised("sample", "sample/sample.cuh", config).launch(
             logits.device,
@@ -208,9 +219,22 @@ def seed_from_row(seed: int, first: int) -> int:
 
 
 def configure(vocab: int, random: bool, top_k: bool, top_p: bool, wide_positions: bool) -> Config:
-    threads = min(_MOST_THREADS, 32 * ceil_div(vocab, _GROUP * _CLUSTER * 32))
-    aligned = vocab % _GROUP == 0
-    return Config(vocab, _CLUSTER, threads, aligned, random, top_k, top_p, wide_positions)
+    """The number of rows plays no part, so one kernel serves them all."""
+    widest = min(_MOST_THREADS, 32 * ceil_div(vocab, _GROUP * _CLUSTER * 32))
+    threads = _THREADS if widest == _MOST_THREADS else widest
+    return Config(
+        vocab=vocab,
+        ctas=_CLUSTER,
+        threads=threads,
+        ctas_per_sm=min(4, _THREADS_PER_SM // threads),
+        held=min(ceil_div(vocab, _GROUP * _CLUSTER * threads), _MOST_HELD // threads, 32),
+        sums=widest // threads,
+        aligned=vocab % _GROUP == 0,
+        random=random,
+        top_k=top_k,
+        top_p=top_p,
+        wide_positions=wide_positions,
+    )
 
 
 def _checked_seed(check: Checks, seed: object) -> int | torch.Tensor | None:
@@ -268,3 +292,5 @@ def _examples() -> Iterator[Arguments]:
     yield {"logits": noise(2, 7), "temperature": 1.0, "seed": 0, "positions": torch.arange(2)}
     seed = torch.tensor(5)
     yield {"logits": noise(2, 5003), "temperature": 1.0, "top_k": 5, "top_p": 0.9, "seed": seed}
+    # Top-k's second pass, and several rounds of top-p.
+    yield {"logits": noise(2, 32768), "temperature": 9.0, "top_k": 20000, "top_p": 0.1, "seed": 1}

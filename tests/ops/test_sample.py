@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -10,10 +11,13 @@ from support.ops import (
     assert_safe_behind_a_slow_producer,
     bf16,
     exact,
+    meta,
 )
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
+from graphpdl.ops.sample import reference
+from graphpdl.runtime import launches
 
 VOCAB = 1000
 DRAWS = 3000
@@ -40,6 +44,23 @@ def sparse_row(values, device):
     row, places = torch.full([VOCAB], -math.inf), torch.linspace(3, VOCAB - 1, len(values)).long()
     row[places] = torch.tensor(values).float()
     return row.bfloat16().to(device), places.tolist()
+
+
+def awkward_rows(vocab):
+    """Flat, peaked, tied, sorted, masked and extreme rows."""
+    normal, chance = torch.randn(vocab), torch.rand(vocab)
+    rows = [
+        *(normal * scale for scale in (1e-39, 0.01, 1, 4, 1e37)),
+        *(torch.zeros(vocab), normal.sign() * 0, normal.round(), normal.clamp_max(1)),
+        *(normal.sort().values * 3, normal.sort(descending=True).values * 3),
+        *(normal - 100, (normal * 5).log_softmax(0)),
+        *(normal.where(chance < share, -math.inf) for share in (0, 10 / vocab, 0.5)),
+        *(normal.where(chance < share, math.nan) for share in (0, 30 / vocab, 0.9)),
+        normal.where(chance > 5 / vocab, math.inf),
+        normal.where(chance > 5 / vocab, 20),
+        normal.where(torch.arange(vocab) >= 64, normal + 12),
+    ]
+    return torch.stack(rows).bfloat16()
 
 
 @pytest.mark.parametrize("vocab", [1, 7, VOCAB, 50257, 128256, 300000])
@@ -193,6 +214,67 @@ def test_the_kernel_draws_what_a_cpu_draws(vocab, options):
     expected = gp.ops.sample(logits, seed=11, positions=positions, **options)
     ids = gp.ops.sample(logits.cuda(), seed=11, positions=positions.cuda(), **options)
     assert ids.tolist() == expected.tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("vocab", [20001, 151936, 300000])
+def test_the_kernel_draws_what_the_reference_draws_from_awkward_rows(vocab):
+    logits = awkward_rows(vocab).cuda()
+    for temperature, top_k, top_p in itertools.product(
+        [0.01, 0.7, 50.0], [0, 1, 20, 701, vocab // 2, vocab - 1], [1.0, 0.83, 0.07, 0.0]
+    ):
+        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": top_k}
+        expected = reference(logits, **settings)
+        assert gp.ops.sample(logits, **settings).tolist() == expected.tolist(), settings
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("top_k", [2, 21, 767, 768, 769, 770, 1024, 1025, 2049, 30000])
+def test_top_k_cuts_at_exactly_the_kth_largest(top_k):
+    """Adjacent bf16 values from 1 down through 0; so hot that the k-th is as likely as any."""
+    falling = torch.cat([torch.arange(0x3F80, 0, -1), torch.arange(0x3F80) - 0x8000])
+    row = falling.short().view(torch.bfloat16).cuda()
+    places = torch.randperm(len(row), device="cuda")
+    logits = torch.empty_like(row).index_copy_(0, places, row).expand(12 * top_k, -1)
+    counts = gp.ops.sample(logits, 1e6, top_k, seed=3).bincount(minlength=len(row))[places]
+    assert counts.nonzero().max() == top_k - 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("top_p", [1.0, 0.4])
+def test_a_draw_in_which_every_token_is_unlucky_is_still_exact(top_p):
+    """About 20 of these rows have no score as high as the kernel first looks for."""
+    row = torch.full([64], -math.inf)
+    row[::8] = -torch.arange(8) / 8
+    logits = row.bfloat16().cuda().expand(400_000, -1)
+    expected = reference(logits, 1.0, top_p=top_p, seed=2)
+    assert (gp.ops.sample(logits, 1.0, top_p=top_p, seed=2) != expected).sum() == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("vocab", "top_k", "seed", "top_p_bits", "ids"),
+    [
+        (151936, 0, 0, 0x3EB4614C, [87851, 57674]),
+        (151936, 0, 1, 0x3F75BA7C, [99314, 149963]),
+        (151936, 15000, 1, 0x3EFF02E6, [59426, 99314]),
+        (151936, 15000, 2, 0x3DD2AB26, [106954, 136003]),
+        (300000, 15000, 0, 0x3F391BF1, [246846, 261326]),
+        (300000, 15000, 1, 0x3F5CD5AF, [179460, 99314]),
+    ],
+)
+def test_a_draw_turns_at_the_same_top_p_as_in_the_release(vocab, top_k, seed, top_p_bits, ids):
+    """The released kernel's ids at two adjacent floats, which pin the rounding of top-p's sums."""
+    logits = (torch.arange(vocab) ** 2 * 7919 % 65521 / 8192).bfloat16().cuda()
+    top_ps = torch.tensor([top_p_bits - 1, top_p_bits]).int().view(torch.float32).tolist()
+    assert [gp.ops.sample(logits, 1.3, top_k, top_p, seed=seed).item() for top_p in top_ps] == ids
+
+
+def test_one_kernel_serves_any_number_of_rows():
+    with launches.recording() as record:
+        for rows in (1, 3, 32, 100, 1000):
+            gp.ops.sample(meta(rows, 151936), **FILTERED, seed=1)
+    assert len({launch.program for launch in record}) == 1
 
 
 @pytest.mark.gpu

@@ -1,36 +1,25 @@
 // The next token of each row of logits, one cluster to a row. ops/sample.py is its reference.
 //
-// Before its wait it only sets up shared memory. Every reduction has a fixed order.
+// Before its wait it only sets up shared memory. Every sum of floats has a fixed order.
 #pragma once
 
 #include <graphpdl/pdl.cuh>
-#include <graphpdl/sample/row.cuh>
+#include <graphpdl/sample/draw.cuh>
+#include <graphpdl/sample/top_k.cuh>
 
 namespace graphpdl {
 
-constexpr int kNoToken = -1;  // With kMarkEmpty, the id of a row that has nothing above -inf.
-
-// Output number `counter` of SplitMix64.
-__device__ __forceinline__ u64 hash(u64 state, u64 counter) {
-  u64 word = state + (counter + 1) * 0x9e3779b97f4a7c15ull;
-  word = (word ^ word >> 30) * 0xbf58476d1ce4e5b9ull;
-  word = (word ^ word >> 27) * 0x94d049bb133111ebull;
-  return word ^ word >> 31;
-}
-
-// Winners come from the uniforms nearest 0, where a float is finest. The result is finite.
-__device__ __forceinline__ float gumbel(u64 stream, int column) {
-  const float uniform = (float(u32(hash(stream, column) >> 32)) + 0.5f) * 0x1p-32f;
-  return -logf(-log1pf(-fminf(uniform, 1.f - 0x1p-24f)));
-}
+constexpr int kNoToken = -1;     // With kMarkEmpty, the id of a row that has nothing above -inf.
+constexpr int kFewTokens = 256;  // Scoring so many costs less than finding a higher bar.
 
 // The first of this thread's largest logits. Only the winning group is searched value by value.
 template <class C>
-__device__ __forceinline__ Choice first_largest(const Logits<C>& logits) {
+__device__ __forceinline__ Choice first_largest(const Row<C>& row) {
   Choice best;
   uint4 winner = {};
-  logits.each_group([&](const uint4& group, int column) {
-    if (const float top = largest_of(group); top > best.score) best = {top, column}, winner = group;
+  row.read([&](const uint4& group, int index) {
+    if (const float top = largest_of(group); top > best.score)
+      best = {top, row.column(index)}, winner = group;
   });
   float values[kGroup];
   widen(winner, values);
@@ -41,81 +30,113 @@ __device__ __forceinline__ Choice first_largest(const Logits<C>& logits) {
   return {best.score, best.column + offset};
 }
 
-// The sum of `weight_of` over the row's logits that reach `threshold`, which NaN never does.
-template <class C, class Weigh>
-__device__ __forceinline__ float weight_from(const Logits<C>& logits, Cluster<C>& cluster,
-                                             float threshold, Weigh weight_of) {
-  float weight = 0;
-  logits.each([&](float value, int) { weight += value >= threshold ? weight_of(value) : 0.f; });
-  return cluster.sum(weight);
+// The odds of the row's logits that reach `low` (x), and of those that reach `high` (y).
+// Their rounding decides near ties, so another order of addition would change draws.
+template <class C>
+__device__ __forceinline__ float2 odds_from(const Logits<C>& logits, Cluster<C>& cluster,
+                                            const Scores& scores, float low, float high) {
+  float2 sums[C::kSums] = {};
+#pragma unroll
+  for (int i = 0; i < C::kSums; ++i) {
+    const auto add = [&](const uint4& group, int) {
+      float values[kGroup];
+      widen(group, values);
+#pragma unroll
+      for (const float value : values) {
+        const float odds = scores.odds_of(value);
+        if (value >= low) sums[i].x += odds;
+        if (value >= high) sums[i].y += odds;
+      }
+    };
+    logits.template each_from<C::kSums>(low, add, i);
+  }
+  return cluster.sum(sums);
 }
 
-// The highest bf16 threshold from which the logits weigh at least `goal`; NaN if there is none.
-// Bisects on 16-bit keys that are in the order of their values.
-template <class C, class Weigh>
-__device__ __forceinline__ float highest_threshold(const Logits<C>& logits, Cluster<C>& cluster,
-                                                   float goal, Weigh weight_of) {
-  const auto value_of = [](u32 key) {
-    return __uint_as_float((key & 0x8000 ? key ^ 0x8000 : ~key) << 16);
-  };
-  u32 key = 0;
-#pragma unroll 1
-  for (u32 bit = 0x8000; bit; bit /= 2)
-    if (weight_from(logits, cluster, value_of(key | bit), weight_of) >= goal) key |= bit;
-  return value_of(key);
+// A lower bound on the odds of the row's logits that reach `threshold`.
+template <class C>
+__device__ __forceinline__ float odds_of_peaks(const Logits<C>& logits, Cluster<C>& cluster,
+                                               const Scores& scores, float threshold) {
+  float odds = 0;
+  logits.each_peak([&](float peak) { odds += peak >= threshold ? scores.odds_of(peak) : 0.f; });
+  return cluster.sum(odds);
+}
+
+// The best-scoring token among those that reach `threshold`, which have at least `least_odds`, and
+// that top-p then keeps.
+//
+// Top-p keeps a token if those above it have less than the share `top_p`. So the winner is tested,
+// with no search for the cut. If it fails, so do all below it, and those above it compete again.
+// That takes 1 + ln(1 / top_p) draws on average, or fewer.
+template <class C>
+__device__ __forceinline__ Choice draw(const Logits<C>& logits, Cluster<C>& cluster,
+                                       const Scores& scores, float threshold, float least_odds,
+                                       float top_p) {
+  float bar = Scores::likely_bar(least_odds, -minus_infinity()), goal = 0;
+  bool has_goal = false;
+  while (true) {
+    const Choice winner = cluster.best(scores.best(logits, threshold, bar));
+    if (winner.score < bar && bar > Scores::kSureBar) {
+      bar = Scores::kSureBar;
+      continue;
+    }
+    if (!C::kTopP || winner.logit == scores.top) return winner;
+    const float above = next_above(winner.logit);
+    const float2 odds = odds_from(logits, cluster, scores, has_goal ? above : threshold, above);
+    if (!has_goal) goal = top_p * odds.x, has_goal = true;
+    if (odds.y < goal) return winner;
+    threshold = above;
+    bar = Scores::likely_bar(odds.y, winner.score);
+  }
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads)
+__global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
     sample(const bf16* x, i64 x_stride, float inverse_temperature, int top_k, float top_p,
            const i64* seed_tensor, u64 seed, const void* positions, i64 position_stride, i64* ids,
            i64 id_stride, int trigger_phase) {
+  extern __shared__ uint4 held_groups[];
   __shared__ typename Cluster<C>::Mailbox mailbox;
-  const int row = blockIdx.x / C::kCtas, rank = blockIdx.x % C::kCtas;
+  __shared__ Histogram<C> histogram;
+  const int number = blockIdx.x / C::kCtas, rank = blockIdx.x % C::kCtas;
 
   if (trigger_phase == 0) trigger();
+  if constexpr (C::kTopK) histogram.clear();
   Cluster<C> cluster(mailbox, rank);
   wait();
   if (trigger_phase == 1) trigger();
 
-  const Logits<C> logits(x + row * x_stride, rank * C::kThreads + threadIdx.x);
-  i64 position = 0;
-  if (C::kRandom && seed_tensor) seed = load_index<true>(seed_tensor, 0);
-  if (C::kRandom && positions)
-    position = load_index<C::kWidePositions>(positions, row * position_stride);
-  Choice choice = cluster.best(first_largest(logits));
-  if (trigger_phase == 2) trigger();
-
+  const Row<C> row(x + number * x_stride, rank * C::kThreads + threadIdx.x);
+  Choice choice;
   if constexpr (C::kRandom) {
-    const float top = choice.score;
-    const auto scaled = [=](float value) {
-      return value == top ? 0.f : (value - top) * inverse_temperature;
-    };
-    float threshold = kLowestFinite;
-    if constexpr (C::kTopK) {
-      const auto one = [](float) { return 1.f; };
-      threshold = fmaxf(threshold, highest_threshold(logits, cluster, top_k, one));
-    }
-    if constexpr (C::kTopP) {
-      const auto odds = [=](float value) { return __expf(scaled(value)); };
-      const float goal = top_p * weight_from(logits, cluster, threshold, odds);
-      threshold = fmaxf(threshold, fminf(top, highest_threshold(logits, cluster, goal, odds)));
-    }
+    if (seed_tensor) seed = load_index<true>(seed_tensor, 0);
+    const i64 position =
+        positions ? load_index<C::kWidePositions>(positions, number * position_stride) : 0;
+    const Logits<C> logits(row, held_groups);
+    const u64 stream = hash(hash(hash(seed, 0), number), position);
+    cluster.join();
+    const auto [floor, top] =
+        cluster.extremes({C::kTopK ? floor_of_warp<C>(logits.largest(), top_k) : minus_infinity(),
+                          largest_of_warp(logits.largest())});
+    if (trigger_phase == 2) trigger();
 
-    const u64 stream = hash(hash(hash(seed, 0), row), position);
-    Choice drawn;
-    logits.each([&](float value, int column) {
-      if (!(value >= threshold)) return;
-      const float score = scaled(value) + gumbel(stream, column);
-      if (score > drawn.score) drawn = {score, column};
-    });
-    choice = cluster.best(drawn);
+    const float kth = C::kTopK ? histogram.kth_largest(logits, cluster, top_k, floor, top) : floor;
+    const float threshold = fmaxf(kth, kLowestFinite);
+    const Scores scores = {stream, top, inverse_temperature};
+    const bool few = C::kTopK && top_k <= kFewTokens && kth > floor;
+    const float least_odds = few ? 1.f : odds_of_peaks(logits, cluster, scores, threshold);
+    choice = draw(logits, cluster, scores, threshold, least_odds, top_p);
+  } else {
+    choice = first_largest(row);
+    cluster.join();
+    choice = cluster.best(choice);
+    if (trigger_phase == 2) trigger();
   }
 
   if (trigger_phase == 3) trigger();
   if constexpr (C::kMarkEmpty)
     if (choice.score < kLowestFinite) choice.column = kNoToken;
-  if (rank == 0 && threadIdx.x == 0) ids[row * id_stride] = choice.column;
+  if (rank == 0 && threadIdx.x == 0) ids[number * id_stride] = choice.column;
 }
 
 }  // namespace graphpdl
