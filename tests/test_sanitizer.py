@@ -35,7 +35,7 @@ VARIANTS = {
     "attention, one CTA": lambda c: c.kSplits == 1 and c.kShares,
     "attention, a cluster": lambda c: c.kSplits > 1 and c.kShares,
     "attention, writes alone": lambda c: not c.kAttends,
-    "moe_router, several tokens to a CTA": lambda c: c.kLoops,
+    "moe_logits, several tiles of tokens": lambda c: c.kTokenTiles > 1,
     "moe_gate_up, one token": lambda c: c.kTokens == 1,
     "moe_gate_up, given ids": lambda c: c.kTokens > 1 and not c.kRouted,
     "sample, many exchanges": lambda c: c.kTopK and c.kTopP,

@@ -71,7 +71,9 @@ CASES = [
     partial(attention, 300, 9, 3, 64),
     partial(moe, 1, make=gp.Weight.quantize),
     partial(moe, 16, make=gp.Weight),
+    partial(moe, 64, make=gp.Weight),
     partial(moe, 512, make=gp.Weight.quantize),
+    partial(moe, 2048, make=gp.Weight.quantize),
 ]
 
 

@@ -157,6 +157,8 @@ GROUPS = {
         partial(experts, BF16, 3, routed=False),
     ],
     "many_experts": [
+        partial(experts, FP8, 100, routed=True, hidden=1168),
+        partial(experts, BF16, 100, routed=False),
         partial(experts, FP8, 150, routed=True),
         partial(experts, FP8, 150, routed=False),
         partial(experts, BF16, 150, routed=True),

@@ -60,6 +60,14 @@ __device__ __forceinline__ void early_prefetch_box(const TensorMap& map, int row
                : "memory");
 }
 
+// Brings a multiple of 16 bytes into L2, from an aligned address.
+__device__ __forceinline__ void early_prefetch_bytes(const void* source, int bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+               :
+               : "l"(source), "r"(bytes), "l"(policy)
+               : "memory");
+}
+
 // Copies one float to shared memory asynchronously (cp.async).
 __device__ __forceinline__ void early_copy_word(float* target, const float* weight) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(weight)

@@ -1,6 +1,6 @@
 // normed = rmsnorm(x) in bf16, and logits = normed × routerᵀ in float32.
 //
-// A CTA holds kCtaExperts rows of the router in registers, and takes every gridDim.y-th token.
+// A CTA holds kCtaExperts rows of the router in registers, and takes one token.
 // Before its wait it reads `router` and `gain`, if `early` says that they are Weights.
 #pragma once
 
@@ -33,11 +33,12 @@ struct CtaSums {
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads)
-    moe_router(const bf16* x, i64 x_stride, int tokens, const bf16* router, const bf16* gain,
-               float eps, bf16* normed, float* logits, int early, int triggers) {
+    moe_router(const bf16* x, i64 x_stride, const bf16* router, const bf16* gain, float eps,
+               bf16* normed, float* logits, int early, int triggers) {
   constexpr int kVectors = ceil_div(C::kHidden, 8 * C::kThreads);
   __shared__ __align__(16) CtaSums<C::kThreads / 32, 1> squares;
   __shared__ __align__(16) CtaSums<C::kThreads / 32, C::kCtaExperts> products;
+  const i64 token = blockIdx.y;
   const int first_expert = blockIdx.x * C::kCtaExperts;
   const auto column = [](int v) { return 8 * (v * C::kThreads + threadIdx.x); };
   const auto inside = [&](int v) {
@@ -60,48 +61,43 @@ __global__ void __launch_bounds__(C::kThreads)
   __syncwarp();  // Keeps the loads above the wait.
   wait();
 
-#pragma unroll 1
-  for (i64 token = blockIdx.y; token < tokens; token += gridDim.y) {
-    float values[kVectors][8], square[1] = {};
+  float values[kVectors][8], square[1] = {};
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    widen(inside(v) ? load_vector(x + token * x_stride + column(v)) : uint4{}, values[v]);
+#pragma unroll
+    for (float value : values[v]) square[0] = fmaf(value, value, square[0]);
+  }
+  if constexpr (C::kNorm) {
+    squares.add(square);
+    const float inverse_rms = rsqrtf(squares.total(0) * (1.f / C::kHidden) + eps);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      widen(inside(v) ? load_vector(x + token * x_stride + column(v)) : uint4{}, values[v]);
+      float factors[8];
+      widen(gains[v], factors);
 #pragma unroll
-      for (float value : values[v]) square[0] = fmaf(value, value, square[0]);
+      for (int i = 0; i < 8; ++i) values[v][i] = values[v][i] * inverse_rms * factors[i];
+      const uint4 rounded = to_bf16(values[v]);
+      if (blockIdx.x == 0 && inside(v))
+        *reinterpret_cast<uint4*>(normed + token * C::kHidden + column(v)) = rounded;
+      widen(rounded, values[v]);
     }
-    if constexpr (C::kNorm) {
-      squares.add(square);
-      const float inverse_rms = rsqrtf(squares.total(0) * (1.f / C::kHidden) + eps);
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        float factors[8];
-        widen(gains[v], factors);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values[v][i] = values[v][i] * inverse_rms * factors[i];
-        const uint4 rounded = to_bf16(values[v]);
-        if (blockIdx.x == 0 && inside(v))
-          *reinterpret_cast<uint4*>(normed + token * C::kHidden + column(v)) = rounded;
-        widen(rounded, values[v]);
-      }
-    }
-
-    float sums[C::kCtaExperts] = {};
-#pragma unroll
-    for (int e = 0; e < C::kCtaExperts; ++e) {
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        float row[8];
-        widen(rows[e][v], row);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) sums[e] = fmaf(values[v][i], row[i], sums[e]);
-      }
-    }
-    products.add(sums);
-    if (threadIdx.x < C::kCtaExperts && first_expert + threadIdx.x < C::kExperts)
-      logits[token * C::kExperts + first_expert + threadIdx.x] = products.total(threadIdx.x);
-    if (!C::kLoops) break;
-    if (!C::kNorm) __syncthreads();  // With a norm, its barrier keeps the tokens apart.
   }
+
+  float sums[C::kCtaExperts] = {};
+#pragma unroll
+  for (int e = 0; e < C::kCtaExperts; ++e) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      float row[8];
+      widen(rows[e][v], row);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[e] = fmaf(values[v][i], row[i], sums[e]);
+    }
+  }
+  products.add(sums);
+  if (threadIdx.x < C::kCtaExperts && first_expert + threadIdx.x < C::kExperts)
+    logits[token * C::kExperts + first_expert + threadIdx.x] = products.total(threadIdx.x);
 }
 
 }  // namespace graphpdl

@@ -1,4 +1,4 @@
-// Lays many tokens' choices out by expert, as the contiguous grouped GEMM wants them.
+// Lays many tokens' choices out by expert, as moe_experts and the grouped GEMM want them.
 //
 // Each expert's rows start on a multiple of kAlignment and keep the order of `ids`. For each row,
 // `groups` gets its expert and `sources` its token, or -1. For each choice, `places` gets its row,
@@ -6,6 +6,7 @@
 #pragma once
 
 #include <graphpdl/common/span.cuh>
+#include <graphpdl/moe/progress.cuh>
 #include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
@@ -13,7 +14,7 @@ namespace graphpdl {
 template <class C>
 __global__ void __launch_bounds__(32 * C::kWarps)
     moe_sort(const void* ids, int pairs, int rows, int* groups, int* sources, int* places,
-             int triggers) {
+             Progress* progress, int triggers) {
   constexpr int kThreads = 32 * C::kWarps;
   __shared__ int counts[C::kExperts], warp_counts[C::kWarps];
   const int expert = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -55,6 +56,8 @@ __global__ void __launch_bounds__(32 * C::kWarps)
   const int last_row = expert == C::kExperts - 1 ? rows : first_row + padded(counts[expert]);
   for (int spare = first_row + counts[expert] + threadIdx.x; spare < last_row; spare += kThreads)
     groups[spare] = sources[spare] = -1;
+  if (expert == C::kExperts - 1)
+    progress->reset((first_row + padded(counts[expert])) / C::kAlignment);
 }
 
 }  // namespace graphpdl

@@ -12,7 +12,7 @@ from graphpdl.ops.dispatch import without_autocast
 from graphpdl.ops.epilogue import Epilogue, activation_named
 from graphpdl.ops.linear import COLUMN_MULTIPLE, linear
 from graphpdl.ops.moe import kernels
-from graphpdl.ops.moe.kernels import Block
+from graphpdl.ops.moe.block import Block
 from graphpdl.ops.moe.routing import MOST_CHOICES, Choices, Router, checked_rule, choose
 from graphpdl.ops.rmsnorm import reference as rmsnorm_reference
 from graphpdl.runtime.read_only import data_of
@@ -141,7 +141,12 @@ def reference(x: torch.Tensor, block: Block) -> torch.Tensor:
 
 @_op.examples
 def _examples() -> Iterator[Arguments]:
-    for tokens, activation, halves in [(1, "geglu", 2), (3, "relu", 1), (70, "gelu_tanh", 1)]:
+    for tokens, activation, halves in [
+        (1, "geglu", 2),
+        (3, "relu", 1),
+        (70, "gelu_tanh", 1),
+        (300, "swiglu", 2),
+    ]:
         yield {
             "x": noise(tokens, 144),
             "router": Weight(noise(8, 144)),

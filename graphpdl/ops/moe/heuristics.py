@@ -3,6 +3,7 @@
 import functools
 import struct
 from dataclasses import dataclass
+from typing import ClassVar
 
 from graphpdl.formats.packed import Format
 from graphpdl.ops.epilogue import Activation
@@ -18,7 +19,18 @@ _REGISTERS = 112  # Leaves enough of an SM's for a CTA of `linear`.
 _CTA_BYTES = 112 << 10  # Under half an SM's shared memory, so that two kernels overlap on it.
 _LONE_CTA_BYTES = 114 << 10  # Over half, or an early launch puts two CTAs on some SMs.
 _ROWS_PER_EXPERT = 4  # On average. Past that, quantising again in every CTA costs too much.
+_CHEAP_STREAM_BYTES = 640 << 20  # Of all choices. Below, that costs less than sorting them does.
 _ROUTER_THREADS = 512
+_LOGIT_TILES = ((1, 1, 8, 8), (2, 1, 8, 8), (2, 2, 8, 4), (2, 4, 8, 2), (4, 4, 4, 2))
+"""The last four fields of `LogitsConfig`, from the smallest tile to the largest."""
+
+RUN_ROWS = 32
+TILE_OUTPUTS = 128
+_STAGE_BYTES = 42264  # These two make up the `ExpertRing` of moe/sm90/shape.cuh.
+_OUTPUT_BYTES = 8704
+_EARLY_PIECE_BYTES = 4096
+_EARLY_BYTES = 10 << 20  # Prefetched while the tokens are routed. More holds up the routing.
+_CYCLES_PER_BYTE = 1 / 1600  # Between prefetches: a little under the memory bandwidth.
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,17 @@ class Matrices:
     expert_scales: int
     """From one expert's scales to the next's."""
 
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.format.row_bytes(self.columns)
+
+    @property
+    def kernel_type(self) -> str:
+        """The `ExpertMatrix` of moe/sm90/shape.cuh."""
+        types = (f"graphpdl::{each.kernel_type}" for each in (self.format, self.activation))
+        sizes = self.rows, self.columns, self.scale_rows, self.scale_columns, self.expert_scales
+        return f"ExpertMatrix<{', '.join(map(str, (*types, *sizes)))}>"
+
 
 @dataclass(frozen=True)
 class StreamConfig(Routing, Matrices):
@@ -104,20 +127,48 @@ class StreamConfig(Routing, Matrices):
 
 
 @dataclass(frozen=True)
+class TileConfig:
+    """The constants of moe_experts; moe/sm90/shape.cuh explains them."""
+
+    gate_up: Matrices
+    down: Matrices
+    stages: int = 3
+    draw_lead: int = 3
+    """A tile's stages that are still to be issued when the next ticket is drawn."""
+    shared_bytes: int = stages * _STAGE_BYTES + _OUTPUT_BYTES
+
+    def geometry(self, sm_count: int) -> Geometry:
+        return Geometry((sm_count, 1, 1), (288, 1, 1), self.shared_bytes)
+
+
+@dataclass(frozen=True)
 class RouterConfig:
+    kernel: ClassVar[str] = "router"
     hidden: int
     experts: int
     norm: bool
     threads: int
     cta_experts: int
-    loops: bool
-    """Whether a CTA takes several tokens, which costs registers."""
 
 
-def streams(tokens: int, routing: Routing) -> bool:
-    """Whether the kernels for a few tokens serve, and else the grouped GEMM."""
+@dataclass(frozen=True)
+class LogitsConfig:
+    kernel: ClassVar[str] = "logits"
+    hidden: int
+    experts: int
+    norm: bool
+    token_tiles: int
+    expert_tiles: int
+    warps: int
+    batch: int
+
+
+def streams(tokens: int, routing: Routing, expert_bytes: int) -> bool:
+    """Whether the kernels for a few tokens serve, and else the choices are sorted by expert."""
     pairs = _bucket(tokens) * routing.top_k
-    return tokens == 1 or pairs <= min(_MOST_PAIRS, _ROWS_PER_EXPERT * routing.ranked)
+    cheap = pairs * expert_bytes * routing.experts <= _CHEAP_STREAM_BYTES * routing.ranked
+    rows_per_expert = _ROWS_PER_EXPERT if cheap else 1
+    return tokens == 1 or pairs <= min(_MOST_PAIRS, rows_per_expert * routing.ranked)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -163,22 +214,46 @@ def pace(config: StreamConfig, scheduling: Scheduling, early_weight: bool) -> by
     return struct.pack("fifii", *trigger, share, most, cycles)
 
 
+def pace_tiles(gate_up_bytes: int, scheduling: Scheduling, sm_count: int) -> bytes:
+    """The `TilePacing` of moe/sm90/experts.cuh."""
+    share = 1.0 if scheduling.overlap_ratio is None else scheduling.overlap_ratio
+    round_bytes = _EARLY_PIECE_BYTES * sm_count
+    pieces = int(scheduling.prefetch_share * min(_EARLY_BYTES, gate_up_bytes)) // round_bytes
+    cycles = int(round_bytes * _CYCLES_PER_BYTE)
+    return struct.pack("fii", share if scheduling.triggers else 2.0, pieces, cycles)
+
+
 def plan_router(
     tokens: int, hidden: int, experts: int, norm: bool, sm_count: int
-) -> tuple[RouterConfig, Geometry]:
+) -> tuple[RouterConfig | LogitsConfig, Geometry]:
     """More experts to a CTA spare reads of x, and fewer spread the router over more SMs."""
     vectors = ceil_div(hidden, 8 * _ROUTER_THREADS)
     threads = 32 * ceil_div(hidden, 8 * 32 * vectors)
     cta_experts = max(1, min(2 * _bucket(tokens), 8 // vectors))
     across = ceil_div(experts, cta_experts)
-    down = min(tokens, ceil_div(8 * sm_count, across))
-    config = RouterConfig(hidden, experts, norm, threads, cta_experts, loops=down < tokens)
-    return config, Geometry((across, down, 1), (threads, 1, 1))
+    if tokens > 8 and across * _bucket(tokens) > 2 * sm_count:
+        return _plan_logits(tokens, hidden, experts, norm, sm_count)
+    config = RouterConfig(hidden, experts, norm, threads, cta_experts)
+    return config, Geometry((across, tokens, 1), (threads, 1, 1))
 
 
-def plan_rows(pairs: int, routing: Routing) -> tuple[int, int]:
-    """For the grouped GEMM: the alignment of an expert's rows, and the most rows in all."""
-    alignment = 128 if pairs >= 128 * routing.ranked else 64
+def _plan_logits(
+    tokens: int, hidden: int, experts: int, norm: bool, sm_count: int
+) -> tuple[LogitsConfig, Geometry]:
+    """The smallest tiles that the GPU holds all at once, since larger ones only spare reads."""
+    for tile in _LOGIT_TILES:
+        config = LogitsConfig(hidden, experts, norm, *tile)
+        height, across = 8 * config.token_tiles, ceil_div(experts, 16 * config.expert_tiles)
+        if across * ceil_div(_bucket(tokens), height) <= sm_count:
+            break
+    return config, Geometry((ceil_div(tokens, height), across, 1), (32 * config.warps, 1, 1))
+
+
+def plan_rows(tokens: int, routing: Routing) -> tuple[int, int]:
+    """The alignment of an expert's rows, and the most rows in all. moe_experts takes runs of
+    RUN_ROWS, and the grouped GEMM longer ones."""
+    pairs, expected = tokens * routing.top_k, _bucket(tokens) * routing.top_k / routing.ranked
+    alignment = RUN_ROWS if expected <= RUN_ROWS else 64 if expected < 128 else 128
     padding = min(pairs, routing.experts) * (alignment - 1)
     return alignment, (pairs + padding) // alignment * alignment
 

@@ -23,7 +23,7 @@ activations = st.sampled_from([IDENTITY, ACTIVATIONS["swiglu"], ACTIVATIONS["rel
 )
 def test_a_cta_fits_beside_another(rows, columns, format, activation, tokens, top_k):
     routing = Routing(experts=256, ranked=256, top_k=top_k)
-    if not heuristics.streams(tokens, routing):
+    if not heuristics.streams(tokens, routing, expert_bytes=0):
         return
     matrices = Matrices(rows, columns, format, activation, activation is IDENTITY, 0, 0, 0)
     config = heuristics.plan_stream(matrices, routing, tokens, sm_count=132)
