@@ -66,7 +66,11 @@ def padded_sizes(tokens: int, sizes: Sequence[int], ridge: float) -> list[int]:
 
 
 def ridge_rows(plan: Plan) -> float:
-    """The rows at which a chunk's arithmetic catches up with its reads. Experts raise it."""
+    """The rows at which a chunk's arithmetic catches up with its reads.
+
+    Experts raise it, since a row uses few of those that are read. The root allows for small
+    experts being multiplied less efficiently, as Qwen3-30B-A3B's were measured to be.
+    """
     held = used = 1.0
     for call in plan.calls:
         names = () if call.step.op.name == "embedding" else call.tensors.values()
@@ -76,4 +80,4 @@ def ridge_rows(plan: Plan) -> float:
             if len(weight.shape) == 3 and isinstance(top_k, int):
                 count = count * top_k // weight.shape[0]
             used += count
-    return _DENSE_RIDGE * held / used
+    return _DENSE_RIDGE * math.sqrt(held / used)

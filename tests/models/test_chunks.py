@@ -45,5 +45,6 @@ def test_chunks_hold_every_token_and_none_is_all_padding(ridge):
 def test_experts_make_another_chunk_dearer():
     dense, sparse = (ridge_rows(read_plan(n, None, None, None)[1]) for n in ("qwen3", "qwen3_moe"))
     assert dense == pytest.approx(256)
-    assert sparse == pytest.approx(256 * 30.2 / 3.0, rel=0.05)  # Its name says as much.
-    assert padded_sizes(1100, SIZES, sparse) == [2048] != padded_sizes(1100, SIZES, dense)
+    assert sparse == pytest.approx(256 * (30 / 3) ** 0.5, rel=0.05)  # Its name says as much.
+    assert padded_sizes(600, SIZES, sparse) == [1024] != padded_sizes(600, SIZES, dense)
+    assert padded_sizes(2100, SIZES, sparse) == [2048, 64]

@@ -107,7 +107,7 @@ def test_chunks_are_large_only_where_memory_and_every_op_allow(tmp_path, monkeyp
     assert largest("llama", context=100) == 512
     assert largest(with_step(tmp_path, "{op: unseen, x: h, out: h}")) == 256
     monkeypatch.setattr(prefill, "free_bytes", lambda device: 16 << 20)
-    assert 256 < largest("llama") < 4096
+    assert 256 < largest("llama") < prefill._MOST_ROWS
 
 
 def test_progress_counts_every_batchs_tokens_before_their_first_token(device):
