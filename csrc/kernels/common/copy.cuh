@@ -60,6 +60,14 @@ __device__ __forceinline__ void early_prefetch_box(const TensorMap& map, int row
                : "memory");
 }
 
+// Brings a multiple of 16 bytes into L2, from an aligned address.
+__device__ __forceinline__ void early_prefetch_bytes(const void* source, int bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+               :
+               : "l"(source), "r"(bytes), "l"(policy)
+               : "memory");
+}
+
 // Copies one float to shared memory asynchronously (cp.async).
 __device__ __forceinline__ void early_copy_word(float* target, const float* weight) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(weight)
@@ -94,17 +102,16 @@ __device__ __forceinline__ void copy_vector(void* target, const void* source) {
 }
 
 // The same for what is read only once. Unless `wanted`, it reads nothing and gives zeros.
-template <int kHint>
+//
+// `target` is a shared address that must come out of an XOR with something of the lane's own.
+// ptxas 13.0 to 13.3 makes an illegal instruction if it can split off a part that the warp shares.
 __device__ __forceinline__ void stream_vector(u32 target, const void* source, u32 wanted) {
-#define GRAPHPDL_STREAM(hints, policy)                                                     \
-  asm volatile("{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"                          \
-               "  cp.async.cg.shared.global" hints " [%0], [%1], 16, ignore" policy "; }" \
-               :                                                                           \
-               : "r"(target), "l"(source), "r"(wanted), "l"(evict_first_policy()) \
-               : "memory")
-  if constexpr (kHint == 0) GRAPHPDL_STREAM("", "");
-  if constexpr (kHint == 1 || kHint == 3) GRAPHPDL_STREAM(".L2::cache_hint", ", %3");
-  if constexpr (kHint == 2) GRAPHPDL_STREAM(".L2::cache_hint.L2::256B", ", %3");
+  asm volatile(
+      "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"
+      "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, ignore, %3; }"
+      :
+      : "r"(target), "l"(source), "r"(wanted), "l"(evict_first_policy())
+      : "memory");
 }
 
 // Makes a group of the thread's copies since the last call.

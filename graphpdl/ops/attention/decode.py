@@ -1,147 +1,42 @@
 """The launches of a call with a table for each row, which is the form for decode."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
-from graphpdl.ops.attention.call import Call, Shape
+from graphpdl.ops.attention import decode_heuristics as heuristics
+from graphpdl.ops.attention.call import Call
 from graphpdl.ops.attention.write import write_cache
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.scheduling import Scheduling
-from graphpdl.runtime.arithmetic import ceil_div
-from graphpdl.runtime.device import H100, Gpu
-from graphpdl.runtime.jit.program import Geometry
-
-_CHUNK_KEYS = 16
-_CTA_HEADS = 8
-_RING_BYTES = 64 << 10
-"""In flight for each CTA: enough for the full bandwidth, and it leaves half of the SM free."""
-_MOST_STAGES = 4
-_MOST_ROWS = 512
-_MOST_WORKERS = 144
-_MOST_FUSED_ROWS = 64
-"""Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
-_TRIGGER_AFTER_LOADS = 4
-_LONG_BYTES = 4 << 20
-CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 6: 17, 8: 15}
-
-TUNE = {"least": 32 << 10, "split": 128 << 10, "ahead": 0, "enough": 0.72, "trigger": 4, "hint": 1, "alone": 1, "regs": 112, "ctas": 0, "cluster": 0, "ring": _RING_BYTES, "row": 2}
-
-
-@dataclass(frozen=True)
-class Config(Shape):
-    """The kernel's constants; attention/decode/shape.cuh explains them."""
-
-    writes: bool
-    shares: bool
-    most_rows: int
-    cluster: int = 1
-    warps: int = 0
-    stages: int = 0
-    shared_bytes: int = 0
-    ahead: int = 0
-    hint: int = 0
-    alone: int = 0
-    regs: int = 0
-    row_cost: int = 0
-
-    @property
-    def cta_heads(self) -> int:
-        return min(self.group, _CTA_HEADS)
-
-    @property
-    def teams(self) -> int:
-        """The CTAs of one worker."""
-        return self.kv_heads * ceil_div(self.group, _CTA_HEADS)
-
-    @property
-    def head_bytes(self) -> int:
-        """In shared memory."""
-        return max(32, 1 << (self.format.row_bytes(self.size) - 1).bit_length())
-
-    @property
-    def chunk_bytes(self) -> int:
-        return 2 * _CHUNK_KEYS * self.head_bytes
-
-    @property
-    def slice_bytes(self) -> int:
-        return ceil_div(24 * ceil_div(self.cta_heads * self.size // 4, self.cluster), 16) * 16
+from graphpdl.runtime.device import Gpu
 
 
 def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
     rows = len(y)
-    fused = call.write_cache and rows <= _MOST_FUSED_ROWS
+    fused = call.write_cache and rows <= heuristics.MOST_FUSED_ROWS
     if call.write_cache and not fused:
         write_cache(call, scheduling)
-    most_rows = _MOST_FUSED_ROWS if rows <= _MOST_FUSED_ROWS else _MOST_ROWS
-    config = Config(**call.shape, writes=fused, shares=fused and rows > 1, most_rows=most_rows)
-    chunks = ceil_div(min(call.context, call.window + _CHUNK_KEYS - 1), _CHUNK_KEYS)
-    cluster, most_workers = _clusters(config, rows, chunks, gpu.sm_count)
-    cluster = TUNE["cluster"] or cluster
-    most_workers = TUNE["ctas"] // config.teams // cluster or most_workers
-    config = _sized(replace(config, cluster=cluster))
-    program = specialised("attention", "attention/decode/attention.cuh", config)
-
-    least_share = cluster * ceil_div(TUNE["least"], config.chunk_bytes)
-    split_cost = cluster * ceil_div(TUNE["split"], config.chunk_bytes)
-    pieces = 1 if chunks <= least_share + split_cost else ceil_div(chunks, least_share)
-    workers = max(1, min(most_workers, rows * pieces, _MOST_WORKERS))
-    places = config.teams * cluster * workers
-    workspace = {
-        "partials": y.new_empty(2 * places * config.slice_bytes // 4, dtype=torch.float32),
-        "tickets": y.new_empty(places, dtype=torch.int64),
-    }
-    settings = {
+    plan = heuristics.plan(call.shape, fused, rows, min(call.context, call.window), gpu.sm_count)
+    program = specialised("attention", "attention/decode/attention.cuh", plan.config)
+    common = {
+        "partials": y.new_empty(plan.workspace_bytes // 4, dtype=torch.float32),
+        "tickets": y.new_empty(plan.ctas, dtype=torch.int64),
+        "y_stride": y.stride(0),
         "window": call.window,
         "scale": call.score_scale,
-        "least_share": least_share,
-        "split_cost": split_cost,
-        "enough_workers": min(workers, ceil_div(int(TUNE["enough"] * gpu.sm_count), config.teams * cluster)),
-        "trigger_phase": scheduling.trigger_phase,
+        "least_share": plan.least_share,
+        "split_cost": plan.split_cost,
+        "enough_workers": plan.enough_workers,
+        "trigger_phase": plan.trigger_phase(scheduling),
     }
-    if scheduling.overlap_ratio is None and pieces > 1:
-        settings["trigger_phase"] = TUNE["trigger"]
-    geometry = Geometry(
-        (config.teams, workers * cluster, 1),
-        (32 * (config.warps + 2 * config.ahead), 1, 1),
-        config.shared_bytes,
-        (1, cluster, 1) if cluster > 1 else None,
-    )
-    step = min(_MOST_ROWS, (1 << 30) // chunks)  # The kernel sums their chunks in 32 bits.
-    for first in range(0, rows, step):
-        part, its_y = (call, y) if rows <= step else _rows_of(call, y, slice(first, first + step))
-        results = {"y": its_y, "y_stride": y.stride(0), "rows": len(its_y)}
-        arguments = part.head_arguments() | part.page_arguments() | workspace | settings | results
-        program.launch(y.device, geometry, arguments, scheduling.pdl)
+    for first in range(0, rows, plan.rows):
+        part, its_y = (call, y) if rows == plan.rows else _rows_of(call, y, first, plan.rows)
+        own = {**part.head_arguments(), **part.page_arguments(), "y": its_y, "rows": len(its_y)}
+        program.launch(y.device, plan.geometry, common | own, scheduling.pdl)
 
 
-def _clusters(config: Config, rows: int, chunks: int, sm_count: int) -> tuple[int, int]:
-    """The largest cluster that every row can have one of, and the workers that the GPU then holds.
-
-    Long contexts take a smaller one, if that puts enough of the SMs to work.
-    """
-    is_long = chunks * config.chunk_bytes > _LONG_BYTES
-    for size in sorted(CLUSTERS, reverse=True):
-        workers = CLUSTERS[size] * sm_count // H100.sm_count // config.teams
-        busy = workers * config.teams * size >= 0.72 * sm_count
-        if workers >= rows and chunks > 8 and (busy or not is_long):
-            return size, workers
-    return 1, workers
-
-
-def _rows_of(call: Call, y: torch.Tensor, rows: slice) -> tuple[Call, torch.Tensor]:
+def _rows_of(call: Call, y: torch.Tensor, first: int, count: int) -> tuple[Call, torch.Tensor]:
+    rows = slice(first, first + count)
     qkv, positions, tables = call.qkv[rows], call.positions[rows], call.block_tables[rows]
     return replace(call, qkv=qkv, positions=positions, block_tables=tables), y[rows]
-
-
-def _sized(config: Config) -> Config:
-    """Adds the warps, the stages, and the size of `Shared`, which the kernel asserts."""
-    size, heads = config.size, config.cta_heads
-    warps = 8 if size <= 128 else max(4, ceil_div(heads + 2, 2))  # A warp makes two large heads.
-    stages = max(1, min(TUNE["ring"] // (warps * config.chunk_bytes), _MOST_STAGES))
-    cached_rows = (warps * stages * 2 * _CHUNK_KEYS + 2) * config.head_bytes
-    partials, queries = warps * heads * (size + 4) * 4, heads * (size + 8) * 2
-    schedule = 4 * (2 * config.most_rows + _MOST_WORKERS) + 80
-    inbox = config.cluster * config.slice_bytes if config.cluster > 1 else 0
-    shared_bytes = cached_rows + partials + queries + 2 * size + schedule + inbox
-    return replace(config, warps=warps, stages=stages, shared_bytes=shared_bytes, ahead=TUNE["ahead"], regs=TUNE["regs"], alone=TUNE["alone"], hint=TUNE["hint"], row_cost=TUNE["row"])

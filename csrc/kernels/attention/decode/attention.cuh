@@ -17,7 +17,7 @@ enum TriggerPhase { kAtEntry, kAfterWait, kAfterChunks, kAtEnd, kAfterLoads };
 
 // The register cap leaves room on the SM for a CTA of `linear`.
 template <class Config>
-__global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
+__global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
     attention(const bf16* qkv, i64 qkv_stride, const Index<Config::kWidePositions>* positions,
               int position_stride, const bf16* q_gain, const bf16* k_gain, float eps, Rope rope,
               const float* rope_table, uint4* k_cache, uint4* v_cache, u32 page_count,
@@ -33,7 +33,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
       *static_cast<typename S::Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
   if (trigger_phase == kAtEntry) trigger();
   const int warp = uniform(threadIdx.x / 32);
-  if (S::kAhead && warp >= S::kWarps) return;
+  if (S::kBallast && warp >= S::kWarps) return;
   const Pages<S> pages{k_cache,
                        v_cache,
                        page_count,
@@ -108,12 +108,11 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? Config::kRegs : 216)
       trigger_after_loads();
       const auto refill = loader.advance();
       await_copies<Loader::kInFlight>();
-      const auto scores =
-          S::kHint == 3 ? typename OnlineSoftmax<S>::Scores{} : softmax.score(chunk, key);
+      const auto scores = softmax.score(chunk, key);
       loader.refill_keys(stage, refill);
-      const uint2 shares = S::kHint == 3 ? uint2{} : softmax.weigh(scores, key, scale * scales.x);
+      const uint2 shares = softmax.weigh(scores, key, scale * scales.x);
       await_copies<Loader::kInFlight>();
-      if (S::kHint != 3) softmax.add_values(chunk, key, shares);
+      softmax.add_values(chunk, key, shares);
       loader.refill_values(stage, refill);
     }
     skipped = key - segment.end;

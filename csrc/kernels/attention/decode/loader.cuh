@@ -152,7 +152,7 @@ class ChunkLoader {
       for (int i = 0; i < kChunkKeys; i += kAtOnce) {
         if (!kOnePage) from = cache + (__shfl_sync(~0u, slot, key + i) + vector);
         if (kLanes == kVectors || vector < kVectors)
-          stream_vector<S::kHint>((to ^ S::swizzle(i)) + i * 16 * kLanes, from,
+          stream_vector((to ^ S::swizzle(i)) + i * 16 * kLanes, from,
                                   (wanted >> key) & (1 << i));
         from += kAtOnce * u64{pages_.token_stride};
       }

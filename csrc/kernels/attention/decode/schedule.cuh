@@ -26,7 +26,7 @@ struct ScheduleCosts {
 // shared.starts has each row's first unit, and shared.bounds each worker's.
 template <class S>
 class RowSchedule {
-  static constexpr int kRowCost = S::kRowCost * S::kCluster;
+  static constexpr int kRowCost = 2 * S::kCluster;
 
  public:
   static constexpr int kNoRow = -1;

@@ -1,0 +1,164 @@
+"""How decode attention is launched: a pure function of the shapes, never of the positions.
+
+attention/decode/shape.cuh explains the words.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graphpdl.ops.attention.call import MOST_CONTEXT, Shape
+from graphpdl.ops.scheduling import Scheduling
+from graphpdl.runtime.arithmetic import ceil_div
+from graphpdl.runtime.device import CLUSTER_SIZES, clusters_held
+from graphpdl.runtime.jit.program import Geometry
+
+MOST_FUSED_ROWS = 64
+"""Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
+
+# The kernel's own constants.
+_CHUNK_KEYS = 16
+_CTA_HEADS = 8
+_MOST_WORKERS = 144
+_TRIGGER_AFTER_LOADS = 4
+
+_MOST_ROWS = 512
+"""Of one launch, whose schedule has to fit in shared memory."""
+_RING_BYTES = 64 << 10
+"""In flight for each CTA: enough for the full bandwidth, and it leaves half of the SM free."""
+_LEAST_BYTES = 32 << 10
+"""A CTA with less to read adds more to the merge than it takes off the others."""
+_SPLIT_BYTES = 128 << 10
+"""What a CTA reads in the time that merging through global memory takes."""
+_ENOUGH_SMS = 0.72
+"""The share of the SMs that reaches the full bandwidth."""
+_LONG_BYTES = 4 << 20
+"""Of one row and kv head. Up to here a cluster of eight is as fast as the whole GPU."""
+_BALLAST = 0
+_FORCE = None
+
+
+@dataclass(frozen=True)
+class Config(Shape):
+    """The kernel's constants."""
+
+    writes: bool
+    shares: bool
+    most_rows: int
+    cluster: int = 1
+    warps: int = 0
+    stages: int = 0
+    shared_bytes: int = 0
+    ballast: int = 0
+
+    @property
+    def cta_heads(self) -> int:
+        return min(self.group, _CTA_HEADS)
+
+    @property
+    def teams(self) -> int:
+        return self.kv_heads * ceil_div(self.group, _CTA_HEADS)
+
+    @property
+    def head_bytes(self) -> int:
+        """In shared memory."""
+        return max(32, 1 << (self.format.row_bytes(self.size) - 1).bit_length())
+
+    @property
+    def chunk_bytes(self) -> int:
+        return 2 * _CHUNK_KEYS * self.head_bytes
+
+    @property
+    def slice_bytes(self) -> int:
+        return ceil_div(24 * ceil_div(self.cta_heads * self.size // 4, self.cluster), 16) * 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    rows: int
+    """The most in one launch."""
+    workers: int
+    least_share: int
+    split_cost: int
+    enough_workers: int
+    is_brief: bool
+    """Every warp's chunks fit in its ring at once."""
+
+    @property
+    def ctas(self) -> int:
+        return math.prod(self.geometry.grid)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 2 * self.ctas * self.config.slice_bytes
+
+    @property
+    def geometry(self) -> Geometry:
+        config = self.config
+        return Geometry(
+            (config.teams, self.workers * config.cluster, 1),
+            (32 * (config.warps + config.ballast), 1, 1),
+            config.shared_bytes,
+            (1, config.cluster, 1) if config.cluster > 1 else None,
+        )
+
+    def trigger_phase(self, scheduling: Scheduling) -> int:
+        """By default the next kernel's weights begin to load as the cache's last chunks do."""
+        if scheduling.overlap_ratio is None and not self.is_brief:
+            return _TRIGGER_AFTER_LOADS
+        return scheduling.trigger_phase
+
+
+def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: int) -> Plan:
+    """For rows that attend to `keys` tokens at most."""
+    chunks = ceil_div(keys, _CHUNK_KEYS)
+    most_rows = MOST_FUSED_ROWS if rows <= MOST_FUSED_ROWS else _MOST_ROWS
+    config = _with_ring(Config(**shape, writes=writes, shares=writes and rows > 1, most_rows=most_rows))
+    rows = min(rows, most_rows, MOST_CONTEXT // chunks)  # The kernel sums their chunks in 32 bits.
+    cluster, held = _FORCE or _cluster(config, rows, chunks, sm_count)
+    least_share = cluster * ceil_div(_LEAST_BYTES, config.chunk_bytes)
+    split_cost = cluster * ceil_div(_SPLIT_BYTES, config.chunk_bytes)
+    pieces = 1 if chunks <= least_share + split_cost else ceil_div(chunks, least_share)
+    workers = max(1, min(held, rows * pieces, _MOST_WORKERS))
+    enough = math.ceil(_ENOUGH_SMS * sm_count / (config.teams * cluster))
+    return Plan(
+        _with_shared_bytes(replace(config, cluster=cluster, ballast=_BALLAST * (cluster == 1))),
+        rows,
+        workers,
+        least_share,
+        split_cost,
+        min(workers, enough),
+        is_brief=rows <= workers and chunks <= cluster * config.warps * config.stages,
+    )
+
+
+def _cluster(config: Config, rows: int, chunks: int, sm_count: int) -> tuple[int, int]:
+    """The largest cluster that every row can have, and how many workers the GPU then holds.
+
+    Where contexts can be long, the cluster must also be of a size that fills enough of the SMs.
+    """
+    is_long = chunks * config.chunk_bytes > _LONG_BYTES
+    for size in sorted(CLUSTER_SIZES, reverse=True):
+        workers = clusters_held(size, sm_count) // config.teams
+        fills = workers * config.teams * size >= _ENOUGH_SMS * sm_count
+        if workers >= rows and chunks > config.warps and (fills or not is_long):
+            return size, workers
+    return 1, sm_count // config.teams
+
+
+def _with_ring(config: Config) -> Config:
+    # Large heads take fewer warps, but still one for every two heads that the CTA makes.
+    warps = 8 if config.size <= 128 else max(4, ceil_div(config.cta_heads + 2, 2))
+    stages = max(1, min(_RING_BYTES // (warps * config.chunk_bytes), 4))
+    return replace(config, warps=warps, stages=stages)
+
+
+def _with_shared_bytes(config: Config) -> Config:
+    """The size of `Shared`, which the kernel asserts."""
+    size, heads = config.size, config.cta_heads
+    cached = config.warps * config.stages * config.chunk_bytes + 2 * config.head_bytes
+    partials, queries = config.warps * heads * (size + 4) * 4, heads * (size + 8) * 2
+    schedule = 4 * (2 * config.most_rows + _MOST_WORKERS) + 80
+    inbox = config.cluster * config.slice_bytes if config.cluster > 1 else 0
+    return replace(config, shared_bytes=cached + partials + queries + 2 * size + schedule + inbox)
