@@ -10,6 +10,7 @@ import graphpdl as gp
 from graphpdl.ops.declaration import DECLARED, KERNEL_OPS
 from graphpdl.runtime import launches
 from graphpdl.runtime.inspect import sass
+from graphpdl.runtime.inspect.disassembly import disassemble
 
 
 def examples(name):
@@ -70,6 +71,8 @@ CASES = [
     partial(attention, 1, 32, 8, 64),
     partial(attention, 16, 16, 8, 128, normed=True),
     partial(attention, 300, 9, 3, 64),
+    partial(attention, 1, 8, 1, 256),
+    partial(attention, 1, 140, 140, 16),
     partial(moe, 1, make=gp.Weight.quantize),
     partial(moe, 16, make=gp.Weight),
     partial(moe, 64, make=gp.Weight),
@@ -94,3 +97,6 @@ def test_a_kernel_waits_and_touches_only_weights_before(case):
         report = sass.inspect(launch.program.binary())
         assert report.waits, launch.program.source
         assert not report.early_accesses, launch.program.source
+        # What ptxas can make of a cp.async with an L2 policy. It is an illegal instruction.
+        code = disassemble(launch.program.binary()).instructions
+        assert not any("desc[UR1]" in each.operands for each in code), launch.program.source
