@@ -39,7 +39,7 @@ __device__ __forceinline__ T early_load(const T* weight) {
 }
 
 // Reads a value that the kernel before may still be writing. It may only steer a clamped prefetch,
-// or a clamped copy of a Weight that is thrown away unless the value reads the same after the wait.
+// or clamped loads that are thrown away unless the value reads the same after the wait.
 template <class T>
 __device__ __forceinline__ T early_guess(const T* value) {
   return *static_cast<const volatile T*>(value);
