@@ -20,6 +20,7 @@ from support.pipelines import RELEASED_LLAMA, SMALL_LLAMA, edited_copy
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, PipelineError
+from graphpdl.pipeline import registry
 from graphpdl.pipeline.loader import read_plan
 from graphpdl.pipeline.loading.kv_cache import with_kv_cache
 from graphpdl.runtime.ranks import Ranks
@@ -185,6 +186,16 @@ def test_a_pipeline_that_fixes_its_caches_dtype_keeps_it_or_says_so(folder):
         opened(folder, pipeline=RELEASED_LLAMA, kv_cache="fp8")
     with pytest.raises(PipelineError, match="no state of mlp-stack is a KV cache"):
         gp.load("mlp_stack", device="cpu", kv_cache="fp8")
+
+
+def test_a_cache_that_a_users_op_reads_stays_bf16(folder, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    gp.register_op("peek", lambda cache: None)
+    own = edited_copy(folder, "llama", "- use: mlp", "- use: mlp\n      - {op: peek, cache: keys}")
+    declare(folder)
+    assert dtypes(opened(folder, pipeline=own).pipeline) == {torch.bfloat16}
+    with pytest.raises(PipelineError, match=r"step 'peek\.0' uses the KV cache too"):
+        opened(folder, pipeline=own, kv_cache="fp8")
 
 
 @pytest.mark.parametrize(

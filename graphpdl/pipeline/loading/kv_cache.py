@@ -59,7 +59,12 @@ def check_kv_cache(plan: Plan, kv_cache: str) -> None:
                 f"kv_cache is {kv_cache!r}, but state {cache.name!r} is {name_of(cache.dtype)}; "
                 "give it `dtype: auto` and `scale_from`, as in blocks/attention.yaml"
             )
-    if kv_cache != "bf16" and any(cache.auto for cache in caches.values()):
+    if (other := _other_use(plan)) and kv_cache == "fp8":
+        raise other.step.place.error(
+            f"kv_cache is 'fp8', but step {other.label!r} uses the KV cache too, and may take it "
+            "for bf16; if it does not, give the caches `dtype: fp8` and attention its scales"
+        )
+    if kv_cache != "bf16" and not other and any(cache.auto for cache in caches.values()):
         _config_declares_fp8(plan.spec.quantization)
 
 
@@ -75,7 +80,7 @@ def with_kv_cache(
     if kv_cache == AUTO and own:
         kv_cache = "fp8" if getattr(own[0], "dtype", None) == FP8 else "bf16"
     check_kv_cache(plan, kv_cache)
-    if kv_cache == "bf16" or not caches:
+    if kv_cache == "bf16" or not caches or _other_use(plan):
         return plan, {}
     settings = plan.spec.quantization
     keys = {cache.name: _key_of_scale(cache, given) for cache in caches}
@@ -84,7 +89,14 @@ def with_kv_cache(
     implied = by_name or (settings.get("quant_method") == "fp8" and all(keys.values()))
     if kv_cache == AUTO and not implied and not _config_declares_fp8(settings):
         return plan, {}
+    return _in_fp8(plan, keys, given)
 
+
+def _in_fp8(
+    plan: Plan, keys: Mapping[str, str | None], given: Tensors
+) -> tuple[Plan, dict[str, torch.Tensor]]:
+    """`keys` has the key of each cache's scale, if it was found."""
+    caches, settings = [plan.state[name] for name in keys], plan.spec.quantization
     # Model Optimizer may leave out scales of 1. compressed-tensors always writes them.
     has_scales = any(isinstance(key, str) and _SCALE_KEY.search(key) for key in given) or (
         isinstance(given, Checkpoint)
@@ -124,6 +136,13 @@ def without_scales(plan: Plan, given: Tensors) -> Tensors:
 def _caches(plan: Plan) -> dict[str, Declared]:
     names = (call.tensors[key] for call in filter(is_attention, plan.calls) for key in _SCALE_OF)
     return {name: plan.state[name] for name in names if name in plan.state}
+
+
+def _other_use(plan: Plan) -> Call | None:
+    """A step besides attention that uses a cache whose dtype is auto."""
+    names = {name for name, cache in _caches(plan).items() if cache.auto}
+    others = (call for call in plan.calls if not is_attention(call))
+    return next((call for call in others if names & {*call.tensors.values(), *call.states}), None)
 
 
 def _config_declares_fp8(settings: Mapping[str, Any]) -> bool:
