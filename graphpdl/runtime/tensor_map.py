@@ -1,4 +1,4 @@
-"""Descriptors through which TMA reads boxes of a row-major matrix."""
+"""Descriptors through which TMA reads boxes of a tensor."""
 
 import ctypes
 import functools
@@ -29,26 +29,46 @@ class TensorMap:
     """In elements, where the rows are not adjacent."""
 
     def encode(self) -> bytes:
-        matrix = data_of(self.source)
-        row_bytes = matrix.shape[-1] * matrix.itemsize
-        rows = matrix.nbytes // row_bytes
-        pitch = (self.row_stride or matrix.shape[-1]) * matrix.itemsize
-        address = matrix.data_ptr()
-        return _encode(matrix.device.index, address, rows, row_bytes, pitch, self.box_rows)
+        tensor = data_of(self.source)
+        sizes, strides, box = zip(*reversed(self._outer_axes(tensor)), strict=True)
+        return _encode(
+            tensor.device.index,
+            tensor.data_ptr(),
+            (tensor.shape[-1] * tensor.itemsize, *sizes),
+            tuple(stride * tensor.itemsize for stride in strides),
+            (BOX_BYTES, *box),
+        )
+
+    def _outer_axes(self, tensor: torch.Tensor) -> list[tuple[int, int, int]]:
+        """The size, the stride and the box's extent along each axis but the last."""
+        columns = tensor.shape[-1]
+        return [(tensor.numel() // columns, self.row_stride or columns, self.box_rows)]
+
+
+class PagedMap(TensorMap):
+    """A cache [pages, tokens, heads, size], whose boxes are `box_rows` tokens of one head."""
+
+    def _outer_axes(self, tensor: torch.Tensor) -> list[tuple[int, int, int]]:
+        # torch allows any stride along an axis of one, and TMA does not.
+        axes = zip(tensor.shape, tensor.stride(), (1, self.box_rows, 1), strict=False)
+        return [(size, step if size > 1 else tensor.shape[-1], box) for size, step, box in axes]
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode(gpu: int, address: int, rows: int, row_bytes: int, pitch: int, box_rows: int) -> bytes:
+def _encode(
+    gpu: int, address: int, sizes: tuple[int, ...], pitches: tuple[int, ...], box: tuple[int, ...]
+) -> bytes:
+    """In bytes, and from the innermost axis outward."""
     with on_gpu(gpu):
         descriptor = call(
             driver.cuTensorMapEncodeTiled,
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-            2,
+            len(sizes),
             address,
-            [driver.cuuint64_t(row_bytes), driver.cuuint64_t(rows)],
-            [driver.cuuint64_t(pitch)],
-            [driver.cuuint32_t(BOX_BYTES), driver.cuuint32_t(box_rows)],
-            [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+            [driver.cuuint64_t(size) for size in sizes],
+            [driver.cuuint64_t(pitch) for pitch in pitches],
+            [driver.cuuint32_t(extent) for extent in box],
+            [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,

@@ -126,6 +126,18 @@ __device__ __forceinline__ void copy_box(void* target, const TensorMap& map, int
       : "memory");
 }
 
+// The same from a tensor of four dimensions; `at` starts with the byte.
+__device__ __forceinline__ void copy_box(void* target, const TensorMap& map, int4 at,
+                                         Barrier& barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      :
+      : "r"(shared_address(target)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+        "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
 __device__ __forceinline__ void copy_word(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
                : "memory");

@@ -1,0 +1,230 @@
+// The producer warps of `prefill`: one loads keys and values by TMA, and the others relay them.
+//
+// A *box* is kBoxKeys tokens of one page by 128 bytes. One that nobody attends to, or whose page is
+// out of range, arrives as zeros and is not read. The relay zeroes the other values that nobody
+// attends to, since a share of 0 would not hide a NaN.
+#pragma once
+
+#include <graphpdl/attention/sm90/plan.cuh>
+#include <graphpdl/attention/sm90/shape.cuh>
+#include <graphpdl/common/sm90/mma.cuh>
+#include <graphpdl/pdl.cuh>
+
+namespace graphpdl {
+
+template <class S>
+struct BlockTables {
+  const Index<S::kWideTables>* ids;
+  i64 stride;
+  int length;
+
+  // The page that holds a key; or one that no cache has.
+  __device__ __forceinline__ int page_of(int sequence, u32 key) const {
+    const auto id = ids[sequence * stride + least(key / S::kPage, length - 1)];
+    return id == int(id) ? id : -1;
+  }
+};
+
+template <class S>
+class CacheLoader {
+ public:
+  __device__ __forceinline__ CacheLoader(typename S::Shared& shared, const TensorMap& keys,
+                                         const TensorMap& values, const BlockTables<S>& tables,
+                                         const Queries<S>& queries, int window)
+      : shared_(shared),
+        keys_(keys),
+        values_(values),
+        tables_(tables),
+        queries_(queries),
+        window_(window) {}
+
+  __device__ __forceinline__ void run(Segments<S> segments) {
+    for (Segment segment; segments.next(segment);) {
+      const QueryTile& tile = segment.tile;
+      int positions[kLaneRows];
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i)
+        positions[i] = queries_.positions[least(tile.first / S::kGroup + 32 * i + lane(),
+                                                (tile.first + tile.count - 1) / S::kGroup)];
+      prefetch_queries(segment);
+      const u64 policy = S::kEvicts && tile.alone ? evict_first_policy() : evict_normal_policy();
+#pragma unroll 1
+      for (int i = 0; i < tile.steps; ++i, ++step_) {
+        const Step step = step_at(tile.sequence, (tile.first_step + i) * S::kKeys, positions);
+        load<kKeyRing>(step, segment.kv_head, policy);
+        load<kValueRing>(step, segment.kv_head, policy);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kBoxes = S::kKeys / S::kBoxKeys, kLaneBoxes = ceil_div(kBoxes, 32);
+  static constexpr int kLaneRows =
+      ceil_div(kTileQueries / S::kGroup + (kTileQueries % S::kGroup ? 2 : 0), 32);
+
+  struct Step {
+    u32 first_key, attended[S::kWords];
+    int pages[kLaneBoxes];
+  };
+
+  static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+  static __device__ __forceinline__ int key_of_box(int i) {
+    return (32 * i + lane()) * S::kBoxKeys;
+  }
+
+  // Those of a word's bits from `begin` and before `end`.
+  static __device__ __forceinline__ u32 bits(int begin, int end) {
+    return __funnelshift_lc(~0u, 0, most(end, 0)) & ~__funnelshift_lc(~0u, 0, most(begin, 0));
+  }
+
+  // This warp is some steps ahead of the consumers, who will find their queries in L2.
+  __device__ __forceinline__ void prefetch_queries(const Segment& segment) const {
+#pragma unroll 1
+    for (int i = lane(); i < segment.tile.count; i += 32)
+      for (int column = 0; column < S::kSize; column += 64)
+        early_prefetch(queries_.at(segment.tile.first + i, segment.kv_head) + column);
+  }
+
+  __device__ __forceinline__ Step step_at(int sequence, int first_key,
+                                          const int (&positions)[kLaneRows]) const {
+    Step step{u32(first_key)};
+#pragma unroll
+    for (int i = 0; i < kLaneBoxes; ++i)
+      step.pages[i] = tables_.page_of(sequence, first_key + key_of_box(i) % S::kKeys);
+    u32 wanted[kLaneBoxes] = {};
+#pragma unroll
+    for (int word = 0; word < S::kWords; ++word) {
+      const int key = first_key + 32 * word;
+      u32 own = 0;
+      for (int p : positions)
+        own |= bits(S::kWindowed ? most(p + 1 - window_, 0) - key : 0, p + 1 - key);
+      step.attended[word] = __reduce_or_sync(~0u, own);
+#pragma unroll
+      for (int i = 0; i < kLaneBoxes; ++i) {
+        const int begin = key_of_box(i) - 32 * word;
+        wanted[i] |= step.attended[word] & bits(begin, begin + S::kBoxKeys);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneBoxes; ++i)
+      if (!wanted[i]) step.pages[i] = -1;
+    return step;
+  }
+
+  template <int kRing>
+  __device__ __forceinline__ void load(const Step& step, int kv_head, u64 policy) {
+    const auto [slot, round] = Stage<S::kLoadStages>(step_);
+    constexpr bool kRelayed = S::kWidens || kRing == kValueRing;
+    Barrier& landed = kRelayed ? shared_.landed[kRing][slot] : shared_.filled[kRing][slot];
+    (S::kWidens ? shared_.vacated[kRing] : shared_.emptied[kRing])[slot].await(round - 1);
+    if (elect_one()) {
+      if constexpr (kRing == kValueRing)
+        for (int i = 0; i < S::kWords; ++i) shared_.attended[slot][i] = step.attended[i];
+      landed.arrive_expecting(S::kLoadedPanels * S::kPanelBytes);
+    }
+    __syncwarp();
+    u8* target = S::kWidens ? shared_.narrow[kRing][slot][0] : shared_.operands[kRing][slot][0];
+#pragma unroll
+    for (int i = 0; i < kLaneBoxes; ++i) {
+#pragma unroll 4
+      for (int owner = 0; owner < least(kBoxes, 32); ++owner) {
+        const int key = (32 * i + owner) * S::kBoxKeys;
+        const int page = __shfl_sync(~0u, step.pages[i], owner);
+        const int token = uniform((step.first_key + key) % S::kPage), head = uniform(kv_head);
+        if (elect_one())
+          for (int panel = 0; panel < S::kLoadedPanels; ++panel)
+            copy_box(target + panel * S::kPanelBytes + key * 128,
+                     kRing == kKeyRing ? keys_ : values_, {128 * panel, head, token, page}, landed,
+                     policy);
+        __syncwarp();
+      }
+    }
+  }
+
+  typename S::Shared& shared_;
+  const TensorMap &keys_, &values_;
+  const BlockTables<S>& tables_;
+  const Queries<S>& queries_;
+  const int window_;
+  u32 step_ = 0;
+};
+
+// A lane takes one key of every 32, which the swizzle spreads over all banks.
+template <class S>
+class Relay {
+ public:
+  __device__ __forceinline__ Relay(typename S::Shared& shared, int warp)
+      : shared_(shared), warp_(warp) {}
+
+  // The consumers want a step's values only with the next step's keys.
+  __device__ __forceinline__ void run(Segments<S> segments) {
+    u32 step = 0;
+    for (Segment segment; segments.next(segment);) {
+#pragma unroll 1
+      for (int i = 0; i < segment.tile.steps; ++i, ++step) {
+        if constexpr (S::kWidens) {
+          widen<kKeyRing>(step);
+          if (step) widen<kValueRing>(step - 1);
+        } else {
+          clean_values(step);
+        }
+      }
+    }
+    if constexpr (S::kWidens)
+      if (step) widen<kValueRing>(step - 1);
+  }
+
+ private:
+  static __device__ __forceinline__ uint4& vector_at(u8* panel, int word, int vector) {
+    const u32 lane = threadIdx.x % 32;
+    return reinterpret_cast<uint4*>(panel)[(32 * word + lane) * 8 + (vector ^ lane % 8)];
+  }
+
+  __device__ __forceinline__ bool is_attended(u32 slot, int word) const {
+    return shared_.attended[slot][word] >> threadIdx.x % 32 & 1;
+  }
+
+  __device__ __forceinline__ void clean_values(u32 step) {
+    const auto [slot, round] = Stage<S::kStages>(step);
+    shared_.landed[kValueRing][slot].await(round);
+#pragma unroll 1
+    for (int word = 0; word < S::kWords; ++word)
+      if (!is_attended(slot, word))
+        for (int i = 0; i < 8 * S::kPanels; ++i)
+          vector_at(shared_.operands[kValueRing][slot][i / 8], word, i % 8) = {};
+    publish_operand();
+    shared_.filled[kValueRing][slot].arrive();
+  }
+
+  // A job is one panel of 32 keys. The rings deal theirs from opposite ends, to even the warps out.
+  template <int kRing>
+  __device__ __forceinline__ void widen(u32 step) {
+    const Stage<S::kLoadStages> from(step);
+    const Stage<S::kStages> to(step);
+    shared_.landed[kRing][from.slot].await(from.round);
+    shared_.emptied[kRing][to.slot].await(to.round - 1);
+#pragma unroll 1
+    for (u32 job = kRing == kKeyRing ? warp_ : S::kRelayWarps - 1 - warp_;
+         job < S::kPanels * S::kWords; job += S::kRelayWarps) {
+      const u32 panel = job / S::kWords, word = job % S::kWords;
+      uint4 narrow[4] = {};
+      if (kRing == kKeyRing || is_attended(from.slot, word))
+        for (int i = 0; i < 4; ++i)
+          narrow[i] = vector_at(shared_.narrow[kRing][from.slot][panel / 2], word, panel % 2 * 4 + i);
+      u8* wide = shared_.operands[kRing][to.slot][panel];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        vector_at(wide, word, 2 * i) = Fp8::unpack({narrow[i].x, narrow[i].y});
+        vector_at(wide, word, 2 * i + 1) = Fp8::unpack({narrow[i].z, narrow[i].w});
+      }
+    }
+    publish_operand();
+    shared_.filled[kRing][to.slot].arrive();
+    shared_.vacated[kRing][from.slot].arrive();
+  }
+
+  typename S::Shared& shared_;
+  const int warp_;
+};
+
+}  // namespace graphpdl

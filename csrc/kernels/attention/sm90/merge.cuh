@@ -1,0 +1,71 @@
+// Joins the partials of the units that several CTAs of `prefill` shared, in the order of their keys.
+//
+// It touches nothing before its wait. There is a CTA for each cut. Those whose cuts are within one
+// unit deal out its queries, and a warp takes a query.
+#pragma once
+
+#include <graphpdl/attention/sm90/plan.cuh>
+#include <graphpdl/attention/sm90/shape.cuh>
+#include <graphpdl/pdl.cuh>
+
+namespace graphpdl {
+
+constexpr int kMergeWarps = 32;
+
+// Four columns of a query's result. Partials are read kBatch at a time, to wait less for memory.
+template <int kSize>
+__device__ __forceinline__ uint2 merged_columns(const PartialQuery<kSize>* partials, const Cut& cut,
+                                                int column) {
+  constexpr int kBatch = 6;
+  float sums[4] = {}, peak = -3e38f, total = 0;
+  for (int first = cut.first_cta; first <= cut.last_cta; first += kBatch) {
+    float4 values[kBatch];
+    float2 states[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int cta = first + i;
+      const auto& partial = partials[partial_place(cta, cta == cut.first_cta) * kTileQueries];
+      values[i] = {}, states[i] = {-3e38f, 0};
+      if (cta > cut.last_cta) continue;
+      values[i] = __ldcg(reinterpret_cast<const float4*>(partial.values + column));
+      states[i] = __ldcg(reinterpret_cast<const float2*>(&partial.peak));
+    }
+    const float old_peak = peak;
+    for (const float2& state : states) peak = fmaxf(peak, state.x);
+    const float decay = power_of_two(old_peak - peak);
+    total *= decay;
+    for (float& sum : sums) sum *= decay;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float weight = power_of_two(states[i].x - peak);
+      total += weight * states[i].y;
+      sums[0] += weight * values[i].x, sums[1] += weight * values[i].y;
+      sums[2] += weight * values[i].z, sums[3] += weight * values[i].w;
+    }
+  }
+  const float share = reciprocal(total);
+  return {to_bf16_pair(sums[0] * share, sums[1] * share),
+          to_bf16_pair(sums[2] * share, sums[3] * share)};
+}
+
+template <class S>
+__global__ void __launch_bounds__(32 * kMergeWarps)
+    merge_partials(const PartialQuery<S::kSize>* partials, Cut* plan, const int* positions, bf16* y,
+                   i64 y_stride, int triggers) {
+  if (triggers) trigger();
+  wait();
+  const Cut cut = plan[blockIdx.x];
+  if (cut.step == 0) return;
+  const QueryTile tile = Plan{plan, int(gridDim.x)}.tiles()[cut.unit / S::kKvHeads];
+  const int ctas = cut.last_cta - cut.first_cta, rank = blockIdx.x - cut.first_cta - 1;
+  for (int i = threadIdx.x / 32 * ctas + rank; i < tile.count; i += kMergeWarps * ctas) {
+    const int position = positions[(tile.first + i) / S::kGroup];
+    bf16* target = y + Queries<S>::offset(tile.first + i, cut.unit % S::kKvHeads, y_stride);
+    for (int column = threadIdx.x % 32 * 4; column < S::kSize; column += 128) {
+      const uint2 result = merged_columns(partials + i, cut, column);
+      if (position >= 0) *reinterpret_cast<uint2*>(target + column) = result;
+    }
+  }
+}
+
+}  // namespace graphpdl
