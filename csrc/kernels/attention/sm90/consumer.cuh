@@ -1,35 +1,22 @@
-// What a consumer warpgroup of `prefill` does with the rings.
+// What a consumer warpgroup of `attention_prefill` does with the rings.
 //
 // Its queries, their shares and their sums stay in registers. It starts a step's scores together
 // with the last step's sums, and does the softmax while those and the other warpgroup's products
 // run: the two take turns at the tensor cores (ping-pong).
 #pragma once
 
-#include <graphpdl/attention/sm90/mma.cuh>
-#include <graphpdl/attention/sm90/plan.cuh>
-#include <graphpdl/attention/sm90/shape.cuh>
+#include <graphpdl/attention/sm90/queries.cuh>
 #include <graphpdl/attention/sm90/softmax.cuh>
 
 namespace graphpdl {
 
-// Each of four adjacent lanes has a row of a 4 × 4 matrix, and gets a column.
-__device__ __forceinline__ uint4 transposed_over_lanes(uint4 row) {
-  const auto trade = [](u32& a, u32& b, int gap) {
-    const bool upper = threadIdx.x & gap;
-    const u32 got = __shfl_xor_sync(~0u, upper ? a : b, gap);
-    a = upper ? got : a, b = upper ? b : got;
-  };
-  trade(row.x, row.y, 1), trade(row.z, row.w, 1);
-  trade(row.x, row.z, 2), trade(row.y, row.w, 2);
-  return row;
-}
-
 template <class S>
 struct PrefillTerms {
   Queries<S> queries;
+  HeadRecipe recipe;
   int window;
-  float scale;                     // Times log2(e).
-  const float *k_scale, *v_scale;  // For each kv head of an FP8 cache.
+  float scale;  // Times log2(e).
+  CacheScale key_scale, value_scale;
   bf16* y;
   i64 y_stride;
   PartialQuery<S::kSize>* partials;
@@ -53,11 +40,12 @@ class Consumer {
     for (bool unfinished = false;;) {
       Segment segment{};
       const bool more = segments.next(segment);
-      const Loaded loaded = load_queries(segment);
+      const Own own(terms_.queries, segment);
+      const float scale = terms_.scale * (S::kWidens ? terms_.key_scale.of(segment.kv_head) : 1);
       if (unfinished) finish(last);
       if (!more) break;
       unfinished = uniform(segment.tile.count > 64 * warpgroup_);
-      unfinished ? attend(segment, loaded) : sit_out(uniform(segment.tile.steps));
+      unfinished ? attend(segment, own, scale) : sit_out(uniform(segment.tile.steps));
       last = segment;
     }
     if (warpgroup_ == 0) await_turn();
@@ -65,26 +53,9 @@ class Consumer {
 
  private:
   using Scores = typename Softmax<S>::Scores;
-  static constexpr int kVectors = ceil_div(S::kSize, 32);  // That a lane moves of each query.
+  using Own = OwnQueries<S>;
   static constexpr int kStageChunks = S::kPanels * S::kPanelBytes / 16;
   static constexpr int kSumWidth = S::kPanels % 2 ? 64 : 128;
-
-  struct Loaded {
-    uint4 vectors[2][kVectors];
-    int positions[2];
-    float k_scale;
-  };
-
-  // Which of a tile's queries are this thread's.
-  static __device__ __forceinline__ int own(int query) {
-    return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * query;
-  }
-  static __device__ __forceinline__ int column_of(int vector) {
-    return 32 * vector + threadIdx.x % 4 * 8;
-  }
-  static __device__ __forceinline__ bool holds(int vector) {
-    return S::kSize % 32 == 0 || column_of(vector) < S::kSize;
-  }
 
   __device__ __forceinline__ void await_turn() const {
     warpgroup_ ? NamedBarrier<2, S::kConsumers>::sync() : NamedBarrier<1, S::kConsumers>::sync();
@@ -101,43 +72,8 @@ class Consumer {
     shared_.emptied[ring][Stage<S::kStages>(step).slot].arrive();
   }
 
-  __device__ __forceinline__ Loaded load_queries(const Segment& segment) const {
-    Loaded loaded{{}, {-1, -1}, S::kWidens ? terms_.k_scale[segment.kv_head] : 1};
-#pragma unroll
-    for (int query = 0; query < 2; ++query) {
-      if (own(query) >= segment.tile.count) continue;
-      const u32 index = segment.tile.first + own(query);
-      loaded.positions[query] = terms_.queries.positions[index / S::kGroup];
-      const bf16* source = terms_.queries.at(index, segment.kv_head);
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i)
-        if (holds(i)) loaded.vectors[query][i] = load_vector(source + column_of(i));
-    }
-    return loaded;
-  }
-
-  // The queries as wgmma's first operand. They take the scale's sign, so that peaks stay peaks.
-  static __device__ __forceinline__ void make_operand(const Loaded& loaded, float scale,
-                                                      Tile (&tiles)[S::kSize / 16]) {
-    const u32 signs = scale < 0 ? 0x80008000 : 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kVectors; ++i) {
-      const uint4 moved = transposed_over_lanes(loaded.vectors[i % 2][i / 2]);
-      const u32 pairs[4] = {moved.x, moved.y, moved.z, moved.w};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        u32 pair = pairs[j] ^ signs;
-        if (S::kWidens)
-          pair = to_half_pair(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
-        if (const int tile = i / 2 * 2 + j / 2; tile < S::kSize / 16)
-          tiles[tile].quarters[j % 2 * 2 + i % 2] = pair;
-      }
-    }
-    pin(tiles);
-  }
-
   __device__ __forceinline__ void start_scores(Scores& scores,
-                                               const Tile (&queries)[S::kSize / 16]) const {
+                                               const typename Own::Operand& queries) const {
     const Descriptor keys = keys_ + Stage<S::kStages>(step_).slot * kStageChunks;
     begin_products();
     multiply_held<S::kWidens, S::kKeys, false, false>(scores, queries[0], keys);
@@ -162,18 +98,17 @@ class Consumer {
   }
 
   // All of a segment but its last step's sums.
-  __device__ __forceinline__ void attend(const Segment& segment, const Loaded& loaded) {
+  __device__ __forceinline__ void attend(const Segment& segment, const Own& own, float scale) {
     const bool takes_turns = S::kTurns && uniform(segment.tile.count > 64);
-    const float scale = terms_.scale * loaded.k_scale;
-    Tile queries[S::kSize / 16];
-    make_operand(loaded, scale, queries);
+    typename Own::Operand queries;
+    own.finish(terms_.recipe, scale < 0, queries);  // So that the largest score has the peak.
     int key = uniform(segment.tile.first_step) * S::kKeys;
     const u32 end = step_ + uniform(segment.tile.steps);
     {
       Scores scores;
       await_stage(kKeyRing, step_);
       start_scores(scores, queries);
-      softmax_.start(loaded.positions, terms_.window, fabsf(scale) + 1e-30f);
+      softmax_.start(own.positions, terms_.window, fabsf(scale) + 1e-30f);
       for (float& sum : sums_) sum = 0;
       await_products<0>(), pin(scores);
       release(kKeyRing, step_);
@@ -213,7 +148,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void finish(const Segment& segment) {
-    const float v_scale = S::kWidens ? terms_.v_scale[segment.kv_head] : 1;
+    const float v_scale = S::kWidens ? terms_.value_scale.of(segment.kv_head) : 1;
     await_stage(kValueRing, step_ - 1);
     start_sums();
     await_products<0>(), pin(sums_);
@@ -223,23 +158,23 @@ class Consumer {
       const float total = sum_over_lanes<4>(softmax_.totals[query]);
       if (uniform(segment.partial < 0))
         store_result(segment, query, v_scale * reciprocal(total));
-      else if (own(query) < segment.tile.count)
-        store_partial(terms_.partials[segment.partial * kTileQueries + own(query)], query, v_scale,
+      else if (Own::index(query) < segment.tile.count)
+        store_partial(terms_.partials[segment.partial * kTileQueries + Own::index(query)], query, v_scale,
                       total);
     }
   }
 
   __device__ __forceinline__ void store_result(const Segment& segment, int query,
                                                float factor) const {
-    bf16* target = terms_.y + Queries<S>::offset(segment.tile.first + own(query), segment.kv_head,
+    bf16* target = terms_.y + Queries<S>::offset(segment.tile.first + Own::index(query), segment.kv_head,
                                                  terms_.y_stride);
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
+    for (int i = 0; i < Own::kVectors; ++i) {
       const auto pair = [&](int j) {
         const float* sums = sums_ + 16 * i + 4 * j + 2 * query;
         return to_bf16_pair(sums[0] * factor, sums[1] * factor);
       };
-      store_if(holds(i) && !softmax_.is_padding(query), target + column_of(i),
+      store_if(Own::holds(i) && !softmax_.is_padding(query), target + Own::column_of(i),
                transposed_over_lanes({pair(0), pair(1), pair(2), pair(3)}));
     }
   }

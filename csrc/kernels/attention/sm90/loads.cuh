@@ -1,40 +1,26 @@
-// The producer warps of `prefill`: one loads keys and values by TMA, and the others relay them.
+// The producer warps of `attention_prefill`: one loads keys and values by TMA, and the others relay them.
 //
-// A *box* is kBoxKeys tokens of one page by 128 bytes. One that nobody attends to, or whose page is
-// out of range, arrives as zeros and is not read. The relay zeroes the other values that nobody
+// A *box* is kBoxKeys tokens of one page by 128 bytes. One that nobody attends to arrives as
+// zeros, from a page out of range. The relay zeroes the other values that nobody
 // attends to, since a share of 0 would not hide a NaN.
 #pragma once
 
-#include <graphpdl/attention/sm90/plan.cuh>
+#include <graphpdl/attention/plan.cuh>
 #include <graphpdl/attention/sm90/shape.cuh>
 #include <graphpdl/common/sm90/mma.cuh>
-#include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
-
-template <class S>
-struct BlockTables {
-  const Index<S::kWideTables>* ids;
-  i64 stride;
-  int length;
-
-  // The page that holds a key; or one that no cache has.
-  __device__ __forceinline__ int page_of(int sequence, u32 key) const {
-    const auto id = ids[sequence * stride + least(key / S::kPage, length - 1)];
-    return id == int(id) ? id : -1;
-  }
-};
 
 template <class S>
 class CacheLoader {
  public:
   __device__ __forceinline__ CacheLoader(typename S::Shared& shared, const TensorMap& keys,
-                                         const TensorMap& values, const BlockTables<S>& tables,
+                                         const TensorMap& values, const Pages<S>& pages,
                                          const Queries<S>& queries, int window)
       : shared_(shared),
         keys_(keys),
         values_(values),
-        tables_(tables),
+        pages_(pages),
         queries_(queries),
         window_(window) {}
 
@@ -89,8 +75,10 @@ class CacheLoader {
                                           const int (&positions)[kLaneRows]) const {
     Step step{u32(first_key)};
 #pragma unroll
-    for (int i = 0; i < kLaneBoxes; ++i)
-      step.pages[i] = tables_.page_of(sequence, first_key + key_of_box(i) % S::kKeys);
+    for (int i = 0; i < kLaneBoxes; ++i) {
+      const auto page = *pages_.entry(sequence, first_key + key_of_box(i) % S::kKeys);
+      step.pages[i] = pages_.holds(page) ? page : 0;
+    }
     u32 wanted[kLaneBoxes] = {};
 #pragma unroll
     for (int word = 0; word < S::kWords; ++word) {
@@ -143,7 +131,7 @@ class CacheLoader {
 
   typename S::Shared& shared_;
   const TensorMap &keys_, &values_;
-  const BlockTables<S>& tables_;
+  const Pages<S>& pages_;
   const Queries<S>& queries_;
   const int window_;
   u32 step_ = 0;

@@ -1,12 +1,11 @@
-// Joins the partials of the units that several CTAs of `prefill` shared, in the order of their keys.
+// Joins the partials of the units that several CTAs of `attention_prefill` shared, in the order of their keys.
 //
 // It touches nothing before its wait. There is a CTA for each cut. Those whose cuts are within one
 // unit deal out its queries, and a warp takes a query.
 #pragma once
 
-#include <graphpdl/attention/sm90/plan.cuh>
+#include <graphpdl/attention/plan.cuh>
 #include <graphpdl/attention/sm90/shape.cuh>
-#include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
 
@@ -17,7 +16,7 @@ template <int kSize>
 __device__ __forceinline__ uint2 merged_columns(const PartialQuery<kSize>* partials, const Cut& cut,
                                                 int column) {
   constexpr int kBatch = 6;
-  float sums[4] = {}, peak = -3e38f, total = 0;
+  float sums[4] = {}, peak = kNoScore, total = 0;
   for (int first = cut.first_cta; first <= cut.last_cta; first += kBatch) {
     float4 values[kBatch];
     float2 states[kBatch];
@@ -25,7 +24,7 @@ __device__ __forceinline__ uint2 merged_columns(const PartialQuery<kSize>* parti
     for (int i = 0; i < kBatch; ++i) {
       const int cta = first + i;
       const auto& partial = partials[partial_place(cta, cta == cut.first_cta) * kTileQueries];
-      values[i] = {}, states[i] = {-3e38f, 0};
+      values[i] = {}, states[i] = {kNoScore, 0};
       if (cta > cut.last_cta) continue;
       values[i] = __ldcg(reinterpret_cast<const float4*>(partial.values + column));
       states[i] = __ldcg(reinterpret_cast<const float2*>(&partial.peak));
@@ -50,8 +49,8 @@ __device__ __forceinline__ uint2 merged_columns(const PartialQuery<kSize>* parti
 
 template <class S>
 __global__ void __launch_bounds__(32 * kMergeWarps)
-    merge_partials(const PartialQuery<S::kSize>* partials, Cut* plan, const int* positions, bf16* y,
-                   i64 y_stride, int triggers) {
+    attention_merge(const PartialQuery<S::kSize>* partials, Cut* plan, const int* positions, bf16* y,
+                   i64 y_stride, bool triggers) {
   if (triggers) trigger();
   wait();
   const Cut cut = plan[blockIdx.x];

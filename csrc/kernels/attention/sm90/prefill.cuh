@@ -1,8 +1,8 @@
-// Causal attention of finished queries over a paged KV cache, for rows grouped into sequences.
+// Causal attention over a paged KV cache, with Q norm and RoPE, for rows grouped into sequences.
 //
 // Before its wait it only prefetches its tensor maps. CTAs are persistent: two consumer warpgroups
 // multiply, one warp loads, and up to three relay. attention/sm90/shape.cuh explains the tiling,
-// and plan.cuh beside it who does what.
+// and attention/plan.cuh who does what.
 #pragma once
 
 #include <graphpdl/attention/sm90/consumer.cuh>
@@ -24,36 +24,40 @@ __device__ __forceinline__ void init_prefill_barriers(typename S::Shared& shared
 
 template <class Config>
 __global__ void __maxnreg__(168)
-    prefill(const __grid_constant__ TensorMap k_cache, const __grid_constant__ TensorMap v_cache,
-            const bf16* queries, const int* positions, const Index<Config::kWideTables>* tables,
-            i64 table_stride, int table_length, Cut* plan, int window, float scale,
-            const float* k_scale, const float* v_scale, bf16* y, i64 y_stride,
-            PartialQuery<Config::kSize>* partials, int triggers) {
+    attention_prefill(const bf16* qkv, i64 qkv_stride, const int* positions, const bf16* q_gain, float eps,
+            Rope rope, const float* rope_table, const __grid_constant__ TensorMap k_cache,
+            const __grid_constant__ TensorMap v_cache, u32 page_count,
+            const Index<Config::kWideTables>* tables, int table_stride, int table_length,
+            const float* k_scale, int k_scale_stride, const float* v_scale, int v_scale_stride,
+            Cut* plan, int window, float scale, PartialQuery<Config::kSize>* partials, bf16* y,
+            i64 y_stride, bool triggers) {
   using S = PrefillShape<Config>;
   extern __shared__ __align__(1024) u8 memory[];
   // Through `uniform`, or the compiler would find this address afresh at every use.
   void* base = __cvta_shared_to_generic(uniform(shared_address(memory)));
   auto& shared = *static_cast<typename S::Shared*>(base);
-  const Queries<S> finished{queries, positions};
+  const Queries<S> queries{qkv, qkv_stride, positions};
   const Segments<S> segments({plan, int(gridDim.x)});
   const int warp = uniform(threadIdx.x / 32), producer = warp - S::kConsumers / 32;
 
   if (triggers) trigger();
   if (warp == 0) init_prefill_barriers<S>(shared);
   if (producer == 0) early_prefetch_map(k_cache), early_prefetch_map(v_cache);
+  const HeadRecipe recipe{q_gain, nullptr, eps,
+ find_frequencies<S>(rope, rope_table, shared.frequencies)};
   __syncthreads();
 
   if (producer < 0) {
     grow_registers<S::kConsumerRegisters>();
     wait();
-    Consumer<S>(shared, {finished, window, scale, k_scale, v_scale, y, y_stride, partials}, warp / 4)
+    Consumer<S>(shared, {queries, recipe, window, scale, {k_scale, k_scale_stride}, {v_scale, v_scale_stride}, y, y_stride, partials}, warp / 4)
         .run(segments);
     return;
   }
   shrink_registers<S::kProducerRegisters>();
   wait();
   if (producer == 0)
-    CacheLoader<S>(shared, k_cache, v_cache, {tables, table_stride, table_length}, finished, window)
+    CacheLoader<S>(shared, k_cache, v_cache, {.count = page_count, .tables = tables, .table_stride = table_stride, .table_length = table_length}, queries, window)
         .run(segments);
   else if (producer <= S::kRelayWarps)
     Relay<S>(shared, producer - 1).run(segments);

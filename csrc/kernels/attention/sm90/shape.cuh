@@ -1,4 +1,4 @@
-// The tiling of `prefill`, its shared memory and its arguments.
+// The tiling of `attention_prefill`, its shared memory and its arguments.
 //
 // A *query* is one head of one row. Those of a kv head are numbered row × kGroup + head in the GQA
 // group, and cut into *tiles* of up to 128 that belong to one sequence. Each of two consumer
@@ -9,8 +9,7 @@
 // own, from which three warps widen them to half precision.
 #pragma once
 
-#include <graphpdl/common/copy.cuh>
-#include <graphpdl/common/formats.cuh>
+#include <graphpdl/attention/pages.cuh>
 
 namespace graphpdl {
 
@@ -33,6 +32,7 @@ struct PrefillShape : C {
     u32 attended[kLoadStages][kWords];  // A bit for each key that some row of the tile attends to.
     Barrier landed[2][kLoadStages], vacated[2][kLoadStages];  // Between the loader and the relay.
     Barrier filled[2][kStages], emptied[2][kStages];          // Around the consumers.
+    float frequencies[C::kSize / 2];
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
 };
@@ -45,10 +45,11 @@ struct Stage {
       : slot(step % kStages), round(step / kStages) {}
 };
 
-// The finished queries, and the positions of their rows, which are -1 for padding.
+// The queries in qkv, and the positions of their rows, which are -1 for padding.
 template <class S>
 struct Queries {
   const bf16* values;
+  i64 row_stride;
   const int* positions;
 
   // Where a query starts in a matrix with a head after a head in each row.
@@ -57,7 +58,7 @@ struct Queries {
   }
 
   __device__ __forceinline__ const bf16* at(u32 query, int kv_head) const {
-    return values + offset(query, kv_head, S::kKvHeads * S::kGroup * S::kSize);
+    return values + offset(query, kv_head, row_stride);
   }
 };
 

@@ -1,15 +1,9 @@
 // The online softmax of a thread's two queries. common/sm90/mma.cuh lays out their scores.
 #pragma once
 
-#include <graphpdl/common/warp_mma.cuh>
+#include <graphpdl/attention/pages.cuh>
 
 namespace graphpdl {
-
-__device__ __forceinline__ u32 to_half_pair(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
-}
 
 template <class S>
 class Softmax {
@@ -22,7 +16,7 @@ class Softmax {
   // `factor` is positive. The whole warp calls it, with -1 as the position of no query.
   __device__ __forceinline__ void start(const int (&positions)[2], int window, float factor) {
     factor_ = factor, window_ = window;
-    for (int i = 0; i < 2; ++i) positions_[i] = positions[i], peaks[i] = -3e38f, totals[i] = 0;
+    for (int i = 0; i < 2; ++i) positions_[i] = positions[i], peaks[i] = kNoScore, totals[i] = 0;
     const u32 lowest = __reduce_min_sync(~0u, min(u32(positions[0]), u32(positions[1])));
     last_open_ = (lowest & 0x7fffffff) - (S::kKeys - 1);
     first_open_ = __reduce_max_sync(~0u, most(positions[0], positions[1])) + 1 - window;

@@ -1,8 +1,8 @@
-// How the CTAs of `prefill` share the work (stream-K), by the lengths as they are on the GPU.
+// How the CTAs of `attention_prefill` share the work (stream-K), by the lengths as they are on the GPU.
 //
 // A *unit* is one tile for one kv head. All units' steps are laid end to end, tile after tile, and
 // *cut* into a share of equal cost for each CTA. So a CTA has whole units and at most two parts of
-// one, whose partials `merge_partials` joins. One CTA makes the plan while the cache is written.
+// one, whose partials `attention_merge` joins. One CTA makes the plan while the cache is written.
 #pragma once
 
 #include <graphpdl/common/span.cuh>
