@@ -1,4 +1,5 @@
-// How the CTAs of `attention_prefill` share the work (stream-K), by the lengths as they are on the GPU.
+// How the CTAs of `attention_prefill` share the work (stream-K), by the lengths as they are on the
+// GPU.
 //
 // A *unit* is one tile for one kv head. All units' steps are laid end to end, tile after tile, and
 // *cut* into a share of equal cost for each CTA. So a CTA has whole units and at most two parts of

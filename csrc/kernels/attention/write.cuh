@@ -1,12 +1,13 @@
-// The QK norm, RoPE and cache write of many rows, ahead of the kernel that attends. A CTA has a row.
+// The K norm, RoPE and cache write of many rows, ahead of the kernel that attends. A CTA has a row.
 //
 // Before its wait it only prefetches the gains into L2. Config, from ops/attention/write.py, has:
 //   kWrites   qkv has keys and values, which go to the cache;
-//   kRagged   `starts` tells the sequences. The finished queries and the checked positions are then
-//             stored too, and so are the zeros of the padding rows of y.
+//   kRagged   `starts` tells the sequences. The checked positions are then stored too, and so are
+//             the zeros of the padding rows of y. One more CTA, the first, makes the plan.
 #pragma once
 
 #include <graphpdl/attention/heads.cuh>
+#include <graphpdl/attention/plan.cuh>
 
 namespace graphpdl {
 
@@ -30,28 +31,30 @@ __global__ void __launch_bounds__(Config::kThreads)
                     u32 page_count, u32 page_stride, u32 token_stride, u32 head_stride,
                     const Index<Config::kWideTables>* tables, int table_stride, int table_length,
                     const float* k_scale, int k_scale_stride, const float* v_scale,
-                    int v_scale_stride, const void* starts, int sequences, bf16* queries,
-                    int* checked, bf16* y, i64 y_stride, bool triggers) {
+                    int v_scale_stride, const void* starts, int sequences, Cut* plan, int ctas,
+                    int window, int* checked, bf16* y, i64 y_stride, bool triggers) {
   using C = Config;
   using Maker = HeadMaker<C, 8>;
   constexpr int kQueries = C::kKvHeads * C::kGroup, kValues = kQueries + C::kKvHeads;
-  constexpr int kFirst = C::kRagged ? 0 : kQueries;
   constexpr int kEnd = C::kWrites ? kValues + C::kKvHeads : kQueries;
   constexpr int kAtOnce = C::kThreads / Maker::kLanes;
-  constexpr int kBatch = least(ceil_div(kEnd - kFirst, kAtOnce), 3);  // Loads in flight.
+  constexpr int kBatch = least(ceil_div(2 * C::kKvHeads, kAtOnce), 3);  // Loads in flight.
   __shared__ float frequencies[C::kSize / 2];
   if (triggers) trigger();
-  const Pages<C> pages{k_cache,      v_cache,
-                       page_count,   page_stride,
-                       token_stride, head_stride,
-                       tables,       table_stride,
-                       table_length, {k_scale, k_scale_stride},
+  const Pages<C> pages{k_cache,
+                       v_cache,
+                       page_count,
+                       page_stride,
+                       token_stride,
+                       head_stride,
+                       tables,
+                       table_stride,
+                       table_length,
+                       {k_scale, k_scale_stride},
                        {v_scale, v_scale_stride}};
   const Maker maker({q_gain, k_gain, eps, find_frequencies<C>(rope, rope_table, frequencies)});
-  const int row = blockIdx.x, own = threadIdx.x / Maker::kLanes;
-  const auto kind_of = [](int head) {
-    return head < kQueries ? HeadKind::kQuery : head < kValues ? HeadKind::kKey : HeadKind::kValue;
-  };
+  const int row = blockIdx.x - C::kRagged, own = threadIdx.x / Maker::kLanes;
+  const auto kind_of = [](int head) { return head < kValues ? HeadKind::kKey : HeadKind::kValue; };
   typename Maker::Raw raw[kBatch];
   const auto load_batch = [&](int first) {
 #pragma unroll
@@ -64,8 +67,18 @@ __global__ void __launch_bounds__(Config::kThreads)
   __syncthreads();
 
   wait();
+  if (C::kRagged && row < 0) {
+    const int rows = gridDim.x - 1;
+    const auto start_of = [&](int sequence) {
+      const i64 start = static_cast<const Index<C::kWideStarts>*>(starts)[sequence];
+      return start < 0 ? 0 : start < rows ? int(start) : rows;
+    };
+    const auto position_of = [&](i64 i) { return pages.checked(positions[i * position_stride]); };
+    return Planner<C, C::kThreads>::run({plan, ctas}, rows, sequences, window, start_of,
+                                        position_of);
+  }
   const auto stated = __ldcg(positions + i64{row} * position_stride);
-  load_batch(kFirst);
+  if (C::kWrites) load_batch(kQueries);
   const int table = C::kRagged ? sequence_of<C>(row, starts, sequences) : row;
   const int position = table < 0 ? -1 : pages.checked(stated);
   if (C::kRagged && threadIdx.x == 0) checked[row] = position;
@@ -78,20 +91,18 @@ __global__ void __launch_bounds__(Config::kThreads)
   const auto page = C::kWrites ? pages.page_of(table, position) : 0;
   const auto turns = maker.turns_at(position);
 #pragma unroll 1
-  for (int first = kFirst; first < kEnd; first += kBatch * kAtOnce) {
-    if (first > kFirst) load_batch(first);
+  for (int first = kQueries; first < kEnd; first += kBatch * kAtOnce) {
+    if (first > kQueries) load_batch(first);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int head = first + i * kAtOnce + own;
       const auto finished = maker.finish(raw[i], kind_of(head), turns);
-      if (C::kRagged && head < kQueries) {
-        Maker::store(finished, queries + (i64{row} * kQueries + head) * C::kSize);
-      } else if (head < kEnd && pages.holds(page)) {
+      if (head < kEnd && pages.holds(page)) {
         const bool is_key = head < kValues;
         const int kv_head = head - (is_key ? kQueries : kValues);
         Maker::store_cached(
             finished, (is_key ? pages.keys : pages.values) + pages.slot_in(page, position, kv_head),
-            (is_key ? pages.key_scale : pages.value_scale).of(kv_head));
+            is_key ? pages.key_scale.of(kv_head) : pages.value_scale.of(kv_head));
       }
     }
   }

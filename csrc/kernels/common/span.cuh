@@ -27,7 +27,7 @@ struct Span {
 
 // Adjacent values that move in one access of up to 16 bytes, aligned to its size.
 template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Run {
+struct alignas(sizeof(T) * (kCount & -kCount)) Run {
   T at[kCount];
 
   static __device__ __forceinline__ Run load(const void* source) {

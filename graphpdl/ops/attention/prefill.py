@@ -1,14 +1,107 @@
-"""The launches of a call with `query_starts`."""
+"""The launches of a call with `query_starts`: write and plan, attend, and merge."""
+
+import math
+from dataclasses import dataclass
 
 import torch
 
-from graphpdl.ops.attention.call import Call
-from graphpdl.ops.attention.write import prepare_queries
+from graphpdl.formats.fp8 import Fp8
+from graphpdl.ops.attention.call import MOST_CONTEXT, Call, Shape
+from graphpdl.ops.attention.write import Planning, write_cache
+from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.scheduling import Scheduling
+from graphpdl.runtime.arithmetic import ceil_div
 from graphpdl.runtime.device import Gpu
+from graphpdl.runtime.jit.program import Argument, Geometry
+from graphpdl.runtime.tensor_map import BOX_BYTES, PagedMap
+
+_THREADS = 384
+_MERGE_THREADS = 1024
+_TILE_QUERIES = 128
+_CUT_WORDS, _TILE_WORDS = 4, 8
+_PARTIAL_EXTRA = 8
+"""The floats of a partial after its values: the peak, the total and padding."""
+_BOOKKEEPING_BYTES = 2048
+"""Barriers, masks and RoPE's frequencies."""
+KNOBS = {"turns": 1, "late": 1, "evicts": 1, "unit_cost": 8}
+
+
+@dataclass(frozen=True)
+class Config(Shape):
+    """The kernel's constants; attention/sm90/shape.cuh explains them."""
+
+    keys: int
+    box_keys: int
+    windowed: bool
+    shared_bytes: int
+    turns: int
+    late: int
+    evicts: int
+
+
+@dataclass(frozen=True)
+class MergeConfig:
+    size: int
+    kv_heads: int
+    group: int
 
 
 def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
-    prepare_queries(call, y, scheduling)
-    if not y.is_meta:
-        raise NotImplementedError("attention: query_starts has no kernel yet")
+    config, ctas = _configured(call), gpu.sm_count
+    most_tiles = len(y) * config.group // _TILE_QUERIES + len(call.block_tables)
+    plan = y.new_empty((ctas + 1) * _CUT_WORDS + most_tiles * _TILE_WORDS, dtype=torch.int32)
+    positions = y.new_empty(len(y), dtype=torch.int32)
+    partials = y.new_empty(
+        (2 * ctas, _TILE_QUERIES, config.size + _PARTIAL_EXTRA), dtype=torch.float32
+    )
+    write_cache(
+        call, scheduling, Planning(plan, ctas, config.keys, positions, y, KNOBS["unit_cost"])
+    )
+
+    common: dict[str, Argument] = {
+        "plan": plan,
+        "positions": positions,
+        "partials": partials,
+        "y": y,
+        "y_stride": y.stride(0),
+        "triggers": scheduling.triggers,
+    }
+    offered = {
+        **call.head_arguments(),
+        **call.page_arguments(),
+        **common,
+        "k_cache": PagedMap(call.k_cache, config.box_keys),
+        "v_cache": PagedMap(call.v_cache, config.box_keys),
+        "window": call.window,
+        "scale": call.score_scale,
+    }
+    attend = specialised("attention_prefill", "attention/sm90/prefill.cuh", config)
+    geometry = Geometry((ctas, 1, 1), (_THREADS, 1, 1), config.shared_bytes)
+    arguments = {name: offered[name] for name in attend.parameter_names}
+    attend.launch(y.device, geometry, arguments, scheduling.pdl)
+
+    merge = MergeConfig(config.size, config.kv_heads, config.group)
+    specialised("attention_merge", "attention/sm90/merge.cuh", merge).launch(
+        y.device, Geometry((ctas, 1, 1), (_MERGE_THREADS, 1, 1)), common, scheduling.pdl
+    )
+
+
+def _configured(call: Call) -> Config:
+    shape = Shape(**call.shape)
+    # Wider heads leave fewer registers for scores.
+    keys = 128 if shape.size <= 128 else 64 if shape.size <= 192 else 32
+    return Config(
+        **call.shape,
+        keys=keys,
+        box_keys=math.gcd(shape.page, keys),
+        windowed=call.window < MOST_CONTEXT,
+        shared_bytes=_shared_bytes(shape, keys),
+        **{k: v for k, v in KNOBS.items() if k != "unit_cost"},
+    )
+
+
+def _shared_bytes(shape: Shape, keys: int) -> int:
+    """Room for `Shared` in attention/sm90/shape.cuh, which the kernel asserts."""
+    wide, narrow = (ceil_div(shape.size * width, BOX_BYTES) for width in (2, 1))
+    panels = 2 * wide + 3 * narrow if shape.format is Fp8 else 3 * wide
+    return 2 * panels * keys * BOX_BYTES + _BOOKKEEPING_BYTES

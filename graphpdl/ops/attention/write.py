@@ -1,4 +1,4 @@
-"""The launch that prepares many rows' heads, ahead of the one that attends."""
+"""The launch that writes many rows' keys and values, ahead of the one that attends."""
 
 from dataclasses import dataclass
 
@@ -19,52 +19,50 @@ class Config(Shape):
     writes: bool
     ragged: bool
     wide_starts: bool
+    keys: int
+    unit_cost: int
     threads: int = _THREADS
 
 
-def write_cache(call: Call, scheduling: Scheduling) -> None:
-    """For a call with a table for each row."""
-    _launch(call, scheduling, None, None, None)
+@dataclass(frozen=True, eq=False)
+class Planning:
+    """What the launch also does for a call with `query_starts`."""
+
+    plan: torch.Tensor
+    """Filled as attention/plan.cuh says, for `ctas` CTAs whose steps have `keys` keys."""
+    ctas: int
+    keys: int
+    checked: torch.Tensor
+    """Filled with the positions in int32, and -1 for padding."""
+    y: torch.Tensor
+    """Its padding rows are zeroed."""
+    unit_cost: int
 
 
-def prepare_queries(
-    call: Call, y: torch.Tensor, scheduling: Scheduling
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """For a call with `query_starts`. It writes the cache, and zeros to the padding rows of `y`.
-
-    Returns the finished queries, and the int32 positions with -1 for padding.
-    """
-    queries, checked = y.new_empty(y.shape), y.new_empty(len(y), dtype=torch.int32)
-    _launch(call, scheduling, queries, checked, y)
-    return queries, checked
-
-
-def _launch(
-    call: Call,
-    scheduling: Scheduling,
-    queries: torch.Tensor | None,
-    checked: torch.Tensor | None,
-    y: torch.Tensor | None,
-) -> None:
+def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = None) -> None:
     starts = call.query_starts
     config = Config(
         **call.shape,
         writes=call.write_cache,
         ragged=starts is not None,
         wide_starts=starts is not None and starts.dtype == torch.int64,
+        keys=planning.keys if planning else 1,
+        unit_cost=planning.unit_cost if planning else 1,
     )
     arguments = {
         **call.head_arguments(),
         **call.page_arguments(),
         "starts": starts,
         "sequences": len(call.block_tables),
-        "queries": queries,
-        "checked": checked,
-        "y": y,
-        "y_stride": 0 if y is None else y.stride(0),
+        "plan": planning and planning.plan,
+        "ctas": planning and planning.ctas,
+        "window": call.window,
+        "checked": planning and planning.checked,
+        "y": planning and planning.y,
+        "y_stride": planning and planning.y.stride(0),
         "triggers": scheduling.triggers,
     }
-    geometry = Geometry((len(call.qkv), 1, 1), (_THREADS, 1, 1))
+    geometry = Geometry((len(call.qkv) + config.ragged, 1, 1), (_THREADS, 1, 1))
     specialised("attention_write", "attention/write.cuh", config).launch(
         call.qkv.device, geometry, arguments, scheduling.pdl
     )

@@ -110,7 +110,9 @@ def test_a_window_hides_the_nan_before_it(device, window, dtype):
 @DTYPES
 def test_rows_keep_their_own_positions_and_nan_between_their_windows_is_hidden(device, dtype):
     scene, positions, window = Scene(device, [900], ragged=True), [890, 3, -1, 400, 421, 130], 20
-    unseen = torch.tensor([t for t in range(900) if all(not 0 <= p - t < window for p in positions)])
+    unseen = torch.tensor(
+        [t for t in range(900) if all(not 0 <= p - t < window for p in positions)]
+    )
     scene.caches[:, scene.tables[0, unseen // scene.page], unseen % scene.page] = math.nan
     scene.caches = scene.caches.to(dtype)
     scene.assert_agrees([0] * 6, positions, window=window, write_cache=False)

@@ -61,7 +61,8 @@ class Consumer {
     warpgroup_ ? NamedBarrier<2, S::kConsumers>::sync() : NamedBarrier<1, S::kConsumers>::sync();
   }
   __device__ __forceinline__ void pass_turn() const {
-    warpgroup_ ? NamedBarrier<1, S::kConsumers>::arrive() : NamedBarrier<2, S::kConsumers>::arrive();
+    warpgroup_ ? NamedBarrier<1, S::kConsumers>::arrive()
+               : NamedBarrier<2, S::kConsumers>::arrive();
   }
 
   __device__ __forceinline__ void await_stage(int ring, u32 step) const {
@@ -159,15 +160,15 @@ class Consumer {
       if (uniform(segment.partial < 0))
         store_result(segment, query, v_scale * reciprocal(total));
       else if (Own::index(query) < segment.tile.count)
-        store_partial(terms_.partials[segment.partial * kTileQueries + Own::index(query)], query, v_scale,
-                      total);
+        store_partial(terms_.partials[segment.partial * kTileQueries + Own::index(query)], query,
+                      v_scale, total);
     }
   }
 
   __device__ __forceinline__ void store_result(const Segment& segment, int query,
                                                float factor) const {
-    bf16* target = terms_.y + Queries<S>::offset(segment.tile.first + Own::index(query), segment.kv_head,
-                                                 terms_.y_stride);
+    bf16* target = terms_.y + Queries<S>::offset(segment.tile.first + Own::index(query),
+                                                 segment.kv_head, terms_.y_stride);
 #pragma unroll
     for (int i = 0; i < Own::kVectors; ++i) {
       const auto pair = [&](int j) {

@@ -1,4 +1,5 @@
-// The producer warps of `attention_prefill`: one loads keys and values by TMA, and the others relay them.
+// The producer warps of `attention_prefill`: one loads keys and values by TMA, and the others relay
+// them.
 //
 // A *box* is kBoxKeys tokens of one page by 128 bytes. One that nobody attends to arrives as
 // zeros, from a page out of range. The relay zeroes the other values that nobody
@@ -198,7 +199,8 @@ class Relay {
       uint4 narrow[4] = {};
       if (kRing == kKeyRing || is_attended(from.slot, word))
         for (int i = 0; i < 4; ++i)
-          narrow[i] = vector_at(shared_.narrow[kRing][from.slot][panel / 2], word, panel % 2 * 4 + i);
+          narrow[i] =
+              vector_at(shared_.narrow[kRing][from.slot][panel / 2], word, panel % 2 * 4 + i);
       u8* wide = shared_.operands[kRing][to.slot][panel];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

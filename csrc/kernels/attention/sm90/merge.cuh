@@ -1,4 +1,5 @@
-// Joins the partials of the units that several CTAs of `attention_prefill` shared, in the order of their keys.
+// Joins the partials of the units that several CTAs of `attention_prefill` shared, in the order of
+// their keys.
 //
 // It touches nothing before its wait. There is a CTA for each cut. Those whose cuts are within one
 // unit deal out its queries, and a warp takes a query.
@@ -49,8 +50,8 @@ __device__ __forceinline__ uint2 merged_columns(const PartialQuery<kSize>* parti
 
 template <class S>
 __global__ void __launch_bounds__(32 * kMergeWarps)
-    attention_merge(const PartialQuery<S::kSize>* partials, Cut* plan, const int* positions, bf16* y,
-                   i64 y_stride, bool triggers) {
+    attention_merge(const PartialQuery<S::kSize>* partials, Cut* plan, const int* positions,
+                    bf16* y, i64 y_stride, bool triggers) {
   if (triggers) trigger();
   wait();
   const Cut cut = plan[blockIdx.x];

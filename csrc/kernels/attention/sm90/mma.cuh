@@ -16,7 +16,8 @@ __device__ __forceinline__ Descriptor swizzled_columns(const void* start) {
 template <int kCount>
 __device__ __forceinline__ void pin(Tile (&tiles)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < 4 * kCount; ++i) asm volatile("" : "+r"(tiles[i / 4].quarters[i % 4])::"memory");
+  for (int i = 0; i < 4 * kCount; ++i)
+    asm volatile("" : "+r"(tiles[i / 4].quarters[i % 4])::"memory");
 }
 
 // clang-format off

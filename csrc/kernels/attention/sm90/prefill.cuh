@@ -14,7 +14,8 @@ namespace graphpdl {
 template <class S>
 __device__ __forceinline__ void init_prefill_barriers(typename S::Shared& shared) {
   const int ring = threadIdx.x % 2, slot = threadIdx.x / 2, relay = 32 * S::kRelayWarps;
-  if (slot < S::kLoadStages) shared.landed[ring][slot].init(1), shared.vacated[ring][slot].init(relay);
+  if (slot < S::kLoadStages)
+    shared.landed[ring][slot].init(1), shared.vacated[ring][slot].init(relay);
   if (slot < S::kStages) {
     shared.filled[ring][slot].init(S::kWidens || ring == kValueRing ? relay : 1);
     shared.emptied[ring][slot].init(S::kConsumers);
@@ -24,13 +25,14 @@ __device__ __forceinline__ void init_prefill_barriers(typename S::Shared& shared
 
 template <class Config>
 __global__ void __maxnreg__(168)
-    attention_prefill(const bf16* qkv, i64 qkv_stride, const int* positions, const bf16* q_gain, float eps,
-            Rope rope, const float* rope_table, const __grid_constant__ TensorMap k_cache,
-            const __grid_constant__ TensorMap v_cache, u32 page_count,
-            const Index<Config::kWideTables>* tables, int table_stride, int table_length,
-            const float* k_scale, int k_scale_stride, const float* v_scale, int v_scale_stride,
-            Cut* plan, int window, float scale, PartialQuery<Config::kSize>* partials, bf16* y,
-            i64 y_stride, bool triggers) {
+    attention_prefill(const bf16* qkv, i64 qkv_stride, const int* positions, const bf16* q_gain,
+                      float eps, Rope rope, const float* rope_table,
+                      const __grid_constant__ TensorMap k_cache,
+                      const __grid_constant__ TensorMap v_cache, u32 page_count,
+                      const Index<Config::kWideTables>* tables, int table_stride, int table_length,
+                      const float* k_scale, int k_scale_stride, const float* v_scale,
+                      int v_scale_stride, Cut* plan, int window, float scale,
+                      PartialQuery<Config::kSize>* partials, bf16* y, i64 y_stride, bool triggers) {
   using S = PrefillShape<Config>;
   extern __shared__ __align__(1024) u8 memory[];
   // Through `uniform`, or the compiler would find this address afresh at every use.
@@ -44,20 +46,35 @@ __global__ void __maxnreg__(168)
   if (warp == 0) init_prefill_barriers<S>(shared);
   if (producer == 0) early_prefetch_map(k_cache), early_prefetch_map(v_cache);
   const HeadRecipe recipe{q_gain, nullptr, eps,
- find_frequencies<S>(rope, rope_table, shared.frequencies)};
+                          find_frequencies<S>(rope, rope_table, shared.frequencies)};
   __syncthreads();
 
   if (producer < 0) {
     grow_registers<S::kConsumerRegisters>();
     wait();
-    Consumer<S>(shared, {queries, recipe, window, scale, {k_scale, k_scale_stride}, {v_scale, v_scale_stride}, y, y_stride, partials}, warp / 4)
+    Consumer<S>(shared,
+                {queries,
+                 recipe,
+                 window,
+                 scale,
+                 {k_scale, k_scale_stride},
+                 {v_scale, v_scale_stride},
+                 y,
+                 y_stride,
+                 partials},
+                warp / 4)
         .run(segments);
     return;
   }
   shrink_registers<S::kProducerRegisters>();
   wait();
   if (producer == 0)
-    CacheLoader<S>(shared, k_cache, v_cache, {.count = page_count, .tables = tables, .table_stride = table_stride, .table_length = table_length}, queries, window)
+    CacheLoader<S>(shared, k_cache, v_cache,
+                   {.count = page_count,
+                    .tables = tables,
+                    .table_stride = table_stride,
+                    .table_length = table_length},
+                   queries, window)
         .run(segments);
   else if (producer <= S::kRelayWarps)
     Relay<S>(shared, producer - 1).run(segments);
