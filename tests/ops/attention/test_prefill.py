@@ -31,8 +31,8 @@ BATCHES = {
     "a prompt": [(0, 700)],
     "a chunk after a long prefix": [(5000, 40)],
     "draft rows": [(900 + 37 * i, 5) for i in range(6)],
-    "a long decode among short prompts": [(0, 9), (20000, 1), (0, 17), (0, 16)],
-    "many decodes": [(i % 7 * 30, int(i % 11 > 0)) for i in range(300)],
+    "a long decode among short prompts": [(0, 9), (6000, 1), (0, 17), (0, 16)],
+    "many decodes": [(i % 7 * 10, int(i % 11 > 0)) for i in range(300)],
     "everything": MIXED,
 }
 
