@@ -10,7 +10,7 @@
 
 namespace graphpdl {
 
-constexpr int kTileQueries = 128;
+constexpr int kCtaQueries = 128;
 
 struct alignas(16) QueryTile {
   int first, count;  // Of its queries.
@@ -48,7 +48,7 @@ __device__ __forceinline__ int last_at_most(int count, i64 value, Key key) {
   return low;
 }
 
-// S has kGroup, kKvHeads and kKeys. All kThreads threads of a CTA call `run`.
+// S has kGroup, kKvHeads, kKeys and kCluster. All kThreads threads of a CTA call `run`.
 template <class S, int kThreads>
 class Planner {
  public:
@@ -64,7 +64,7 @@ class Planner {
         tile = tile_at(place, sequences, start_of);
         find_steps(tile, window, position_of);
       }
-      const Sums before = add_up(sums, tile.steps ? S::kKvHeads * cost_of(tile) : 0);
+      const Sums before = add_up(sums, tile);
       tile.cost_before = before.cost;
       if (tile.steps) plan.tiles()[before.tiles] = tile;
       __syncthreads();
@@ -74,17 +74,18 @@ class Planner {
   }
 
  private:
+  static constexpr int kTileQueries = kCtaQueries * S::kCluster;
   // Starting and finishing a unit costs about as much as a step. Less than two steps are not worth
   // a partial.
   static constexpr int kStepCost = 8, kUnitCost = S::kUnitCost, kLeastShare = 2 * kStepCost;
 
   struct Sums {
     i64 cost;
-    int tiles;
+    int tiles, most_steps;
   };
 
-  static __device__ __forceinline__ i64 cost_of(const QueryTile& tile) {
-    return kUnitCost + i64{tile.steps} * kStepCost;
+  static __device__ __forceinline__ i64 cost_of(int steps) {
+    return kUnitCost + i64{steps} * kStepCost;
   }
 
   // Each sequence has places for its tiles, and perhaps one to spare, so no sum has to find them.
@@ -119,10 +120,11 @@ class Planner {
   }
 
   // Adds every thread's tile to `sums`, and returns what they were before this thread's.
-  static __device__ __forceinline__ Sums add_up(Sums& sums, i64 cost) {
+  static __device__ __forceinline__ Sums add_up(Sums& sums, const QueryTile& tile) {
+    const i64 cost = tile.steps ? S::kKvHeads * cost_of(tile.steps) : 0;
     __shared__ Sums of_warps[kThreads / 32];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    Sums upto{cost, __popc(__ballot_sync(~0u, cost > 0) << 31 - lane)};
+    Sums upto{cost, __popc(__ballot_sync(~0u, cost > 0) << 31 - lane), __reduce_max_sync(~0u, tile.steps)};
 #pragma unroll
     for (int gap = 1; gap < 32; gap *= 2)
       if (const i64 other = __shfl_up_sync(~0u, upto.cost, gap); lane >= gap) upto.cost += other;
@@ -133,6 +135,7 @@ class Planner {
     for (int i = 0; i < kThreads / 32; ++i) {
       if (i == warp) before = {sums.cost + upto.cost - cost, sums.tiles + upto.tiles - (cost > 0)};
       sums.cost += of_warps[i].cost, sums.tiles += of_warps[i].tiles;
+ sums.most_steps = most(sums.most_steps, of_warps[i].most_steps);
     }
     return before;
   }
@@ -144,15 +147,19 @@ class Planner {
   static __device__ __forceinline__ Cut cut_of(const Plan& plan, int cta, const Sums& all) {
     const i64 share = max(quotient(all.cost + plan.ctas - 1, plan.ctas), i64{kLeastShare});
     const i64 at = cta * share;
-    if (at >= all.cost) return {all.tiles * S::kKvHeads};
+    const int units = all.tiles * S::kKvHeads;
+    // Cutting few and short units would cost more than it evens out.
+    if (units <= plan.ctas && cost_of(all.most_steps) <= share + 2 * kUnitCost)
+      return {least(cta, units)};
+    if (at >= all.cost) return {units};
     const QueryTile* tiles = plan.tiles();
     const int index = last_at_most(all.tiles, at, [&](int i) { return tiles[i].cost_before; });
     const QueryTile tile = tiles[index];
-    const int kv_head = quotient(at - tile.cost_before, cost_of(tile));
-    const i64 start = tile.cost_before + kv_head * cost_of(tile);
+    const int kv_head = quotient(at - tile.cost_before, cost_of(tile.steps));
+    const i64 start = tile.cost_before + kv_head * cost_of(tile.steps);
     return {index * S::kKvHeads + kv_head, int(max(at - start - kUnitCost, i64{0}) / kStepCost),
             int(quotient(start + kUnitCost + kStepCost - 1, share)),
-            int(quotient(start + cost_of(tile) - 1, share))};
+            int(quotient(start + cost_of(tile.steps) - 1, share))};
   }
 };
 
@@ -172,7 +179,7 @@ template <class S>
 class Segments {
  public:
   __device__ __forceinline__ explicit Segments(const Plan& plan)
-      : tiles_(plan.tiles()), cuts_(plan.cuts + blockIdx.x) {}
+      : tiles_(plan.tiles()), cuts_(plan.cuts + blockIdx.x / S::kCluster) {}
 
   __device__ __forceinline__ bool next(Segment& segment) {
     const Cut from = cuts_[0], to = cuts_[1];
@@ -187,14 +194,14 @@ class Segments {
     if (pass_ == S::kKvHeads && (++pass_, uniform(to.step > 0 && !(within_one && from.step)))) {
       segment = whole(to.unit);
       segment.tile.steps = to.step;
-      segment.partial = partial_place(blockIdx.x, true);
+      segment.partial = partial_place(blockIdx.x / S::kCluster, true);
       return true;
     }
     if (pass_ == S::kKvHeads + 1 && (++pass_, uniform(from.step > 0))) {
       segment = whole(from.unit);
       segment.tile.first_step += from.step;
       segment.tile.steps = (within_one ? to.step : segment.tile.steps) - from.step;
-      segment.partial = partial_place(blockIdx.x, false);
+      segment.partial = partial_place(blockIdx.x / S::kCluster, false);
       return true;
     }
     return false;

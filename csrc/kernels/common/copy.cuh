@@ -126,15 +126,25 @@ __device__ __forceinline__ void copy_box(void* target, const TensorMap& map, int
       : "memory");
 }
 
-// The same from a tensor of four dimensions; `at` starts with the byte.
+// The same from a tensor of four dimensions, to each CTA of a cluster; `at` starts with the byte.
+template <int kCluster>
 __device__ __forceinline__ void copy_box(void* target, const TensorMap& map, int4 at,
                                          Barrier& barrier, u64 policy) {
+  if constexpr (kCluster == 1)
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
       :
       : "r"(shared_address(target)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
         "r"(barrier.address()), "l"(policy)
+      : "memory");
+  else
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;"
+      :
+      : "r"(shared_address(target)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+        "r"(barrier.address()), "h"(static_cast<unsigned short>((1 << kCluster) - 1)), "l"(policy)
       : "memory");
 }
 

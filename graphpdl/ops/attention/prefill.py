@@ -23,7 +23,7 @@ _PARTIAL_EXTRA = 8
 """The floats of a partial after its values: the peak, the total and padding."""
 _BOOKKEEPING_BYTES = 2048
 """Barriers, masks and RoPE's frequencies."""
-KNOBS = {"turns": 1, "late": 1, "evicts": 1, "unit_cost": 8}
+KNOBS = {"cluster": 1, "unit_cost": 16, "debug": 0}
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,8 @@ class Config(Shape):
     box_keys: int
     windowed: bool
     shared_bytes: int
-    turns: int
-    late: int
-    evicts: int
+    cluster: int
+    debug: int
 
 
 @dataclass(frozen=True)
@@ -44,18 +43,20 @@ class MergeConfig:
     size: int
     kv_heads: int
     group: int
+    cluster: int
 
 
 def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
-    config, ctas = _configured(call), gpu.sm_count
-    most_tiles = len(y) * config.group // _TILE_QUERIES + len(call.block_tables)
+    config = _configured(call)
+    ctas, tile_queries = gpu.sm_count // config.cluster, _TILE_QUERIES * config.cluster
+    most_tiles = len(y) * config.group // tile_queries + len(call.block_tables)
     plan = y.new_empty((ctas + 1) * _CUT_WORDS + most_tiles * _TILE_WORDS, dtype=torch.int32)
     positions = y.new_empty(len(y), dtype=torch.int32)
     partials = y.new_empty(
-        (2 * ctas, _TILE_QUERIES, config.size + _PARTIAL_EXTRA), dtype=torch.float32
+        (2 * ctas, tile_queries, config.size + _PARTIAL_EXTRA), dtype=torch.float32
     )
     write_cache(
-        call, scheduling, Planning(plan, ctas, config.keys, positions, y, KNOBS["unit_cost"])
+        call, scheduling, Planning(plan, ctas, config.keys, config.cluster, positions, y, KNOBS["unit_cost"])
     )
 
     common: dict[str, Argument] = {
@@ -76,13 +77,13 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
         "scale": call.score_scale,
     }
     attend = specialised("attention_prefill", "attention/sm90/prefill.cuh", config)
-    geometry = Geometry((ctas, 1, 1), (_THREADS, 1, 1), config.shared_bytes)
+    geometry = Geometry((ctas * config.cluster, 1, 1), (_THREADS, 1, 1), config.shared_bytes, (2, 1, 1) if config.cluster > 1 else None)
     arguments = {name: offered[name] for name in attend.parameter_names}
     attend.launch(y.device, geometry, arguments, scheduling.pdl)
 
-    merge = MergeConfig(config.size, config.kv_heads, config.group)
+    merge = MergeConfig(config.size, config.kv_heads, config.group, config.cluster)
     specialised("attention_merge", "attention/sm90/merge.cuh", merge).launch(
-        y.device, Geometry((ctas, 1, 1), (_MERGE_THREADS, 1, 1)), common, scheduling.pdl
+        y.device, Geometry((ctas, config.cluster, 1), (_MERGE_THREADS, 1, 1)), common, scheduling.pdl
     )
 
 

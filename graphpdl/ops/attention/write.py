@@ -20,6 +20,7 @@ class Config(Shape):
     ragged: bool
     wide_starts: bool
     keys: int
+    cluster: int
     unit_cost: int
     threads: int = _THREADS
 
@@ -32,6 +33,7 @@ class Planning:
     """Filled as attention/plan.cuh says, for `ctas` CTAs whose steps have `keys` keys."""
     ctas: int
     keys: int
+    cluster: int
     checked: torch.Tensor
     """Filled with the positions in int32, and -1 for padding."""
     y: torch.Tensor
@@ -47,6 +49,7 @@ def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = 
         ragged=starts is not None,
         wide_starts=starts is not None and starts.dtype == torch.int64,
         keys=planning.keys if planning else 1,
+        cluster=planning.cluster if planning else 1,
         unit_cost=planning.unit_cost if planning else 1,
     )
     arguments = {

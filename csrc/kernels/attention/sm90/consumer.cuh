@@ -44,7 +44,7 @@ class Consumer {
       const float scale = terms_.scale * (S::kWidens ? terms_.key_scale.of(segment.kv_head) : 1);
       if (unfinished) finish(last);
       if (!more) break;
-      unfinished = uniform(segment.tile.count > 64 * warpgroup_);
+      unfinished = uniform(segment.tile.count > S::first_own() + 64 * warpgroup_);
       unfinished ? attend(segment, own, scale) : sit_out(uniform(segment.tile.steps));
       last = segment;
     }
@@ -100,7 +100,7 @@ class Consumer {
 
   // All of a segment but its last step's sums.
   __device__ __forceinline__ void attend(const Segment& segment, const Own& own, float scale) {
-    const bool takes_turns = S::kTurns && uniform(segment.tile.count > 64);
+    const bool takes_turns = uniform(segment.tile.count > S::first_own() + 64);
     typename Own::Operand queries;
     own.finish(terms_.recipe, scale < 0, queries);  // So that the largest score has the peak.
     int key = uniform(segment.tile.first_step) * S::kKeys;
@@ -116,12 +116,11 @@ class Consumer {
       softmax_.share_out(scores, key);
       softmax_.pack(scores, shares_);
       pin(shares_), pin(sums_);
-      if (S::kLate && step_ + 1 != end) await_stage(kKeyRing, step_ + 1);
+      if (step_ + 1 != end) await_stage(kKeyRing, step_ + 1);
     }
 #pragma unroll 1
     while (++step_ != end) {
       Scores scores;
-      if (!S::kLate) await_stage(kKeyRing, step_);
       if (takes_turns) await_turn();
       start_scores(scores, queries);
       await_stage(kValueRing, step_ - 1);
@@ -132,7 +131,7 @@ class Consumer {
       softmax_.share_out(scores, key += S::kKeys);
       // The branch also keeps ptxas from waiting for the sums before the softmax.
       pin(scores);
-      if (S::kLate && step_ + 1 != end) await_stage(kKeyRing, step_ + 1);
+      if (step_ + 1 != end) await_stage(kKeyRing, step_ + 1);
       await_products<0>(), pin(sums_), pin(scores);
       release(kValueRing, step_ - 1);
       softmax_.pack(scores, shares_);
@@ -160,7 +159,7 @@ class Consumer {
       if (uniform(segment.partial < 0))
         store_result(segment, query, v_scale * reciprocal(total));
       else if (Own::index(query) < segment.tile.count)
-        store_partial(terms_.partials[segment.partial * kTileQueries + Own::index(query)], query,
+        store_partial(terms_.partials[segment.partial * S::kTileQueries + Own::index(query)], query,
                       v_scale, total);
     }
   }

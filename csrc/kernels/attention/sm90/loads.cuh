@@ -34,7 +34,7 @@ class CacheLoader {
         positions[i] = queries_.positions[least(tile.first / S::kGroup + 32 * i + lane(),
                                                 (tile.first + tile.count - 1) / S::kGroup)];
       prefetch_queries(segment);
-      const u64 policy = S::kEvicts && tile.alone ? evict_first_policy() : evict_normal_policy();
+      const u64 policy = tile.alone ? evict_first_policy() : evict_normal_policy();
 #pragma unroll 1
       for (int i = 0; i < tile.steps; ++i, ++step_) {
         const Step step = step_at(tile.sequence, (tile.first_step + i) * S::kKeys, positions);
@@ -47,7 +47,7 @@ class CacheLoader {
  private:
   static constexpr int kBoxes = S::kKeys / S::kBoxKeys, kLaneBoxes = ceil_div(kBoxes, 32);
   static constexpr int kLaneRows =
-      ceil_div(kTileQueries / S::kGroup + (kTileQueries % S::kGroup ? 2 : 0), 32);
+      ceil_div(S::kTileQueries / S::kGroup + (S::kTileQueries % S::kGroup ? 2 : 0), 32);
 
   struct Step {
     u32 first_key, attended[S::kWords];
@@ -67,7 +67,7 @@ class CacheLoader {
   // This warp is some steps ahead of the consumers, who will find their queries in L2.
   __device__ __forceinline__ void prefetch_queries(const Segment& segment) const {
 #pragma unroll 1
-    for (int i = lane(); i < segment.tile.count; i += 32)
+    for (int i = S::first_own() + lane(); i < least(segment.tile.count, S::first_own() + kCtaQueries); i += 32)
       for (int column = 0; column < S::kSize; column += 64)
         early_prefetch(queries_.at(segment.tile.first + i, segment.kv_head) + column);
   }
@@ -110,8 +110,10 @@ class CacheLoader {
       if constexpr (kRing == kValueRing)
         for (int i = 0; i < S::kWords; ++i) shared_.attended[slot][i] = step.attended[i];
       landed.arrive_expecting(S::kLoadedPanels * S::kPanelBytes);
+      if constexpr (S::kCluster > 1) shared_.partner_ready[kRing][slot].arrive_in_cta(1 - S::rank());
     }
     __syncwarp();
+    if constexpr (S::kCluster > 1) shared_.partner_ready[kRing][slot].await(round);
     u8* target = S::kWidens ? shared_.narrow[kRing][slot][0] : shared_.operands[kRing][slot][0];
 #pragma unroll
     for (int i = 0; i < kLaneBoxes; ++i) {
@@ -122,7 +124,8 @@ class CacheLoader {
         const int token = uniform((step.first_key + key) % S::kPage), head = uniform(kv_head);
         if (elect_one())
           for (int panel = 0; panel < S::kLoadedPanels; ++panel)
-            copy_box(target + panel * S::kPanelBytes + key * 128,
+            if ((owner + panel) % S::kCluster == S::rank())
+              copy_box<S::kCluster>(target + panel * S::kPanelBytes + key * 128,
                      kRing == kKeyRing ? keys_ : values_, {128 * panel, head, token, page}, landed,
                      policy);
         __syncwarp();

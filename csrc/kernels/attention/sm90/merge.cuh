@@ -13,8 +13,8 @@ namespace graphpdl {
 constexpr int kMergeWarps = 32;
 
 // Four columns of a query's result. Partials are read kBatch at a time, to wait less for memory.
-template <int kSize>
-__device__ __forceinline__ uint2 merged_columns(const PartialQuery<kSize>* partials, const Cut& cut,
+template <class S>
+__device__ __forceinline__ uint2 merged_columns(const PartialQuery<S::kSize>* partials, const Cut& cut,
                                                 int column) {
   constexpr int kBatch = 6;
   float sums[4] = {}, peak = kNoScore, total = 0;
@@ -24,7 +24,7 @@ __device__ __forceinline__ uint2 merged_columns(const PartialQuery<kSize>* parti
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int cta = first + i;
-      const auto& partial = partials[partial_place(cta, cta == cut.first_cta) * kTileQueries];
+      const auto& partial = partials[partial_place(cta, cta == cut.first_cta) * kCtaQueries * S::kCluster];
       values[i] = {}, states[i] = {kNoScore, 0};
       if (cta > cut.last_cta) continue;
       values[i] = __ldcg(reinterpret_cast<const float4*>(partial.values + column));
@@ -58,11 +58,11 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
   if (cut.step == 0) return;
   const QueryTile tile = Plan{plan, int(gridDim.x)}.tiles()[cut.unit / S::kKvHeads];
   const int ctas = cut.last_cta - cut.first_cta, rank = blockIdx.x - cut.first_cta - 1;
-  for (int i = threadIdx.x / 32 * ctas + rank; i < tile.count; i += kMergeWarps * ctas) {
+  for (int i = (blockIdx.y * kMergeWarps + threadIdx.x / 32) * ctas + rank; i < tile.count; i += S::kCluster * kMergeWarps * ctas) {
     const int position = positions[(tile.first + i) / S::kGroup];
     bf16* target = y + Queries<S>::offset(tile.first + i, cut.unit % S::kKvHeads, y_stride);
     for (int column = threadIdx.x % 32 * 4; column < S::kSize; column += 128) {
-      const uint2 result = merged_columns(partials + i, cut, column);
+      const uint2 result = merged_columns<S>(partials + i, cut, column);
       if (position >= 0) *reinterpret_cast<uint2*>(target + column) = result;
     }
   }

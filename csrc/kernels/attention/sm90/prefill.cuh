@@ -15,7 +15,7 @@ template <class S>
 __device__ __forceinline__ void init_prefill_barriers(typename S::Shared& shared) {
   const int ring = threadIdx.x % 2, slot = threadIdx.x / 2, relay = 32 * S::kRelayWarps;
   if (slot < S::kLoadStages)
-    shared.landed[ring][slot].init(1), shared.vacated[ring][slot].init(relay);
+    shared.landed[ring][slot].init(1), shared.vacated[ring][slot].init(relay), shared.partner_ready[ring][slot].init(1);
   if (slot < S::kStages) {
     shared.filled[ring][slot].init(S::kWidens || ring == kValueRing ? relay : 1);
     shared.emptied[ring][slot].init(S::kConsumers);
@@ -39,7 +39,7 @@ __global__ void __maxnreg__(168)
   void* base = __cvta_shared_to_generic(uniform(shared_address(memory)));
   auto& shared = *static_cast<typename S::Shared*>(base);
   const Queries<S> queries{qkv, qkv_stride, positions};
-  const Segments<S> segments({plan, int(gridDim.x)});
+  const Segments<S> segments({plan, int(gridDim.x / S::kCluster)});
   const int warp = uniform(threadIdx.x / 32), producer = warp - S::kConsumers / 32;
 
   if (triggers) trigger();
@@ -48,6 +48,7 @@ __global__ void __maxnreg__(168)
   const HeadRecipe recipe{q_gain, nullptr, eps,
                           find_frequencies<S>(rope, rope_table, shared.frequencies)};
   __syncthreads();
+  if constexpr (S::kCluster > 1) arrive_at_cluster(), await_cluster();
 
   if (producer < 0) {
     grow_registers<S::kConsumerRegisters>();

@@ -10,6 +10,7 @@
 #pragma once
 
 #include <graphpdl/attention/pages.cuh>
+#include <graphpdl/attention/plan.cuh>
 
 namespace graphpdl {
 
@@ -21,6 +22,7 @@ struct PrefillShape : C {
   static constexpr int kPanels = ceil_div(C::kSize, 64), kPanelBytes = C::kKeys * 128;
   static constexpr int kLoadedPanels = ceil_div(C::kSize, kColumnsInKBlock<typename C::Format>);
   static constexpr int kLoadStages = 3, kStages = kWidens ? 2 : kLoadStages;
+  static constexpr int kTileQueries = kCtaQueries * C::kCluster;
   static constexpr int kWords = C::kKeys / 32;
 
   static constexpr int kConsumers = 256, kRelayWarps = kWidens ? 3 : 1;
@@ -32,9 +34,14 @@ struct PrefillShape : C {
     u32 attended[kLoadStages][kWords];  // A bit for each key that some row of the tile attends to.
     Barrier landed[2][kLoadStages], vacated[2][kLoadStages];  // Between the loader and the relay.
     Barrier filled[2][kStages], emptied[2][kStages];          // Around the consumers.
+    Barrier partner_ready[2][kLoadStages];
     float frequencies[C::kSize / 2];
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
+
+  static __device__ __forceinline__ int rank() { return blockIdx.x % C::kCluster; }
+  // The first of a tile's queries that are this CTA's.
+  static __device__ __forceinline__ int first_own() { return rank() * kCtaQueries; }
 };
 
 // Where a CTA's `step`th keys or values lie in a ring, and how often it has been gone round.
