@@ -45,6 +45,12 @@ def attention(rows, heads, kv_heads, size, normed=False):
     gp.ops.attention(qkv, *caches, *indices, q_norm=gain, k_norm=gain)
 
 
+def prefill(rows, size, dtype, window=None):
+    caches = [meta(64, 16, 8, size, dtype=dtype) for _ in range(2)]
+    indices = [meta(*shape, dtype=torch.int32) for shape in ([rows], [2, 64], [3])]
+    gp.ops.attention(meta(rows, 48 * size), *caches, *indices, window)
+
+
 def moe(tokens, make):
     gate_up, down = make(meta(128, 1536, 2048)), make(meta(128, 2048, 768))
     x, router, norm = meta(tokens, 2048), gp.Weight(meta(128, 2048)), gp.Weight(meta(2048))
@@ -69,6 +75,8 @@ CASES = [
     partial(attention, 1, 32, 8, 64),
     partial(attention, 16, 16, 8, 128, normed=True),
     partial(attention, 300, 9, 3, 64),
+    partial(prefill, 8192, 128, torch.bfloat16),
+    partial(prefill, 10, 64, torch.float8_e4m3fn, window=100),
     partial(moe, 1, make=gp.Weight.quantize),
     partial(moe, 16, make=gp.Weight),
     partial(moe, 512, make=gp.Weight.quantize),

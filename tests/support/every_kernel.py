@@ -92,6 +92,16 @@ def attention(rows, blocks, heads=6, size=64, normed=False):
     gp.ops.attention(qkv, *caches, positions, tables, q_norm=gain, k_norm=gain)
 
 
+def prefill(rows, starts, dtype=torch.bfloat16, size=64, window=None):
+    """Long enough for CTAs to go round their rings, and to share units."""
+    blocks, sequences = 48, len(starts) - 1
+    tables, positions = ids(sequences * blocks, 8).view(-1, blocks), ids(rows, 16 * blocks)
+    positions[0] = 16 * blocks - 1
+    caches = [noise(8, 16, 2, size).to(dtype) for _ in range(2)]
+    starts = torch.tensor(starts, dtype=torch.int32)
+    gp.ops.attention(noise(rows, (6 + 4) * size), *caches, positions, tables, starts, window)
+
+
 def experts(make, tokens, routed, hidden=208, **options):
     x = noise(tokens, hidden)
     gate_up, down = make(noise(8, 288, hidden)), make(noise(8, hidden, 144))
@@ -143,6 +153,10 @@ GROUPS = {
         partial(dense, FP8, 500, 256, 720, sm_count=2),
     ],
     "gemm_groups": [contiguous, masked],
+    "prefill": [
+        partial(prefill, 70, [0, 50, 50, 51, 68], size=80),
+        partial(prefill, 9, [5, 2, *WILD], torch.float8_e4m3fn, window=200),
+    ],
     "attention": [
         partial(attention, 7, 3),
         partial(attention, 70, 2),

@@ -169,3 +169,4 @@ def _examples() -> Iterator[Arguments]:
     yield paged(torch.float8_e4m3fn) | {"k_scale": scales, "v_scale": torch.tensor(0.25)}
     yield paged() | {"window": 20, "rope_frequencies": Weight(torch.rand(32))}
     yield paged() | {"qkv": noise(3, 6 * 64), "write_cache": False, "rope": False}
+    yield paged() | {"query_starts": torch.tensor([0, 2, 2, 3]), "q_norm": gain}

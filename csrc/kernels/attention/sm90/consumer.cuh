@@ -16,7 +16,7 @@ struct PrefillTerms {
   HeadRecipe recipe;
   int window;
   float scale;  // Times log2(e).
-  CacheScale key_scale, value_scale;
+  CacheScale<S> key_scale, value_scale;
   bf16* y;
   i64 y_stride;
   PartialQuery<S::kSize>* partials;
@@ -41,7 +41,7 @@ class Consumer {
       Segment segment{};
       const bool more = segments.next(segment);
       const Own own(terms_.queries, segment);
-      const float scale = terms_.scale * (S::kWidens ? terms_.key_scale.of(segment.kv_head) : 1);
+      const float scale = terms_.scale * terms_.key_scale.of(segment.kv_head);
       if (unfinished) finish(last);
       if (!more) break;
       unfinished = uniform(segment.tile.count > S::first_own() + 64 * warpgroup_);
@@ -148,7 +148,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void finish(const Segment& segment) {
-    const float v_scale = S::kWidens ? terms_.value_scale.of(segment.kv_head) : 1;
+    const float v_scale = terms_.value_scale.of(segment.kv_head);
     await_stage(kValueRing, step_ - 1);
     start_sums();
     await_products<0>(), pin(sums_);
