@@ -155,6 +155,7 @@ GROUPS = {
     "gemm_groups": [contiguous, masked],
     "prefill": [
         partial(prefill, 70, [0, 50, 50, 51, 68], size=80),
+        partial(prefill, 100, [1, 100]),
         partial(prefill, 9, [5, 2, *WILD], torch.float8_e4m3fn, window=200),
     ],
     "attention": [

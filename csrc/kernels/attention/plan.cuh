@@ -1,9 +1,9 @@
-// How the CTAs of `attention_prefill` share the work (stream-K), by the lengths as they are on the
-// GPU.
+// How `attention_prefill` shares its work (stream-K), by the lengths as they are on the GPU.
 //
-// A *unit* is one tile for one kv head. All units' steps are laid end to end, tile after tile, and
-// *cut* into a share of equal cost for each CTA. So a CTA has whole units and at most two parts of
-// one, whose partials `attention_merge` joins. One CTA makes the plan while the cache is written.
+// A *worker* is a cluster of one or two CTAs, and a *unit* one tile for one kv head. All units'
+// steps are laid end to end, tile after tile, and *cut* into a share of equal cost for each worker.
+// So a worker has whole units and at most two parts of one, whose partials `attention_merge` joins.
+// One CTA makes the plan while the others write the cache. sm90/shape.cuh explains tiles and steps.
 #pragma once
 
 #include <graphpdl/common/span.cuh>
@@ -20,19 +20,19 @@ struct alignas(16) QueryTile {
   i64 cost_before;
 };
 
-// Where a CTA's share begins, and the one before ends.
+// Where a worker's share begins, and the one before ends.
 struct alignas(16) Cut {
   int unit, step;
-  int first_cta, last_cta;  // Those that share the unit, unless `step` is 0.
+  int first_worker, last_worker;  // Those that share the unit, unless `step` is 0.
 };
 
-// In the workspace: a cut for each CTA and one for the end, and then the tiles.
+// In the workspace: a cut for each worker and one for the end, and then the tiles.
 struct Plan {
   Cut* cuts;
-  int ctas;
+  int workers;
 
   __device__ __forceinline__ QueryTile* tiles() const {
-    return reinterpret_cast<QueryTile*>(cuts + ctas + 1);
+    return reinterpret_cast<QueryTile*>(cuts + workers + 1);
   }
 };
 
@@ -69,15 +69,15 @@ class Planner {
       if (tile.steps) plan.tiles()[before.tiles] = tile;
       __syncthreads();
     }
-    for (int cta = threadIdx.x; cta <= plan.ctas; cta += kThreads)
-      plan.cuts[cta] = cut_of(plan, cta, sums);
+    for (int worker = threadIdx.x; worker <= plan.workers; worker += kThreads)
+      plan.cuts[worker] = cut_of(plan, worker, sums);
   }
 
  private:
   static constexpr int kTileQueries = kCtaQueries * S::kCluster;
-  // Starting and finishing a unit costs about as much as a step. Less than two steps are not worth
-  // a partial.
-  static constexpr int kStepCost = 8, kUnitCost = S::kUnitCost, kLeastShare = 2 * kStepCost;
+  // Starting and finishing a unit costs as much as two and a half steps. Less than two steps are
+  // not worth a partial.
+  static constexpr int kStepCost = 8, kUnitCost = 20, kLeastShare = 2 * kStepCost;
 
   struct Sums {
     i64 cost;
@@ -124,7 +124,8 @@ class Planner {
     const i64 cost = tile.steps ? S::kKvHeads * cost_of(tile.steps) : 0;
     __shared__ Sums of_warps[kThreads / 32];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    Sums upto{cost, __popc(__ballot_sync(~0u, cost > 0) << 31 - lane), __reduce_max_sync(~0u, tile.steps)};
+    Sums upto{cost, __popc(__ballot_sync(~0u, cost > 0) << 31 - lane),
+              __reduce_max_sync(~0u, tile.steps)};
 #pragma unroll
     for (int gap = 1; gap < 32; gap *= 2)
       if (const i64 other = __shfl_up_sync(~0u, upto.cost, gap); lane >= gap) upto.cost += other;
@@ -135,7 +136,7 @@ class Planner {
     for (int i = 0; i < kThreads / 32; ++i) {
       if (i == warp) before = {sums.cost + upto.cost - cost, sums.tiles + upto.tiles - (cost > 0)};
       sums.cost += of_warps[i].cost, sums.tiles += of_warps[i].tiles;
- sums.most_steps = most(sums.most_steps, of_warps[i].most_steps);
+      sums.most_steps = most(sums.most_steps, of_warps[i].most_steps);
     }
     return before;
   }
@@ -143,14 +144,14 @@ class Planner {
   // Quotients of costs are small, so they are exact in a double, whose division is the shorter.
   static __device__ __forceinline__ i64 quotient(i64 a, i64 b) { return double(a) / double(b); }
 
-  // A share is at least a step, so every CTA from a unit's first to its last has a part of it.
-  static __device__ __forceinline__ Cut cut_of(const Plan& plan, int cta, const Sums& all) {
-    const i64 share = max(quotient(all.cost + plan.ctas - 1, plan.ctas), i64{kLeastShare});
-    const i64 at = cta * share;
+  // A share is at least a step, so each worker from a unit's first to its last has a part of it.
+  static __device__ __forceinline__ Cut cut_of(const Plan& plan, int worker, const Sums& all) {
+    const i64 share = max(quotient(all.cost + plan.workers - 1, plan.workers), i64{kLeastShare});
+    const i64 at = worker * share;
     const int units = all.tiles * S::kKvHeads;
     // Cutting few and short units would cost more than it evens out.
-    if (units <= plan.ctas && cost_of(all.most_steps) <= share + 2 * kUnitCost)
-      return {least(cta, units)};
+    if (units <= plan.workers && cost_of(all.most_steps) <= share + 2 * kUnitCost)
+      return {least(worker, units)};
     if (at >= all.cost) return {units};
     const QueryTile* tiles = plan.tiles();
     const int index = last_at_most(all.tiles, at, [&](int i) { return tiles[i].cost_before; });
@@ -163,8 +164,10 @@ class Planner {
   }
 };
 
-// A CTA has two places for partials: for a unit that it joins, and for one that it begins.
-__device__ __forceinline__ int partial_place(int cta, bool begins) { return 2 * cta + begins; }
+// A worker has two places for partials: for a unit that it joins, and for one that it begins.
+__device__ __forceinline__ int partial_place(int worker, bool begins) {
+  return 2 * worker + begins;
+}
 
 // Consecutive steps of one unit.
 struct Segment {
@@ -173,8 +176,8 @@ struct Segment {
   int partial;  // Its place among the partials, or -1 for a whole unit.
 };
 
-// A CTA's segments, through which each of its warps goes for itself. Whole units come first, kv
-// head after kv head: all CTAs then read the same few heads at a time, which stay in L2.
+// A worker's segments, through which each of its warps goes for itself. Whole units come first, kv
+// head after kv head: all workers then read the same few heads at a time, which stay in L2.
 template <class S>
 class Segments {
  public:

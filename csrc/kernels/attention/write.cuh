@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(Config::kThreads)
                     u32 page_count, u32 page_stride, u32 token_stride, u32 head_stride,
                     const Index<Config::kWideTables>* tables, int table_stride, int table_length,
                     const float* k_scale, int k_scale_stride, const float* v_scale,
-                    int v_scale_stride, const void* starts, int sequences, Cut* plan, int ctas,
+                    int v_scale_stride, const void* starts, int sequences, Cut* plan, int workers,
                     int window, int* checked, bf16* y, i64 y_stride, bool triggers) {
   using C = Config;
   using Maker = HeadMaker<C, 8>;
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(Config::kThreads)
       return start < 0 ? 0 : start < rows ? int(start) : rows;
     };
     const auto position_of = [&](i64 i) { return pages.checked(positions[i * position_stride]); };
-    return Planner<C, C::kThreads>::run({plan, ctas}, rows, sequences, window, start_of,
+    return Planner<C, C::kThreads>::run({plan, workers}, rows, sequences, window, start_of,
                                         position_of);
   }
   const auto stated = __ldcg(positions + i64{row} * position_stride);

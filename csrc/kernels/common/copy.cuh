@@ -96,12 +96,13 @@ __device__ __forceinline__ void copy_vector(void* target, const void* source) {
 // The same for what is read only once. Unless `wanted`, it reads nothing and gives zeros.
 template <int kHint>
 __device__ __forceinline__ void stream_vector(u32 target, const void* source, u32 wanted) {
-#define GRAPHPDL_STREAM(hints, policy)                                                     \
-  asm volatile("{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"                          \
-               "  cp.async.cg.shared.global" hints " [%0], [%1], 16, ignore" policy "; }" \
-               :                                                                           \
-               : "r"(target), "l"(source), "r"(wanted), "l"(evict_first_policy()) \
-               : "memory")
+#define GRAPHPDL_STREAM(hints, policy)                                           \
+  asm volatile(                                                                  \
+      "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"                          \
+      "  cp.async.cg.shared.global" hints " [%0], [%1], 16, ignore" policy "; }" \
+      :                                                                          \
+      : "r"(target), "l"(source), "r"(wanted), "l"(evict_first_policy())         \
+      : "memory")
   if constexpr (kHint == 0) GRAPHPDL_STREAM("", "");
   if constexpr (kHint == 1) GRAPHPDL_STREAM(".L2::cache_hint", ", %3");
   if constexpr (kHint == 2) GRAPHPDL_STREAM(".L2::cache_hint.L2::256B", ", %3");
@@ -145,21 +146,21 @@ template <int kCluster>
 __device__ __forceinline__ void copy_box(void* target, const TensorMap& map, int4 at,
                                          Barrier& barrier, u64 policy) {
   if constexpr (kCluster == 1)
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
-      :
-      : "r"(shared_address(target)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
-        "r"(barrier.address()), "l"(policy)
-      : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+        :
+        : "r"(shared_address(target)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+          "r"(barrier.address()), "l"(policy)
+        : "memory");
   else
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;"
-      :
-      : "r"(shared_address(target)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
-        "r"(barrier.address()), "h"(static_cast<unsigned short>((1 << kCluster) - 1)), "l"(policy)
-      : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;"
+        :
+        : "r"(shared_address(target)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+          "r"(barrier.address()), "h"(static_cast<unsigned short>((1 << kCluster) - 1)), "l"(policy)
+        : "memory");
 }
 
 __device__ __forceinline__ void copy_word(float* target, const float* source) {

@@ -23,7 +23,18 @@ _MOST_FUSED_ROWS = 64
 """Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
 _TRIGGER_AFTER_LOADS = 4
 
-TUNE = {"least": 32 << 10, "split": 128 << 10, "ahead": 1, "trigger": 4, "hint": 1, "regs": 112, "ctas": 0, "cluster": 0, "ring": _RING_BYTES, "row": 2}
+TUNE = {
+    "least": 32 << 10,
+    "split": 128 << 10,
+    "ahead": 1,
+    "trigger": 4,
+    "hint": 1,
+    "regs": 112,
+    "ctas": 0,
+    "cluster": 0,
+    "ring": _RING_BYTES,
+    "row": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -121,4 +132,13 @@ def _sized(config: Config) -> Config:
     schedule = 4 * (2 * config.most_rows + _MOST_WORKERS) + 80
     inbox = config.cluster * config.slice_bytes if config.cluster > 1 else 0
     shared_bytes = cached_rows + partials + queries + 2 * size + schedule + inbox
-    return replace(config, warps=warps, stages=stages, shared_bytes=shared_bytes, ahead=TUNE["ahead"], regs=TUNE["regs"], hint=TUNE["hint"], row_cost=TUNE["row"])
+    return replace(
+        config,
+        warps=warps,
+        stages=stages,
+        shared_bytes=shared_bytes,
+        ahead=TUNE["ahead"],
+        regs=TUNE["regs"],
+        hint=TUNE["hint"],
+        row_cost=TUNE["row"],
+    )

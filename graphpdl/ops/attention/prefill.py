@@ -15,15 +15,17 @@ from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit.program import Argument, Geometry
 from graphpdl.runtime.tensor_map import BOX_BYTES, PagedMap
 
-_THREADS = 384
-_MERGE_THREADS = 1024
-_TILE_QUERIES = 128
+_THREADS, _MERGE_THREADS = 384, 1024
+_CTA_QUERIES = 128
 _CUT_WORDS, _TILE_WORDS = 4, 8
 _PARTIAL_EXTRA = 8
 """The floats of a partial after its values: the peak, the total and padding."""
 _BOOKKEEPING_BYTES = 2048
 """Barriers, masks and RoPE's frequencies."""
-KNOBS = {"cluster": 1, "unit_cost": 16, "debug": 0}
+_LEAST_MULTICAST_KEYS = 16
+"""Smaller boxes load more slowly by multicast."""
+_QUERIES_TO_HIDE_A_DECODE = 4096
+"""A pair of CTAs saves a prompt a twentieth of its time, but one of them idles through a decode."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,9 @@ class Config(Shape):
 
     keys: int
     box_keys: int
+    cluster: int
     windowed: bool
     shared_bytes: int
-    cluster: int
-    debug: int
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,15 @@ class MergeConfig:
 
 def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
     config = _configured(call)
-    ctas, tile_queries = gpu.sm_count // config.cluster, _TILE_QUERIES * config.cluster
+    cluster, workers = config.cluster, gpu.sm_count // config.cluster
+    tile_queries = _CTA_QUERIES * cluster
     most_tiles = len(y) * config.group // tile_queries + len(call.block_tables)
-    plan = y.new_empty((ctas + 1) * _CUT_WORDS + most_tiles * _TILE_WORDS, dtype=torch.int32)
+    plan = y.new_empty((workers + 1) * _CUT_WORDS + most_tiles * _TILE_WORDS, dtype=torch.int32)
     positions = y.new_empty(len(y), dtype=torch.int32)
     partials = y.new_empty(
-        (2 * ctas, tile_queries, config.size + _PARTIAL_EXTRA), dtype=torch.float32
+        (2 * workers, tile_queries, config.size + _PARTIAL_EXTRA), dtype=torch.float32
     )
-    write_cache(
-        call, scheduling, Planning(plan, ctas, config.keys, config.cluster, positions, y, KNOBS["unit_cost"])
-    )
+    write_cache(call, scheduling, Planning(plan, workers, cluster, config.keys, positions, y))
 
     common: dict[str, Argument] = {
         "plan": plan,
@@ -77,13 +77,18 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
         "scale": call.score_scale,
     }
     attend = specialised("attention_prefill", "attention/sm90/prefill.cuh", config)
-    geometry = Geometry((ctas * config.cluster, 1, 1), (_THREADS, 1, 1), config.shared_bytes, (2, 1, 1) if config.cluster > 1 else None)
+    geometry = Geometry(
+        (workers * cluster, 1, 1),
+        (_THREADS, 1, 1),
+        config.shared_bytes,
+        (cluster, 1, 1) if cluster > 1 else None,
+    )
     arguments = {name: offered[name] for name in attend.parameter_names}
     attend.launch(y.device, geometry, arguments, scheduling.pdl)
 
-    merge = MergeConfig(config.size, config.kv_heads, config.group, config.cluster)
+    merge = MergeConfig(config.size, config.kv_heads, config.group, cluster)
     specialised("attention_merge", "attention/sm90/merge.cuh", merge).launch(
-        y.device, Geometry((ctas, config.cluster, 1), (_MERGE_THREADS, 1, 1)), common, scheduling.pdl
+        y.device, Geometry((workers, cluster, 1), (_MERGE_THREADS, 1, 1)), common, scheduling.pdl
     )
 
 
@@ -91,14 +96,21 @@ def _configured(call: Call) -> Config:
     shape = Shape(**call.shape)
     # Wider heads leave fewer registers for scores.
     keys = 128 if shape.size <= 128 else 64 if shape.size <= 192 else 32
+    box_keys = math.gcd(shape.page, keys)
     return Config(
         **call.shape,
         keys=keys,
-        box_keys=math.gcd(shape.page, keys),
+        box_keys=box_keys,
+        cluster=_cluster(len(call.qkv) * shape.group, len(call.block_tables), box_keys),
         windowed=call.window < MOST_CONTEXT,
         shared_bytes=_shared_bytes(shape, keys),
-        **{k: v for k, v in KNOBS.items() if k != "unit_cost"},
     )
+
+
+def _cluster(queries: int, sequences: int, box_keys: int) -> int:
+    """Two CTAs share their loads if that pays even should all sequences but one be decodes."""
+    enough = queries > _CTA_QUERIES + (sequences - 1) * _QUERIES_TO_HIDE_A_DECODE
+    return 2 if enough and box_keys >= _LEAST_MULTICAST_KEYS else 1
 
 
 def _shared_bytes(shape: Shape, keys: int) -> int:

@@ -21,7 +21,6 @@ class Config(Shape):
     wide_starts: bool
     keys: int
     cluster: int
-    unit_cost: int
     threads: int = _THREADS
 
 
@@ -30,15 +29,14 @@ class Planning:
     """What the launch also does for a call with `query_starts`."""
 
     plan: torch.Tensor
-    """Filled as attention/plan.cuh says, for `ctas` CTAs whose steps have `keys` keys."""
-    ctas: int
-    keys: int
+    """Filled as attention/plan.cuh says, for `workers` of `cluster` CTAs and steps of `keys`."""
+    workers: int
     cluster: int
+    keys: int
     checked: torch.Tensor
     """Filled with the positions in int32, and -1 for padding."""
     y: torch.Tensor
     """Its padding rows are zeroed."""
-    unit_cost: int
 
 
 def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = None) -> None:
@@ -50,7 +48,6 @@ def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = 
         wide_starts=starts is not None and starts.dtype == torch.int64,
         keys=planning.keys if planning else 1,
         cluster=planning.cluster if planning else 1,
-        unit_cost=planning.unit_cost if planning else 1,
     )
     arguments = {
         **call.head_arguments(),
@@ -58,7 +55,7 @@ def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = 
         "starts": starts,
         "sequences": len(call.block_tables),
         "plan": planning and planning.plan,
-        "ctas": planning and planning.ctas,
+        "workers": planning and planning.workers,
         "window": call.window,
         "checked": planning and planning.checked,
         "y": planning and planning.y,

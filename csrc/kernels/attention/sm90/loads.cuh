@@ -67,7 +67,8 @@ class CacheLoader {
   // This warp is some steps ahead of the consumers, who will find their queries in L2.
   __device__ __forceinline__ void prefetch_queries(const Segment& segment) const {
 #pragma unroll 1
-    for (int i = S::first_own() + lane(); i < least(segment.tile.count, S::first_own() + kCtaQueries); i += 32)
+    for (int i = S::first_own() + lane();
+         i < least(segment.tile.count, S::first_own() + kCtaQueries); i += 32)
       for (int column = 0; column < S::kSize; column += 64)
         early_prefetch(queries_.at(segment.tile.first + i, segment.kv_head) + column);
   }
@@ -110,7 +111,8 @@ class CacheLoader {
       if constexpr (kRing == kValueRing)
         for (int i = 0; i < S::kWords; ++i) shared_.attended[slot][i] = step.attended[i];
       landed.arrive_expecting(S::kLoadedPanels * S::kPanelBytes);
-      if constexpr (S::kCluster > 1) shared_.partner_ready[kRing][slot].arrive_in_cta(1 - S::rank());
+      if constexpr (S::kCluster > 1)
+        shared_.partner_ready[kRing][slot].arrive_in_cta(1 - S::rank());
     }
     __syncwarp();
     if constexpr (S::kCluster > 1) shared_.partner_ready[kRing][slot].await(round);
@@ -126,8 +128,8 @@ class CacheLoader {
           for (int panel = 0; panel < S::kLoadedPanels; ++panel)
             if ((owner + panel) % S::kCluster == S::rank())
               copy_box<S::kCluster>(target + panel * S::kPanelBytes + key * 128,
-                     kRing == kKeyRing ? keys_ : values_, {128 * panel, head, token, page}, landed,
-                     policy);
+                                    kRing == kKeyRing ? keys_ : values_,
+                                    {128 * panel, head, token, page}, landed, policy);
         __syncwarp();
       }
     }

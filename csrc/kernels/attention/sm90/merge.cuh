@@ -1,8 +1,7 @@
-// Joins the partials of the units that several CTAs of `attention_prefill` shared, in the order of
-// their keys.
+// Joins the partials of the units that workers of `attention_prefill` shared, in their keys' order.
 //
-// It touches nothing before its wait. There is a CTA for each cut. Those whose cuts are within one
-// unit deal out its queries, and a warp takes a query.
+// It touches nothing before its wait. Each cut has as many CTAs as a worker. Those whose cuts are
+// within one unit deal out its queries, and a warp takes a query.
 #pragma once
 
 #include <graphpdl/attention/plan.cuh>
@@ -14,19 +13,20 @@ constexpr int kMergeWarps = 32;
 
 // Four columns of a query's result. Partials are read kBatch at a time, to wait less for memory.
 template <class S>
-__device__ __forceinline__ uint2 merged_columns(const PartialQuery<S::kSize>* partials, const Cut& cut,
-                                                int column) {
+__device__ __forceinline__ uint2 merged_columns(const PartialQuery<S::kSize>* partials,
+                                                const Cut& cut, int column) {
   constexpr int kBatch = 6;
   float sums[4] = {}, peak = kNoScore, total = 0;
-  for (int first = cut.first_cta; first <= cut.last_cta; first += kBatch) {
+  for (int first = cut.first_worker; first <= cut.last_worker; first += kBatch) {
     float4 values[kBatch];
     float2 states[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int cta = first + i;
-      const auto& partial = partials[partial_place(cta, cta == cut.first_cta) * kCtaQueries * S::kCluster];
+      const int worker = first + i;
+      const auto& partial =
+          partials[partial_place(worker, worker == cut.first_worker) * kCtaQueries * S::kCluster];
       values[i] = {}, states[i] = {kNoScore, 0};
-      if (cta > cut.last_cta) continue;
+      if (worker > cut.last_worker) continue;
       values[i] = __ldcg(reinterpret_cast<const float4*>(partial.values + column));
       states[i] = __ldcg(reinterpret_cast<const float2*>(&partial.peak));
     }
@@ -57,8 +57,9 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
   const Cut cut = plan[blockIdx.x];
   if (cut.step == 0) return;
   const QueryTile tile = Plan{plan, int(gridDim.x)}.tiles()[cut.unit / S::kKvHeads];
-  const int ctas = cut.last_cta - cut.first_cta, rank = blockIdx.x - cut.first_cta - 1;
-  for (int i = (blockIdx.y * kMergeWarps + threadIdx.x / 32) * ctas + rank; i < tile.count; i += S::kCluster * kMergeWarps * ctas) {
+  const int workers = cut.last_worker - cut.first_worker, rank = blockIdx.x - cut.first_worker - 1;
+  for (int i = (blockIdx.y * kMergeWarps + threadIdx.x / 32) * workers + rank; i < tile.count;
+       i += S::kCluster * kMergeWarps * workers) {
     const int position = positions[(tile.first + i) / S::kGroup];
     bf16* target = y + Queries<S>::offset(tile.first + i, cut.unit % S::kKvHeads, y_stride);
     for (int column = threadIdx.x % 32 * 4; column < S::kSize; column += 128) {

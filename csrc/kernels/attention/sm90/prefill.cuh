@@ -15,7 +15,8 @@ template <class S>
 __device__ __forceinline__ void init_prefill_barriers(typename S::Shared& shared) {
   const int ring = threadIdx.x % 2, slot = threadIdx.x / 2, relay = 32 * S::kRelayWarps;
   if (slot < S::kLoadStages)
-    shared.landed[ring][slot].init(1), shared.vacated[ring][slot].init(relay), shared.partner_ready[ring][slot].init(1);
+    shared.landed[ring][slot].init(1), shared.vacated[ring][slot].init(relay),
+        shared.partner_ready[ring][slot].init(1);
   if (slot < S::kStages) {
     shared.filled[ring][slot].init(S::kWidens || ring == kValueRing ? relay : 1);
     shared.emptied[ring][slot].init(S::kConsumers);

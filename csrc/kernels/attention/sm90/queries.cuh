@@ -32,7 +32,9 @@ class OwnQueries {
   int positions[2] = {-1, -1};
 
   // Which of a tile's queries they are: neighbours, which mostly share a row and its angles.
-  static __device__ __forceinline__ int index(int query) { return S::first_own() + threadIdx.x / 4 * 2 + query; }
+  static __device__ __forceinline__ int index(int query) {
+    return S::first_own() + threadIdx.x / 4 * 2 + query;
+  }
 
   static __device__ __forceinline__ int column_of(int vector) {
     return 32 * vector + threadIdx.x % 4 * 8;

@@ -1,8 +1,9 @@
 // The tiling of `attention_prefill`, its shared memory and its arguments.
 //
 // A *query* is one head of one row. Those of a kv head are numbered row × kGroup + head in the GQA
-// group, and cut into *tiles* of up to 128 that belong to one sequence. Each of two consumer
-// warpgroups takes 64 of them. A *step* is a tile's attention over kKeys keys.
+// group, and cut into *tiles* that belong to one sequence. A cluster of kCluster CTAs takes a tile,
+// and each of a CTA's two consumer warpgroups 64 of its queries. A *step* is a tile's attention
+// over kKeys keys, which the cluster's CTAs load for each other by TMA multicast.
 //
 // Keys and values reach wgmma as kPanels *panels* of 64 columns, each kKeys swizzled rows of 128
 // bytes. TMA writes those of a bf16 cache in place. Those of an FP8 cache land in a ring of their
@@ -34,7 +35,7 @@ struct PrefillShape : C {
     u32 attended[kLoadStages][kWords];  // A bit for each key that some row of the tile attends to.
     Barrier landed[2][kLoadStages], vacated[2][kLoadStages];  // Between the loader and the relay.
     Barrier filled[2][kStages], emptied[2][kStages];          // Around the consumers.
-    Barrier partner_ready[2][kLoadStages];
+    Barrier partner_ready[2][kLoadStages];                    // The other CTA of a pair has room.
     float frequencies[C::kSize / 2];
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
