@@ -10,6 +10,7 @@ import graphpdl as gp
 from graphpdl.ops.declaration import DECLARED, KERNEL_OPS
 from graphpdl.runtime import launches
 from graphpdl.runtime.inspect import sass
+from graphpdl.runtime.inspect.disassembly import disassemble
 
 
 def examples(name):
@@ -72,14 +73,19 @@ CASES = [
     partial(sample, 50257),
     partial(sample, 7, temperature=1.0, seed=0),
     partial(sample, 49152, temperature=1.0, top_k=50, top_p=0.9),
+    partial(sample, 300000, temperature=1.0, top_p=0.9),
     partial(attention, 1, 32, 8, 64),
     partial(attention, 16, 16, 8, 128, normed=True),
     partial(attention, 300, 9, 3, 64),
+    partial(attention, 1, 8, 1, 256),
+    partial(attention, 1, 140, 140, 16),
     partial(prefill, 8192, 128, torch.bfloat16),
     partial(prefill, 10, 64, torch.float8_e4m3fn, window=100),
     partial(moe, 1, make=gp.Weight.quantize),
     partial(moe, 16, make=gp.Weight),
+    partial(moe, 64, make=gp.Weight),
     partial(moe, 512, make=gp.Weight.quantize),
+    partial(moe, 2048, make=gp.Weight.quantize),
 ]
 
 
@@ -99,3 +105,6 @@ def test_a_kernel_waits_and_touches_only_weights_before(case):
         report = sass.inspect(launch.program.binary())
         assert report.waits, launch.program.source
         assert not report.early_accesses, launch.program.source
+        # What ptxas can make of a cp.async with an L2 policy. It is an illegal instruction.
+        code = disassemble(launch.program.binary()).instructions
+        assert not any("desc[UR1]" in each.operands for each in code), launch.program.source

@@ -59,12 +59,11 @@ class RowHeads {
 
   // Once the heads are in shared memory, and before the next `load`.
   __device__ __forceinline__ void write_cache(const Segment& segment) const {
-    constexpr int kVectors = Pages<S>::kHeadBytes / 16;
+    constexpr int kVectors = S::kVectors;
     if (!writes_cache() || segment.end <= segment.position || !pages_.holds(page_)) return;
     const u32 slot = pages_.slot_in(page_, segment.position, S::kv_head());
     for (int i = S::lane(); i < 2 * kVectors; i += 32)
-      pages_.cache(i < kVectors)[slot + i % kVectors] =
-          reinterpret_cast<const uint4*>(shared_.own[i / kVectors])[i % kVectors];
+      pages_.cache(i < kVectors)[slot + i % kVectors] = shared_.own[i / kVectors][i % kVectors];
   }
 
   // Whether one of this worker's rows attends to a key that another row writes. The threads
@@ -72,8 +71,7 @@ class RowHeads {
   __device__ __forceinline__ bool follows_other_rows() const {
     constexpr int kOthers = 64;
     const int other = threadIdx.x % kOthers;
-    return S::kShares && other < schedule_.rows &&
-           is_followed(other, threadIdx.x / kOthers, S::kThreads / kOthers);
+    return S::kShares && is_followed(other, threadIdx.x / kOthers, S::kThreads / kOthers);
   }
 
   // CTAs cannot wait for each other, so each writes for itself the keys and values that it needs
@@ -89,7 +87,8 @@ class RowHeads {
         const auto raw = maker_.load(source_of(other, head), kind_of(head));
         const auto made = maker_.finish(raw, kind_of(head), maker_.turns_at(position));
         if (S::lane() >= Maker::kLanes) continue;
-        Maker::store_cached(made, pages_.cache(head == S::kCtaHeads) + slot, scale_of(head, scales));
+        Maker::store_cached(made, pages_.cache(head == S::kCtaHeads) + slot,
+                            scale_of(head, scales));
       }
     }
   }
@@ -116,19 +115,22 @@ class RowHeads {
   __device__ __forceinline__ const bf16* source_of(int row, int head) const {
     const int query = S::kv_head() * S::kGroup + least(S::first_query() + head, S::kGroup - 1);
     const int cached = (S::kGroup + (head > S::kCtaHeads)) * S::kKvHeads + S::kv_head();
-    return qkv_ + row * qkv_stride_ + (kind_of(head) == HeadKind::kQuery ? query : cached) * S::kSize;
+    return qkv_ + row * qkv_stride_ +
+           (kind_of(head) == HeadKind::kQuery ? query : cached) * S::kSize;
   }
 
   // Whether row `other` writes a key that one of this worker's rows sees, of every `step`th.
   __device__ __forceinline__ bool is_followed(int other, int offset, int step) const {
-    const int position = shared_.positions[other], first = schedule_.first_row();
+    const int position = other < schedule_.rows ? shared_.positions[other] : -1;
+    const int first = schedule_.first_row(), last = schedule_.last_row();
     bool followed = false;
-    if (position < 0 || first == RowSchedule<S>::kNoRow) return false;
 #pragma unroll 1
-    for (int row = first + offset; row <= schedule_.last_row(); row += step) {
-      if (position >= shared_.positions[row]) continue;
-      const auto page = pages_.page_of(other, position);
-      followed |= pages_.holds(page) & (page == pages_.page_of(row, position));
+    for (int base = first; base != RowSchedule<S>::kNoRow && base <= last; base += step) {
+      const int row = min(base + offset, last);
+      const bool earlier = position >= 0 && position < shared_.positions[row];
+      const auto its_page = earlier ? pages_.page_of(other, position) : -1;
+      const auto page = earlier ? pages_.page_of(row, position) : -1;
+      followed |= pages_.holds(page) & (page == its_page);
     }
     return followed;
   }

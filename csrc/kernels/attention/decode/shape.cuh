@@ -3,9 +3,10 @@
 // Each row's context is cut into *chunks* of 16 keys, and all rows' chunks are laid end to end.
 // Each *worker* takes an equal run of them (stream-K), so a long row is split among many workers
 // and short ones share a worker. A worker's part of one row is a *segment*. A worker has a cluster
-// for each *team*: a kv head, with up to eight query heads of its GQA group. So all heads of a token
-// are read at about the same time. A cluster deals its chunks out to its warps in turn. It has one
-// CTA unless the rows are few: it then merges through DSMEM, several times faster than workers do.
+// for each *team*: a kv head, with up to eight query heads of its GQA group. So all heads of a
+// token are read at about the same time. A cluster deals its chunks out to its warps in turn. It
+// has one CTA unless the rows are few: it then merges through DSMEM, several times faster than
+// workers do.
 //
 // Config, from ops/attention/decode.py, also has:
 //   kWrites   the launch writes each row's key and value, which the row takes from shared memory;
@@ -33,7 +34,14 @@ struct DecodeShape : Config {
   static constexpr int kGroupTeams = ceil_div(C::kGroup, 8);
   static constexpr int kRoundKeys = C::kCluster * C::kWarps * kChunkKeys;
 
-  using Head = u8[Pages<C>::kHeadBytes + 16];  // Padded, so that ldmatrix meets no bank conflict.
+  // A cached head in shared memory. Its vectors of 16 bytes are swizzled, so that ldmatrix meets no
+  // bank conflict. Padding would do too, but cp.async is much slower to rows that are not aligned.
+  static constexpr int kVectors = Pages<C>::kHeadBytes / 16;
+  static constexpr int kPitch = 1 << log2(most(2 * kVectors - 1, 2));
+  using Head = uint4[kPitch];
+  static __device__ __forceinline__ u32 swizzle(u32 key) {
+    return key / most(8 / kPitch, 1) % least(kPitch, 8) * 16;
+  }
   struct Chunk {
     Head keys[kChunkKeys], values[kChunkKeys];
   };
@@ -58,9 +66,9 @@ struct DecodeShape : Config {
       Chunk rings[C::kWarps][C::kStages];
       Slice gathered[kGathered];  // Other workers', after the last chunk.
     };
+    Head own[2];  // The row's key and value, not swizzled.
     Partials partials[C::kWarps];
     bf16 queries[kCtaHeads][C::kSize + 8];  // In half precision if the cache is FP8.
-    Head own[2];                            // The row's key and value.
     float frequencies[C::kSize / 2];
     int positions[C::kMostRows], starts[C::kMostRows + 1], bounds[kMostWorkers + 1];
     int share, first_row, last_row;
@@ -79,6 +87,10 @@ struct DecodeShape : Config {
   // Within its GQA group. A last team with too few queries repeats one, and does not store it.
   static __device__ __forceinline__ int first_query() {
     return blockIdx.x % kGroupTeams * kCtaHeads;
+  }
+  // How far into its worker's keys a warp begins.
+  static __device__ __forceinline__ int first_key_of(int warp) {
+    return (warp * C::kCluster + rank()) * kChunkKeys;
   }
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 };

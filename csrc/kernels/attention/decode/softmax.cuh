@@ -13,6 +13,8 @@ class OnlineSoftmax {
   static constexpr int kTiles = S::kSize / 16;
   // Shares go up to 2⁸ in half precision, whose small numbers would otherwise lose bits.
   static constexpr float kHeadroom = S::kFp8 ? 8 : 0;
+  // A peak follows the scores only once one is this far above it, which spares most rescaling.
+  static constexpr float kMostExcess = 14;
 
  public:
   struct Scores {
@@ -32,12 +34,12 @@ class OnlineSoftmax {
   }
 
   __device__ __forceinline__ Scores score(const typename S::Chunk& chunk, int first_key) const {
-    const bf16* keys = head_of(chunk.keys, 0, first_key, S::lane() % 16) + S::lane() / 16 * 8;
+    const u32 keys = address_of(chunk.keys, 0, first_key, S::lane() % 16, S::lane() / 16);
     float halves[2][4] = {};
     Tile loaded;
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
-      if (!S::kFp8 || t % 2 == 0) loaded = load_tile(keys + (S::kFp8 ? 8 : 16) * t);
+      if (!S::kFp8 || t % 2 == 0) loaded = load_tile(of_tile(keys, t));
       Format::multiply(halves[t % 2], S::kFp8 ? widened_keys(loaded, t % 2) : loaded, queries_[t]);
     }
     __syncwarp();
@@ -45,26 +47,18 @@ class OnlineSoftmax {
             halves[0][3] + halves[1][3]};
   }
 
-  // Each key's share, scaled to the new peak, in the form that `add_values` multiplies by.
+  // Each key's share, scaled to the peak, in the form that `add_values` multiplies by.
   __device__ __forceinline__ uint2 weigh(Scores raw, int first_key, float scale) {
     const u32 seen = segment_.keys_before(segment_.position + 1, first_key) >> S::lane() / 4;
-    float(&scores)[4] = raw.at;
+    float (&scores)[4] = raw.at;
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = seen >> i / 2 * 8 & 1 ? scores[i] * scale : kNoScore;
+    const float highest[2] = {fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
+    if (__any_sync(~0u, fmaxf(highest[0] - peaks_[0], highest[1] - peaks_[1]) > kMostExcess))
+      raise_peaks(highest);
 #pragma unroll
-    for (int head = 0; head < 2; ++head) {
-      float peak = fmaxf(scores[head], scores[2 + head]);
-#pragma unroll
-      for (int gap = 4; gap < 32; gap *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, gap));
-      peak = fmaxf(peaks_[head], peak - kHeadroom);
-      const float fade = power_of_two(peaks_[head] - peak);
-      peaks_[head] = peak;
-      scores[head] = power_of_two(scores[head] - peak);
-      scores[2 + head] = power_of_two(scores[2 + head] - peak);
-      totals_[head] = totals_[head] * fade + (scores[head] + scores[2 + head]);
-#pragma unroll
-      for (auto& tile : sums_) tile[head] *= fade, tile[2 + head] *= fade;
-    }
+    for (int i = 0; i < 4; ++i) scores[i] = power_of_two(scores[i] - peaks_[i % 2]);
+    totals_[0] += scores[0] + scores[2], totals_[1] += scores[1] + scores[3];
     const auto pair = [](float a, float b) {
       return transposed(S::kFp8 ? to_half_pair(a, b) : to_bf16_pair(a, b));
     };
@@ -74,11 +68,11 @@ class OnlineSoftmax {
   __device__ __forceinline__ void add_values(const typename S::Chunk& chunk, int first_key,
                                              uint2 shares) {
     const int key = S::lane() % 8 + S::lane() / 16 * 8;
-    const bf16* values = head_of(chunk.values, 1, first_key, key) + S::lane() / 8 % 2 * 8;
+    const u32 values = address_of(chunk.values, 1, first_key, key, S::lane() / 8 % 2);
     Tile loaded;
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
-      if (!S::kFp8 || t % 2 == 0) loaded = load_tile_transposed(values + (S::kFp8 ? 8 : 16) * t);
+      if (!S::kFp8 || t % 2 == 0) loaded = load_tile_transposed(of_tile(values, t));
       Format::multiply(sums_[t], S::kFp8 ? widened_values(loaded, t % 2) : loaded, shares);
     }
     __syncwarp();
@@ -104,10 +98,32 @@ class OnlineSoftmax {
   }
 
  private:
-  __device__ __forceinline__ const bf16* head_of(const typename S::Head* cached, int own,
-                                                 int first_key, int key) const {
-    const bool is_own = S::kWrites && first_key + key == segment_.position;
-    return reinterpret_cast<const bf16*>(is_own ? shared_.own[own] : cached[key]);
+  __device__ __forceinline__ void raise_peaks(const float (&highest)[2]) {
+#pragma unroll
+    for (int head = 0; head < 2; ++head) {
+      float peak = highest[head];
+#pragma unroll
+      for (int gap = 4; gap < 32; gap *= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, gap));
+      peak = fmaxf(peaks_[head], peak - kHeadroom);
+      const float fade = power_of_two(peaks_[head] - peak);
+      peaks_[head] = peak, totals_[head] *= fade;
+#pragma unroll
+      for (auto& tile : sums_) tile[head] *= fade, tile[2 + head] *= fade;
+    }
+  }
+
+  // Of the first or second vector of a key or a value. The row's own is not in the chunk.
+  __device__ __forceinline__ u32 address_of(const typename S::Head* cached, int own, int first_key,
+                                            int key, int vector) const {
+    if (S::kWrites && first_key + key == segment_.position)
+      return shared_address(shared_.own[own] + vector);
+    return shared_address(cached[key] + vector) ^ S::swizzle(key);
+  }
+
+  // The same vector of tile t, which takes 32 bytes of a head, or 16 in FP8.
+  static __device__ __forceinline__ u32 of_tile(u32 address, int t) {
+    const u32 bytes = t * (S::kFp8 ? 16 : 32);
+    return (address ^ bytes % 128) + bytes / 128 * 128;
   }
 
   // `bytes` holds two tiles of FP8. A lane's four adjacent columns stand for mma's two pairs.

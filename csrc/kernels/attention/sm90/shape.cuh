@@ -26,7 +26,7 @@ struct PrefillShape : C {
   static constexpr int kTileQueries = kCtaQueries * C::kCluster;
   static constexpr int kWords = C::kKeys / 32;
 
-  static constexpr int kConsumers = 256, kRelayWarps = kWidens ? 3 : 1;
+  static constexpr int kThreads = 384, kConsumers = 256, kRelayWarps = kWidens ? 3 : 1;
   static constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 
   struct Shared {
