@@ -191,7 +191,7 @@ def test_a_pipeline_that_fixes_its_caches_dtype_keeps_it_or_says_so(folder):
 def test_a_cache_that_a_users_op_reads_stays_bf16(folder, monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
     gp.register_op("peek", lambda cache: None)
-    own = edited_copy(folder, "llama", "- use: mlp", "- use: mlp\n      - {op: peek, cache: keys}")
+    own = edited_copy(folder, "llama", "- {name: o, ", "- {op: peek, cache: keys}\n  - {name: o, ")
     declare(folder)
     assert dtypes(opened(folder, pipeline=own).pipeline) == {torch.bfloat16}
     with pytest.raises(PipelineError, match=r"step 'peek\.0' uses the KV cache too"):
