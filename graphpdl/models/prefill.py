@@ -17,7 +17,7 @@ from graphpdl.pipeline.rehearse import rehearse
 
 _LEAST_ROWS = 64  # One tile of the GEMM's.
 _SAFE_ROWS = 256  # Which any pipeline gets, and which need little memory.
-_MOST_ROWS = 4096  # More take memory and time to capture, and are no faster, even with experts.
+_MOST_ROWS = 8192  # The GEMMs are at full speed from 2,048, but long contexts still gain.
 _WORKING_SPACE = 8  # An op's temporaries may be several times the results between steps.
 
 
