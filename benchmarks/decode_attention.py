@@ -78,7 +78,9 @@ class Layers:
         caches = self.caches.view(-1, 2, rows, self.kv_heads, length, SIZE)
         attend = F.scaled_dot_product_attention
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return graph_us(lambda: [attend(q, *kv, enable_gqa=True) for kv in caches]) / len(caches)
+            return graph_us(lambda: [attend(q, *kv, enable_gqa=True) for kv in caches]) / len(
+                caches
+            )
 
 
 def main() -> None:

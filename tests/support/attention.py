@@ -38,11 +38,11 @@ class Scene:
     ):
         self.heads, self.kv_heads, self.size, self.page = heads, kv_heads, size, page
         self.device, self.layout, self.ragged = device, layout, ragged
-        pages = max(room, max(lengths) + 1) // page + 1
-        self.tables = torch.randperm(len(lengths) * pages).view(-1, pages).int()
-        caches = torch.full(
-            (2, self.tables.numel(), page, kv_heads, size), math.nan, dtype=torch.bfloat16
-        )
+        counts = [max(room, length + 1) // page + 1 for length in lengths]
+        places = torch.arange(max(counts))  # A short sequence's table repeats its last page.
+        owned = torch.randperm(sum(counts)).int().split(counts)
+        self.tables = torch.stack([pages[places.clamp(max=len(pages) - 1)] for pages in owned])
+        caches = torch.full((2, sum(counts), page, kv_heads, size), math.nan, dtype=torch.bfloat16)
         for table, length in zip(self.tables, lengths, strict=True):
             at = torch.arange(length)
             caches[:, table[at // page], at % page] = bf16(2, length, kv_heads, size)
@@ -85,7 +85,9 @@ class Scene:
     def attended(self, qkv, caches, sequences, positions, q_norm, scale, window, rope):
         """One row at a time, over float64 caches."""
         y = torch.zeros(len(qkv), self.heads * self.size, dtype=torch.float64)
-        contexts = {each: caches[:, self.tables[each]].flatten(1, 2) for each in set(sequences)}
+        ends = dict(sorted(zip(sequences, positions, strict=True)))
+        pages = {each: self.tables[each, : end // self.page + 1] for each, end in ends.items()}
+        contexts = {each: caches[:, own].flatten(1, 2) for each, own in pages.items()}
         for row, (sequence, position) in enumerate(zip(sequences, positions, strict=True)):
             if position < 0:
                 continue

@@ -30,11 +30,11 @@ _LEAST_BYTES = 32 << 10
 """A CTA with less to read adds more to the merge than it takes off the others."""
 _SPLIT_BYTES = 128 << 10
 """What a CTA reads in the time that merging through global memory takes."""
-_ENOUGH_SMS = 0.72
-"""The share of the SMs that reaches the full bandwidth."""
-_LONG_BYTES = 4 << 20
-"""Of one row and kv head. Up to here a cluster of eight is as fast as the whole GPU."""
-_BALLAST = 0
+_ENOUGH_SMS, _FEWEST_SMS = 0.72, 0.48
+"""The shares of the SMs that reach the full bandwidth: with any head, and with 256 bytes of one."""
+_LONG_CHUNKS = 1024
+"""Up to here, more CTAs gain less than merging them through global memory costs."""
+_SPLITS = False
 _FORCE = None
 
 
@@ -44,7 +44,8 @@ class Config(Shape):
 
     writes: bool
     shares: bool
-    most_rows: int
+    most_rows: int = 0
+    splits: bool = True
     cluster: int = 1
     warps: int = 0
     stages: int = 0
@@ -111,19 +112,28 @@ class Plan:
 
 
 def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: int) -> Plan:
-    """For rows that attend to `keys` tokens at most."""
+    """For rows that attend to `keys` tokens at most. Rows up to a power of two share a kernel."""
     chunks = ceil_div(keys, _CHUNK_KEYS)
     most_rows = MOST_FUSED_ROWS if rows <= MOST_FUSED_ROWS else _MOST_ROWS
-    config = _with_ring(Config(**shape, writes=writes, shares=writes and rows > 1, most_rows=most_rows))
+    config = _with_ring(Config(**shape, writes=writes, shares=writes and rows > 1))
     rows = min(rows, most_rows, MOST_CONTEXT // chunks)  # The kernel sums their chunks in 32 bits.
-    cluster, held = _FORCE or _cluster(config, rows, chunks, sm_count)
+    bucket = 1 << (rows - 1).bit_length()
+    cluster, held = _FORCE or _cluster(config, bucket, chunks, sm_count)
+    held = max(1, min(held, _MOST_WORKERS))
     least_share = cluster * ceil_div(_LEAST_BYTES, config.chunk_bytes)
     split_cost = cluster * ceil_div(_SPLIT_BYTES, config.chunk_bytes)
-    pieces = 1 if chunks <= least_share + split_cost else ceil_div(chunks, least_share)
-    workers = max(1, min(held, rows * pieces, _MOST_WORKERS))
+    pieces = 1 if chunks <= least_share + split_cost else min(ceil_div(chunks, least_share), held)
+    workers = min(held, rows * pieces)
+    config = replace(
+        config,
+        most_rows=most_rows,
+        cluster=cluster,
+        splits=pieces > 1 or bucket > held or _SPLITS,
+        ballast=2 if cluster == 1 and config.size <= 128 else 0,
+    )
     enough = math.ceil(_ENOUGH_SMS * sm_count / (config.teams * cluster))
     return Plan(
-        _with_shared_bytes(replace(config, cluster=cluster, ballast=_BALLAST * (cluster == 1))),
+        _with_shared_bytes(config),
         rows,
         workers,
         least_share,
@@ -136,13 +146,14 @@ def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: in
 def _cluster(config: Config, rows: int, chunks: int, sm_count: int) -> tuple[int, int]:
     """The largest cluster that every row can have, and how many workers the GPU then holds.
 
-    Where contexts can be long, the cluster must also be of a size that fills enough of the SMs.
+    A CTA reads small heads at half the speed, so long contexts of them need more of the SMs.
     """
-    is_long = chunks * config.chunk_bytes > _LONG_BYTES
+    needs_more = config.head_bytes < 256 and chunks > _LONG_CHUNKS
+    least_sms = (_ENOUGH_SMS if needs_more else _FEWEST_SMS) * sm_count
     for size in sorted(CLUSTER_SIZES, reverse=True):
         workers = clusters_held(size, sm_count) // config.teams
-        fills = workers * config.teams * size >= _ENOUGH_SMS * sm_count
-        if workers >= rows and chunks > config.warps and (fills or not is_long):
+        fills = workers * config.teams * size >= least_sms
+        if workers >= rows and chunks > config.warps and fills:
             return size, workers
     return 1, sm_count // config.teams
 

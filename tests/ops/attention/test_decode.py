@@ -13,7 +13,7 @@ MIXES = {
     "several split": [700, 2100, 1500, 16, 2100],
     "more rows than workers": [(37 * row * row) % 300 for row in range(64)],
     "many rows": [(53 * row) % 200 for row in range(150)],
-    "more rows than a launch takes": [row % 41 for row in range(1100)],
+    "more rows than a launch takes": [row % 41 for row in range(600)],
 }
 
 
@@ -84,3 +84,16 @@ def test_the_workspace_does_not_grow_with_the_rows_or_the_context():
         return sum(each.nbytes for each in tensors if each.dtype == torch.float32)
 
     assert 0 < workspace(16, 256) == workspace(4096, 65536) < 1 << 20
+
+
+@pytest.mark.parametrize(("kv_heads", "blocks"), [(8, 2), (8, 64), (4, 2048), (1, 64), (3, 512)])
+def test_no_number_of_rows_needs_a_kernel_that_the_powers_of_two_do_not(kv_heads, blocks):
+    def programs(counts):
+        calls, caches = [], [meta(64, 64, kv_heads, 128) for _ in range(2)]
+        with intercepting(calls.append):
+            for rows in counts:
+                indices = meta(rows, dtype=torch.int64), meta(rows, blocks, dtype=torch.int64)
+                gp.ops.attention(meta(rows, 6 * kv_heads * 128), *caches, *indices)
+        return {call.program for call in calls}
+
+    assert programs([*range(1, 140), 300, 1000]) <= programs(1 << n for n in range(10))

@@ -75,13 +75,15 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
     const auto its_positions = schedule.read_again();
     const auto its_pages = loader.read_again();
     ticket = merger.read_ticket();
+    __syncwarp();  // Keeps those loads ahead of the copies, behind which they would return.
     loader.start();
     if (trigger_phase == kAfterWait) trigger();
     loader.look_ahead();
     const bool follows = heads.follows_other_rows();
     heads.finish(segment.row, scales);
     const bool stale = schedule.is_stale(its_positions) | loader.is_stale(its_pages);
-    if (!uniform(__syncthreads_or(guessed & (stale | follows)))) break;
+    if (!uniform(__syncthreads_or(guessed & (stale | follows)))) [[likely]]
+      break;
 
     await_copies<0>();
     schedule.template make<false>();

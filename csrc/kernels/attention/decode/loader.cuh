@@ -65,7 +65,8 @@ class ChunkLoader {
   __device__ __forceinline__ Reading read_again() const {
     Reading reading;
 #pragma unroll
-    for (int stage = 0; stage < S::kStages; ++stage) reading.pages[stage] = __ldcg(entries_[stage]);
+    for (int stage = 0; stage < S::kStages; ++stage)
+      reading.pages[stage] = first_[stage].wanted ? __ldcg(entries_[stage]) : 0;
     return reading;
   }
 
@@ -119,9 +120,9 @@ class ChunkLoader {
 
   template <bool kGuess>
   __device__ __forceinline__ Fetch take() {
+    if (has_found_all()) return {};
     const u32 wanted = segment_.keys_before(segment_.position + !S::kWrites, key_);
-    const Fetch fetch{own_key(), read_index<kGuess>(entry()),
-                      has_found_all() ? 0 : wanted | kExists};
+    const Fetch fetch{own_key(), read_index<kGuess>(entry()), wanted | kExists};
     key_ += S::kRoundKeys;
     settle();
     return fetch;
@@ -146,14 +147,14 @@ class ChunkLoader {
     constexpr int kLanes = S::kPitch, kAtOnce = 32 / kLanes;
     const u32 key = S::lane() / kLanes, vector = S::lane() % kLanes;
     if (wanted) {
-      const u32 to = (shared_address(target) + 16 * S::lane()) ^ S::swizzle(key);
+      // threadIdx.y is 0. It keeps the XOR that stream_vector needs, also where a key fills a warp.
+      const u32 to = (shared_address(target) + 16 * S::lane()) ^ (S::swizzle(key) | threadIdx.y);
       const uint4* from = cache + (slot + key * pages_.token_stride + vector);
 #pragma unroll
       for (int i = 0; i < kChunkKeys; i += kAtOnce) {
         if (!kOnePage) from = cache + (__shfl_sync(~0u, slot, key + i) + vector);
         if (kLanes == kVectors || vector < kVectors)
-          stream_vector((to ^ S::swizzle(i)) + i * 16 * kLanes, from,
-                                  (wanted >> key) & (1 << i));
+          stream_vector((to ^ S::swizzle(i)) + i * 16 * kLanes, from, (wanted >> key) & (1 << i));
         from += kAtOnce * u64{pages_.token_stride};
       }
     }

@@ -17,8 +17,8 @@ struct Segment {
 };
 
 struct ScheduleCosts {
-  int least_share;  // Fewer chunks are not worth a worker.
-  int split;        // The chunks that a worker reads in the time that merging a split row takes.
+  int least_share;     // Fewer chunks are not worth a worker.
+  int split;           // The chunks that a worker reads in the time that merging a split row takes.
   int enough_workers;  // To reach the full bandwidth.
 };
 
@@ -51,7 +51,7 @@ class RowSchedule {
     for (int row = threadIdx.x; row < rows; row += S::kThreads)
       shared_.positions[row] = pages_.checked(read_index<kGuess>(positions_ + row * stride_));
     __syncthreads();
-    whole_ = rows <= S::workers() && are_rows_even();
+    whole_ = !S::kSplits || (rows <= S::workers() && are_rows_even());
     if (whole_) return;
     if (uniform(threadIdx.x) == 0) lay_out_rows();
     __syncthreads();
@@ -103,7 +103,7 @@ class RowSchedule {
   }
 
   __device__ __forceinline__ int row_after(int row) const {
-    if (row == last_row()) return kNoRow;
+    if (!S::kSplits || row == last_row()) return kNoRow;
     while (int(uniform(shared_.positions[++row])) < 0) {
     }
     return row;

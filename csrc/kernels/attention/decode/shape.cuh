@@ -10,7 +10,9 @@
 //
 // Config, from ops/attention/decode.py, also has:
 //   kWrites   the launch writes each row's key and value, which the row takes from shared memory;
-//   kShares   other rows of the launch may write keys that a row attends to.
+//   kShares   other rows of the launch may write keys that a row attends to;
+//   kSplits   a row may be split or share a worker; without it the kernel is smaller, and quicker;
+//   kBallast  spare warps, which exit at once. As in `linear`, they keep two CTAs off one SM.
 #pragma once
 
 #include <graphpdl/attention/pages.cuh>
