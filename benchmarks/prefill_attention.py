@@ -4,14 +4,16 @@ Ours is the whole op, with RoPE and the write to a paged cache. cuDNN does neith
 """
 
 import itertools
+import math
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from timing import by_hand, graph_us, replay_us
+from timing import graph_us
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphpdl as gp
+from graphpdl.runtime.arithmetic import ceil_div
 
 HEADS, KV_HEADS = 32, 8
 _COLD_BYTES = 200 << 20  # Calls take turns among this much cache, to keep it out of L2.
@@ -39,14 +41,14 @@ def ours(
     dtype: torch.dtype = torch.bfloat16,
     ragged: bool = True,
 ) -> Callable[[], float]:
-    """Captures a few layers' calls, and returns what times one of them."""
-    counts = [-(-(cached + new) // page) for cached, new in spans]
+    """Sets up and warms a few layers' calls, and returns what times one of them."""
+    counts = [ceil_div(cached + new, page) for cached, new in spans]
     pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
     tables = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).cuda()
     positions = torch.cat([torch.arange(cached, cached + new) for cached, new in spans]).cuda()
     starts = torch.tensor([0, *itertools.accumulate(new for _, new in spans)], device="cuda")
     shape = (2, sum(counts), page, KV_HEADS, size)
-    layers = min(-(-_COLD_BYTES // (torch.Size(shape).numel() * dtype.itemsize)), _MOST_LAYERS)
+    layers = min(ceil_div(_COLD_BYTES, math.prod(shape) * dtype.itemsize), _MOST_LAYERS)
     caches = noise(layers, *shape).to(dtype)
     qkv = noise(len(positions), (HEADS + 2 * KV_HEADS) * size)
 
@@ -54,9 +56,12 @@ def ours(
         for cache in caches:
             gp.ops.attention(qkv, *cache, positions, tables, starts if ragged else None)
 
-    with gp.pdl(True):
-        graph = by_hand(attend)[0]
-    return lambda: (attend, replay_us(graph.replay) / layers)[1]
+    def time_us() -> float:
+        with gp.pdl(True):
+            return graph_us(attend) / layers
+
+    attend()
+    return time_us
 
 
 def cudnn_us(length: int, size: int = 128) -> float:
