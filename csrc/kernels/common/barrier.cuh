@@ -75,6 +75,15 @@ class Barrier {
   u64 state_;
 };
 
+// A place in a ring: the slot, and how many times the ring has been gone round.
+template <int kStages>
+struct RingCursor {
+  u32 slot = 0, round = 0;
+  __device__ __forceinline__ void advance() {
+    if (++slot == kStages) slot = 0, ++round;
+  }
+};
+
 // A hardware barrier among kThreads threads. Id 0 is __syncthreads'.
 template <int kId, int kThreads>
 struct NamedBarrier {
@@ -85,6 +94,17 @@ struct NamedBarrier {
     asm volatile("bar.arrive %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
   }
 };
+
+// The same with an id that is chosen at run time, and with no branch around it.
+template <int kThreads>
+__device__ __forceinline__ void sync_if(bool wanted, u32 id) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.sync %1, %2; }" ::"r"(u32{wanted}), "r"(id), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ __forceinline__ void arrive_if(bool wanted, u32 id) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.arrive %1, %2; }" ::"r"(u32{wanted}), "r"(id), "n"(kThreads) : "memory");
+}
 
 // Follows Barrier::init, before TMA or another CTA may use the barrier.
 __device__ __forceinline__ void publish_barriers() {

@@ -11,7 +11,7 @@ from graphpdl.ops.attention.write import Planning, write_cache
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.arithmetic import ceil_div
-from graphpdl.runtime.device import Gpu
+from graphpdl.runtime.device import Gpu, clusters_held
 from graphpdl.runtime.jit.program import Argument, Geometry
 from graphpdl.runtime.tensor_map import BOX_BYTES, PagedMap
 
@@ -22,10 +22,12 @@ _PARTIAL_EXTRA = 8
 """The floats of a partial after its values: the peak, the total and padding."""
 _BOOKKEEPING_BYTES = 2048
 """Barriers, masks and RoPE's frequencies."""
-_LEAST_MULTICAST_KEYS = 16
+_LEAST_MULTICAST_KEYS = 64
 """Smaller boxes load more slowly by multicast."""
 _QUERIES_TO_HIDE_A_DECODE = 4096
 """A pair of CTAs saves a prompt a twentieth of its time, but one of them idles through a decode."""
+
+KNOBS = {"late_values": 1, "turn": 1, "split": 4, "debug": 0, "cluster": 0, "threads": 128, "only_write": 0}
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Config(Shape):
     cluster: int
     windowed: bool
     shared_bytes: int
+    late_values: int
+    turn: int
+    split: int
+    debug: int
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class MergeConfig:
 
 def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
     config = _configured(call)
-    cluster, workers = config.cluster, gpu.sm_count // config.cluster
+    cluster, workers = config.cluster, clusters_held(config.cluster, gpu.sm_count)
     tile_queries = _CTA_QUERIES * cluster
     most_tiles = len(y) * config.group // tile_queries + len(call.block_tables)
     plan = y.new_empty((workers + 1) * _CUT_WORDS + most_tiles * _TILE_WORDS, dtype=torch.int32)
@@ -57,7 +63,8 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
     partials = y.new_empty(
         (2 * workers, tile_queries, config.size + _PARTIAL_EXTRA), dtype=torch.float32
     )
-    write_cache(call, scheduling, Planning(plan, workers, cluster, config.keys, positions, y))
+    write_cache(call, scheduling, Planning(plan, workers, cluster, config.keys, positions, y), KNOBS["threads"])
+    if KNOBS["only_write"]: return
 
     common: dict[str, Argument] = {
         "plan": plan,
@@ -101,7 +108,8 @@ def _configured(call: Call) -> Config:
         **call.shape,
         keys=keys,
         box_keys=box_keys,
-        cluster=_cluster(len(call.qkv) * shape.group, len(call.block_tables), box_keys),
+        **{k: KNOBS[k] for k in ("late_values", "turn", "split", "debug")},
+        cluster=KNOBS["cluster"] or _cluster(len(call.qkv) * shape.group, len(call.block_tables), box_keys),
         windowed=call.window < MOST_CONTEXT,
         shared_bytes=_shared_bytes(shape, keys),
     )

@@ -39,10 +39,11 @@ class Planning:
     """Its padding rows are zeroed."""
 
 
-def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = None) -> None:
+def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = None, threads=128) -> None:
     starts = call.query_starts
     config = Config(
         **call.shape,
+        threads=threads,
         writes=call.write_cache,
         ragged=starts is not None,
         wide_starts=starts is not None and starts.dtype == torch.int64,
@@ -62,7 +63,7 @@ def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = 
         "y_stride": planning and planning.y.stride(0),
         "triggers": scheduling.triggers,
     }
-    geometry = Geometry((len(call.qkv) + config.ragged, 1, 1), (_THREADS, 1, 1))
+    geometry = Geometry((len(call.qkv) + config.ragged, 1, 1), (threads, 1, 1))
     specialised("attention_write", "attention/write.cuh", config).launch(
         call.qkv.device, geometry, arguments, scheduling.pdl
     )

@@ -90,13 +90,28 @@ def test_queries_alone_attend_to_what_is_cached(device):
     scene.assert_agrees([0] * 40 + [1], [*range(360, 400), 20], write_cache=False)
 
 
+@pytest.mark.gpu
 @DTYPES
-def test_scores_that_grow_far_past_the_first_ones_agree(device, dtype):
-    scene = Scene(device, [3000], room=3100, ragged=True)
-    growth = torch.linspace(0, 6, len(scene.tables[0])).bfloat16()
-    scene.caches[0, scene.tables[0]] *= growth[:, None, None, None]
-    scene.caches = scene.caches.to(dtype)
-    scene.assert_agrees([0] * 90, list(range(3000, 3090)), rope=False)
+@pytest.mark.parametrize(("page", "window"), [(64, None), (16, 1000)])
+def test_a_large_chunk_agrees_though_late_scores_dwarf_the_first(page, window, dtype):
+    """Only here has each CTA several tiles, of many steps."""
+    rows, context, heads, kv_heads, size = 1500, 4096, 32, 8, 128
+    q, (k, v) = bf16(rows, heads, size).cuda(), bf16(2, context, kv_heads, size).cuda()
+    k[[700, 2900, 3500]] *= torch.tensor([8, 20, 90], device="cuda")[:, None, None]
+    k, v = k.to(dtype), v.to(dtype)
+    slots = torch.arange(context, device="cuda")
+    caches = (each.unflatten(0, (-1, page)) for each in (k, v))
+    indices = slots[-rows:], slots[None, : context // page], torch.tensor([0, rows]).cuda()
+    y = gp.ops.attention(q.flatten(1), *caches, *indices, window, rope=False, write_cache=False)
+
+    ages = slots[-rows:, None] - slots
+    hidden = (ages < 0) | (ages >= (window or context))
+    for head, result in enumerate(y.view(q.shape).unbind(1)):
+        keys, values = (each[:, head * kv_heads // heads].double() for each in (k, v))
+        scores = (q[:, head].double() @ keys.T * size**-0.5).masked_fill(hidden, -math.inf)
+        right = scores.softmax(1) @ values
+        # Shares and results are rounded to bf16, which is up to 2⁻⁸ each.
+        assert ((result - right).norm(dim=1) <= 2**-7 * right.norm(dim=1)).all()
 
 
 @DTYPES

@@ -1,8 +1,8 @@
 // What a consumer warpgroup of `attention_prefill` does with the rings.
 //
 // Its queries, their shares and their sums stay in registers. It starts a step's scores together
-// with the last step's sums, and does the softmax while those and the other warpgroup's products
-// run: the two take turns at the tensor cores (ping-pong).
+// with the last step's sums, and does the softmax while the other warpgroup's products run: the two
+// take turns at the tensor cores (ping-pong).
 #pragma once
 
 #include <graphpdl/attention/sm90/queries.cuh>
@@ -35,7 +35,7 @@ class Consumer {
 
   // A segment's queries are on their way while the segment before is finished.
   __device__ __forceinline__ void run(Segments<S> segments) {
-    if (warpgroup_ == 1) pass_turn();
+    pass_turn(warpgroup_ == 1);
     Segment last;
     for (bool unfinished = false;;) {
       Segment segment{};
@@ -48,34 +48,35 @@ class Consumer {
       unfinished ? attend(segment, own, scale) : sit_out(uniform(segment.tile.steps));
       last = segment;
     }
-    if (warpgroup_ == 0) await_turn();
+    await_turn(warpgroup_ == 0);
   }
 
  private:
   using Scores = typename Softmax<S>::Scores;
   using Own = OwnQueries<S>;
+  static constexpr int kTiles = Softmax<S>::kTiles, kHalf = S::kSplit * kTiles / 8;
   static constexpr int kStageChunks = S::kPanels * S::kPanelBytes / 16;
   static constexpr int kSumWidth = S::kPanels % 2 ? 64 : 128;
 
-  __device__ __forceinline__ void await_turn() const {
-    warpgroup_ ? NamedBarrier<2, S::kConsumers>::sync() : NamedBarrier<1, S::kConsumers>::sync();
+  // Each warpgroup waits at a named barrier of its own.
+  __device__ __forceinline__ void await_turn(bool wanted) const {
+    sync_if<S::kConsumers>(wanted, 1 + warpgroup_);
   }
-  __device__ __forceinline__ void pass_turn() const {
-    warpgroup_ ? NamedBarrier<1, S::kConsumers>::arrive()
-               : NamedBarrier<2, S::kConsumers>::arrive();
+  __device__ __forceinline__ void pass_turn(bool wanted) const {
+    arrive_if<S::kConsumers>(wanted, 2 - warpgroup_);
   }
 
-  __device__ __forceinline__ void await_stage(int ring, u32 step) const {
-    const auto [slot, round] = Stage<S::kStages>(step);
-    shared_.filled[ring][slot].await(round);
+  __device__ __forceinline__ void await_stage(int ring) const {
+    shared_.filled[ring][at_[ring].slot].await(at_[ring].round);
   }
-  __device__ __forceinline__ void release(int ring, u32 step) const {
-    shared_.emptied[ring][Stage<S::kStages>(step).slot].arrive();
+  __device__ __forceinline__ void release(int ring) {
+    shared_.emptied[ring][at_[ring].slot].arrive();
+    at_[ring].advance();
   }
 
   __device__ __forceinline__ void start_scores(Scores& scores,
                                                const typename Own::Operand& queries) const {
-    const Descriptor keys = keys_ + Stage<S::kStages>(step_).slot * kStageChunks;
+    const Descriptor keys = keys_ + at_[kKeyRing].slot * kStageChunks;
     begin_products();
     multiply_held<S::kWidens, S::kKeys, false, false>(scores, queries[0], keys);
 #pragma unroll
@@ -85,12 +86,13 @@ class Consumer {
     close_products();
   }
 
-  // Those of the step before.
+  // Adds the values of the step before, for its tiles of shares from kBegin and before kEnd.
+  template <int kBegin, int kEnd>
   __device__ __forceinline__ void start_sums() {
-    const Descriptor values = values_ + Stage<S::kStages>(step_ - 1).slot * kStageChunks;
+    const Descriptor values = values_ + at_[kValueRing].slot * kStageChunks;
     begin_products();
 #pragma unroll
-    for (int i = 0; i < S::kKeys / 16; ++i)
+    for (int i = kBegin; i < kEnd; ++i)
 #pragma unroll
       for (int panel = 0; panel < S::kPanels; panel += kSumWidth / 64)
         multiply_held<S::kWidens, kSumWidth, true, true>(
@@ -104,55 +106,73 @@ class Consumer {
     typename Own::Operand queries;
     own.finish(terms_.recipe, scale < 0, queries);  // So that the largest score has the peak.
     int key = uniform(segment.tile.first_step) * S::kKeys;
-    const u32 end = step_ + uniform(segment.tile.steps);
-    {
-      Scores scores;
-      await_stage(kKeyRing, step_);
-      start_scores(scores, queries);
-      softmax_.start(own.positions, terms_.window, fabsf(scale) + 1e-30f);
-      for (float& sum : sums_) sum = 0;
-      await_products<0>(), pin(scores);
-      release(kKeyRing, step_);
-      softmax_.share_out(scores, key);
-      softmax_.pack(scores, shares_);
-      pin(shares_), pin(sums_);
-      if (step_ + 1 != end) await_stage(kKeyRing, step_ + 1);
-    }
+    const int last_key = key + (uniform(segment.tile.steps) - 1) * S::kKeys;
+
+    Scores scores;
+    await_stage(kKeyRing);
+    start_scores(scores, queries);
+    softmax_.start(own.positions, terms_.window, fabsf(scale) + 1e-30f);
+    for (float& sum : sums_) sum = 0;
+    await_products<0>(), pin(scores);
+    release(kKeyRing);
+    softmax_.finish_scores(scores, key);
+    softmax_.raise_peaks(scores);
+    softmax_.find_shares(scores, shares_);
+    softmax_.end_step();
+    pin(shares_), pin(sums_);
+    if (key == last_key) return;
+    await_stage(kKeyRing);
 #pragma unroll 1
-    while (++step_ != end) {
-      Scores scores;
-      if (takes_turns) await_turn();
-      start_scores(scores, queries);
-      await_stage(kValueRing, step_ - 1);
-      start_sums();
-      if (takes_turns) pass_turn();
-      await_products<1>(), pin(scores);
-      release(kKeyRing, step_);
-      softmax_.share_out(scores, key += S::kKeys);
-      // The branch also keeps ptxas from waiting for the sums before the softmax.
-      pin(scores);
-      if (step_ + 1 != end) await_stage(kKeyRing, step_ + 1);
-      await_products<0>(), pin(sums_), pin(scores);
-      release(kValueRing, step_ - 1);
-      softmax_.pack(scores, shares_);
-      softmax_.rescale(sums_);
-      pin(shares_), pin(sums_);
+    do {
+      key += S::kKeys;
+      step(queries, key, key == last_key, takes_turns);
+    } while (key != last_key);
+  }
+
+  // The sums run in two halves, so that the first half's shares can be replaced during the second.
+  __device__ __forceinline__ void step(const typename Own::Operand& queries, int key, bool is_last,
+                                       bool takes_turns) {
+    Scores scores;
+    if (!S::kLateValues) await_stage(kValueRing);
+    await_turn(takes_turns);
+    start_scores(scores, queries);
+    if (S::kLateValues) await_stage(kValueRing);
+    if (S::kTurn == 0) pass_turn(takes_turns);
+    start_sums<0, kHalf>();
+    if (S::kTurn == 1) pass_turn(takes_turns);
+    start_sums<kHalf, kTiles>();
+    await_products<1>(), pin(scores);
+    release(kKeyRing);
+    softmax_.finish_scores(scores, key);
+    softmax_.template find_shares<0, kHalf>(scores, shares_);
+    // The branch also keeps ptxas from moving the next wait up, ahead of those shares.
+    if (!is_last) await_stage(kKeyRing);
+    await_products<0>(), pin(sums_), pin(scores);
+    release(kValueRing);
+    softmax_.template find_shares<kHalf, kTiles>(scores, shares_);
+    if (!softmax_.shares_fit()) {
+      const float2 decays = softmax_.raise_peaks(scores);
+#pragma unroll
+      for (int i = 0; i < 32 * S::kPanels; ++i) sums_[i] *= i / 2 % 2 ? decays.y : decays.x;
+      softmax_.find_shares(scores, shares_);
     }
+    softmax_.end_step();
+    pin(shares_), pin(sums_);
   }
 
   // For a tile whose queries are all the other warpgroup's.
   __device__ __forceinline__ void sit_out(int steps) {
 #pragma unroll 1
-    for (int i = 0; i < steps; ++i, ++step_)
-      for (int ring = 0; ring < 2; ++ring) await_stage(ring, step_), release(ring, step_);
+    for (int i = 0; i < steps; ++i)
+      await_stage(kKeyRing), release(kKeyRing), await_stage(kValueRing), release(kValueRing);
   }
 
   __device__ __forceinline__ void finish(const Segment& segment) {
     const float v_scale = terms_.value_scale.of(segment.kv_head);
-    await_stage(kValueRing, step_ - 1);
-    start_sums();
+    await_stage(kValueRing);
+    start_sums<0, kTiles>();
     await_products<0>(), pin(sums_);
-    release(kValueRing, step_ - 1);
+    release(kValueRing);
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
       const float total = sum_over_lanes<4>(softmax_.totals[query]);
@@ -192,9 +212,9 @@ class Consumer {
   const PrefillTerms<S>& terms_;
   const int warpgroup_;
   const Descriptor keys_, values_;
-  u32 step_ = 0;
+  RingCursor<S::kStages> at_[2];  // The keys and the values that are next.
   Softmax<S> softmax_;
-  Tile shares_[S::kKeys / 16];
+  typename Softmax<S>::Shares shares_;
   float sums_[32 * S::kPanels];
 };
 

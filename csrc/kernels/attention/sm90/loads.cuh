@@ -36,7 +36,7 @@ class CacheLoader {
       prefetch_queries(segment);
       const u64 policy = tile.alone ? evict_first_policy() : evict_normal_policy();
 #pragma unroll 1
-      for (int i = 0; i < tile.steps; ++i, ++step_) {
+      for (int i = 0; i < tile.steps; ++i, at_.advance()) {
         const Step step = step_at(tile.sequence, (tile.first_step + i) * S::kKeys, positions);
         load<kKeyRing>(step, segment.kv_head, policy);
         load<kValueRing>(step, segment.kv_head, policy);
@@ -103,7 +103,7 @@ class CacheLoader {
 
   template <int kRing>
   __device__ __forceinline__ void load(const Step& step, int kv_head, u64 policy) {
-    const auto [slot, round] = Stage<S::kLoadStages>(step_);
+    const auto [slot, round] = at_;
     constexpr bool kRelayed = S::kWidens || kRing == kValueRing;
     Barrier& landed = kRelayed ? shared_.landed[kRing][slot] : shared_.filled[kRing][slot];
     (S::kWidens ? shared_.vacated[kRing] : shared_.emptied[kRing])[slot].await(round - 1);
@@ -140,7 +140,7 @@ class CacheLoader {
   const Pages<S>& pages_;
   const Queries<S>& queries_;
   const int window_;
-  u32 step_ = 0;
+  RingCursor<S::kLoadStages> at_;
 };
 
 // A lane takes one key of every 32, which the swizzle spreads over all banks.
@@ -152,20 +152,20 @@ class Relay {
 
   // The consumers want a step's values only with the next step's keys.
   __device__ __forceinline__ void run(Segments<S> segments) {
-    u32 step = 0;
+    bool begun = false;
     for (Segment segment; segments.next(segment);) {
 #pragma unroll 1
-      for (int i = 0; i < segment.tile.steps; ++i, ++step) {
+      for (int i = 0; i < segment.tile.steps; ++i, begun = true) {
         if constexpr (S::kWidens) {
-          widen<kKeyRing>(step);
-          if (step) widen<kValueRing>(step - 1);
+          widen<kKeyRing>();
+          if (begun) widen<kValueRing>();
         } else {
-          clean_values(step);
+          clean_values();
         }
       }
     }
     if constexpr (S::kWidens)
-      if (step) widen<kValueRing>(step - 1);
+      if (begun) widen<kValueRing>();
   }
 
  private:
@@ -178,8 +178,9 @@ class Relay {
     return shared_.attended[slot][word] >> threadIdx.x % 32 & 1;
   }
 
-  __device__ __forceinline__ void clean_values(u32 step) {
-    const auto [slot, round] = Stage<S::kStages>(step);
+  __device__ __forceinline__ void clean_values() {
+    const auto [slot, round] = to_[kValueRing];
+    to_[kValueRing].advance();
     shared_.landed[kValueRing][slot].await(round);
 #pragma unroll 1
     for (int word = 0; word < S::kWords; ++word)
@@ -192,9 +193,10 @@ class Relay {
 
   // A job is one panel of 32 keys. The rings deal theirs from opposite ends, to even the warps out.
   template <int kRing>
-  __device__ __forceinline__ void widen(u32 step) {
-    const Stage<S::kLoadStages> from(step);
-    const Stage<S::kStages> to(step);
+  __device__ __forceinline__ void widen() {
+    const auto from = from_[kRing];
+    const auto to = to_[kRing];
+    from_[kRing].advance(), to_[kRing].advance();
     shared_.landed[kRing][from.slot].await(from.round);
     shared_.emptied[kRing][to.slot].await(to.round - 1);
 #pragma unroll 1
@@ -220,6 +222,8 @@ class Relay {
 
   typename S::Shared& shared_;
   const int warp_;
+  RingCursor<S::kLoadStages> from_[2];
+  RingCursor<S::kStages> to_[2];
 };
 
 }  // namespace graphpdl

@@ -45,14 +45,6 @@ struct PrefillShape : C {
   static __device__ __forceinline__ int first_own() { return rank() * kCtaQueries; }
 };
 
-// Where a CTA's `step`th keys or values lie in a ring, and how often it has been gone round.
-template <int kStages>
-struct Stage {
-  u32 slot, round;
-  __device__ __forceinline__ explicit Stage(u32 step)
-      : slot(step % kStages), round(step / kStages) {}
-};
-
 // The queries in qkv, and the positions of their rows, which are -1 for padding.
 template <class S>
 struct Queries {

@@ -1,4 +1,7 @@
 // The online softmax of a thread's two queries. common/sm90/mma.cuh lays out their scores.
+//
+// A peak need not be the largest score: any will do that keeps the shares in range. So a step first
+// tries the peaks that it finds, and looks for larger ones only if its shares turn out too large.
 #pragma once
 
 #include <graphpdl/attention/pages.cuh>
@@ -8,7 +11,9 @@ namespace graphpdl {
 template <class S>
 class Softmax {
  public:
+  static constexpr int kTiles = S::kKeys / 16;
   using Scores = float[S::kKeys / 2];
+  using Shares = Tile[kTiles];  // As wgmma's first operand.
 
   // A share is 2^(score × factor - peak). `totals` are of this thread's columns alone.
   float peaks[2], totals[2];
@@ -23,52 +28,6 @@ class Softmax {
   }
 
   __device__ __forceinline__ bool is_padding(int query) const { return positions_[query] < 0; }
-
-  // Turns a step's scores into shares.
-  __device__ __forceinline__ void share_out(Scores& scores, int first_key) {
-    finish_scores(scores, first_key);
-#pragma unroll
-    for (int query = 0; query < 2; ++query) {
-      float tops[2] = {scores[2 * query], scores[2 * query + 1]};
-#pragma unroll
-      for (int i = 2; i < S::kKeys / 4; ++i) tops[i % 2] = fmaxf(tops[i % 2], scores[at(query, i)]);
-      const float top = max_over_lanes<4>(fmaxf(tops[0], tops[1])) * factor_;
-      const float peak = top > peaks[query] + kSlack ? top : peaks[query];
-      decays_[query] = power_of_two(peaks[query] - peak);
-      peaks[query] = peak;
-      totals[query] *= decays_[query];
-    }
-#pragma unroll
-    for (int i = 0; i < S::kKeys / 2; ++i) {
-      scores[i] = power_of_two(fmaf(scores[i], factor_, -peaks[i / 2 % 2]));
-      totals[i / 2 % 2] += scores[i];
-    }
-  }
-
-  // Brings sums over the steps before to the peaks that `share_out` left.
-  template <int kCount>
-  __device__ __forceinline__ void rescale(float (&sums)[kCount]) const {
-    if (!__any_sync(~0u, decays_[0] != 1 || decays_[1] != 1)) return;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] *= decays_[i / 2 % 2];
-  }
-
-  // The shares as wgmma's first operand.
-  static __device__ __forceinline__ void pack(const Scores& shares, Tile (&tiles)[S::kKeys / 16]) {
-#pragma unroll
-    for (int i = 0; i < S::kKeys / 4; ++i)
-      tiles[i / 4].quarters[i % 4] = S::kWidens ? to_half_pair(shares[2 * i], shares[2 * i + 1])
-                                                : to_bf16_pair(shares[2 * i], shares[2 * i + 1]);
-  }
-
- private:
-  // A peak follows only a score this far above it, so that few steps rescale. Shares up to 2^kSlack
-  // fit half precision.
-  static constexpr float kSlack = 8;
-
-  static __device__ __forceinline__ int at(int query, int i) {
-    return i / 2 * 4 + 2 * query + i % 2;
-  }
 
   // Only a step at the edge of what the warp's queries attend to needs a mask.
   __device__ __forceinline__ void finish_scores(Scores& scores, int first_key) const {
@@ -85,7 +44,50 @@ class Softmax {
     }
   }
 
-  float factor_, decays_[2];
+  // Raises the peaks to a step's scores. Returns the factors for what the steps before summed.
+  __device__ __forceinline__ float2 raise_peaks(const Scores& scores) {
+    float decays[2];
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      float tops[2] = {scores[at(query, 0)], scores[at(query, 1)]};
+#pragma unroll
+      for (int i = 2; i < S::kKeys / 4; ++i) tops[i % 2] = fmaxf(tops[i % 2], scores[at(query, i)]);
+      const float peak = fmaxf(peaks[query], max_over_lanes<4>(fmaxf(tops[0], tops[1])) * factor_);
+      decays[query] = power_of_two(peaks[query] - peak);
+      peaks[query] = peak;
+      totals[query] *= decays[query];
+    }
+    return {decays[0], decays[1]};
+  }
+
+  // A step's tiles of shares from kBegin and before kEnd. Tile 0 must be found first.
+  template <int kBegin = 0, int kEnd = kTiles>
+  __device__ __forceinline__ void find_shares(const Scores& scores, Shares& shares) {
+#pragma unroll
+    for (int i = 4 * kBegin; i < 4 * kEnd; ++i) {
+      const int query = i % 2;
+      const float low = power_of_two(fmaf(scores[2 * i], factor_, -peaks[query]));
+      const float high = power_of_two(fmaf(scores[2 * i + 1], factor_, -peaks[query]));
+      step_totals_[query] = i < 2 ? low + high : step_totals_[query] + (low + high);
+      shares[i / 4].quarters[i % 4] = S::kWidens ? to_half_pair(low, high) : to_bf16_pair(low, high);
+    }
+  }
+
+  // Whether all the warp's shares of this step are in the range of half precision.
+  __device__ __forceinline__ bool shares_fit() const {
+    return !__any_sync(~0u, step_totals_[0] > 0x1p15f || step_totals_[1] > 0x1p15f);
+  }
+
+  __device__ __forceinline__ void end_step() {
+    for (int query = 0; query < 2; ++query) totals[query] += step_totals_[query];
+  }
+
+ private:
+  static __device__ __forceinline__ int at(int query, int i) {
+    return i / 2 * 4 + 2 * query + i % 2;
+  }
+
+  float factor_, step_totals_[2];
   int positions_[2], window_;
   int first_open_, last_open_;  // Steps from these keys, and between, hide nothing from the warp.
 };

@@ -74,15 +74,6 @@ struct GemmShape : C {
   }
 };
 
-// A place in the ring: the slot, and how many times the ring has been gone round.
-template <int kStages>
-struct RingCursor {
-  u32 slot = 0, round = 0;
-  __device__ __forceinline__ void advance() {
-    if (++slot == kStages) slot = 0, ++round;
-  }
-};
-
 struct ScaleGrid {
   const float* first;
   i64 group_stride;
