@@ -42,6 +42,7 @@ __global__ void __maxnreg__(C::kRegisters)
   auto& memory = *reinterpret_cast<ExpertMemory<C>*>(shared);
   Schedule<C>& schedule = memory.schedule;
   ExpertStream<C> stream(memory, gate_up, scales);
+  stream.reverse = pacing.reverse;
   if (C::kBias && 8 * threadIdx.x < C::kRanked) early_prefetch(bias + 8 * threadIdx.x);
   wait();
 

@@ -44,6 +44,7 @@ def contiguous(
     alignment: int,
     epilogue: Epilogue = _BARE,
     *,
+    tiled_for: int | None = None,
     out: torch.Tensor | None = None,
     scheduling: Scheduling = DEFAULT,
 ) -> torch.Tensor:
@@ -52,11 +53,11 @@ def contiguous(
     `groups` is int32 [M], and is read after the wait. Each run of `alignment` rows (64, or 128,
     which is faster for large groups) holds rows of one group and then rows of -1. Rows whose
     group is -1 or out of range are not written, and their values in `a` do not matter. A run of
-    such rows costs nothing, so M may be an upper bound.
+    such rows costs nothing, so M may be an upper bound. `tiled_for` chooses the tiles in M's place.
     """
     out = _new_result(a, weight, epilogue) if out is None else out
     if target_of(out.device) is not None:
-        layout = Groups(Grouping.CONTIGUOUS, groups, alignment)
+        layout = Groups(Grouping.CONTIGUOUS, groups, alignment, tiled_for)
         return launch(a, weight, layout, epilogue, out, scheduling)
     result = out
     for group, expert in enumerate(packed_of(weight).matrices()):

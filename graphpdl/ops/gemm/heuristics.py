@@ -136,11 +136,14 @@ class _Load:
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(problem: Problem, tokens: int, group_rows: int, sm_count: int) -> Plan:
+def plan(
+    problem: Problem, tokens: int, group_rows: int, sm_count: int, tiled_for: int | None = None
+) -> Plan:
     """`group_rows` is a contiguous GEMM's alignment, or the count that a masked one expects."""
     if problem.grouping == Grouping.CONTIGUOUS:
-        groups = min(problem.groups, ceil_div(tokens, group_rows))
-        load = _Load(groups, _coarse(max(tokens // groups, group_rows)))
+        rows = tiled_for or tokens
+        groups = min(problem.groups, ceil_div(rows, group_rows))
+        load = _Load(groups, _coarse(max(rows // groups, group_rows)))
         config = _choose(problem, load, (group_rows,), sm_count)
         return _lay_out(config, _Load(1, tokens), sm_count)
     expected = min(group_rows, tokens) if problem.grouping == Grouping.MASKED else tokens

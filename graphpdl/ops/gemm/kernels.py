@@ -26,6 +26,7 @@ class Groups:
     table: torch.Tensor | None = None
     rows: int = 0
     """A contiguous grouped GEMM's alignment, or the rows a masked one expects in a group."""
+    tiled_for: int | None = None
 
 
 def launch(
@@ -65,7 +66,7 @@ def launch(
         )
         tokens = a.shape[-2]
         sm_count = min(gpu.sm_count, scheduling.sm_count or gpu.sm_count)
-        plan = heuristics.plan(problem, tokens, groups.rows, sm_count)
+        plan = heuristics.plan(problem, tokens, groups.rows, sm_count, groups.tiled_for)
         arguments: dict[str, Argument] = {
             "x": _map(values, plan.config.height),
             "x_scales": a.scales,

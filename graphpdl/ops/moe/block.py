@@ -14,7 +14,7 @@ from graphpdl.runtime.jit.program import Argument, PartOf
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """One MoE block's checked arguments, with `x` and `residual` as [tokens, hidden]."""
+    """One MoE block's checked arguments, with the rows of tokens as [tokens, hidden]."""
 
     x: torch.Tensor
     routing: Router | Choices
@@ -24,6 +24,7 @@ class Block:
     norm: Weight | torch.Tensor | None
     eps: float
     residual: torch.Tensor | None
+    prefetch_from: torch.Tensor | None
 
 
 @dataclass(frozen=True, eq=False)

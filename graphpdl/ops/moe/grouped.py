@@ -19,7 +19,6 @@ from graphpdl.runtime.jit.program import Geometry
 from graphpdl.runtime.tensor_map import TensorMap
 
 _CHOOSE_WARPS = 4
-_SORT_WARPS = 32
 _COMBINE_THREADS = 256
 
 
@@ -29,7 +28,7 @@ class _SortConfig:
     top_k: int
     wide_ids: bool
     alignment: int
-    warps: int = _SORT_WARPS
+    warps: int
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,8 @@ def _sort(scored: Scored, scheduling: Scheduling) -> _Sorted:
         ids.new_empty(size, dtype=torch.int32)
         for size in (rows, rows, ids.numel(), 2 + rows // alignment)
     )
-    config = _SortConfig(routing.experts, routing.top_k, routing.wide_ids, alignment)
+    warps = heuristics.sort_warps(len(ids), routing.top_k)
+    config = _SortConfig(routing.experts, routing.top_k, routing.wide_ids, alignment, warps)
     specialised("moe_sort", "moe/sort.cuh", config).launch(
         ids.device,
         Geometry((routing.experts, 1, 1), (32 * config.warps, 1, 1)),
@@ -144,11 +144,18 @@ def _grouped_gemms(
     scored: Scored, layout: _Sorted, stacks: tuple[Stack, Stack], scheduling: Scheduling
 ) -> torch.Tensor:
     rows = scored.rows
+    typical = heuristics.typical_rows(len(rows), scored.routing)
     for stack, sources in zip(stacks, (layout.sources, None), strict=True):
         a, _ = quantize_rows(rows, stack.matrices.format, sources=sources, scheduling=scheduling)
         epilogue = Epilogue(stack.matrices.activation)
         rows = gemm.contiguous(
-            a, stack.weight, layout.groups, layout.alignment, epilogue, scheduling=scheduling
+            a,
+            stack.weight,
+            layout.groups,
+            layout.alignment,
+            epilogue,
+            tiled_for=typical,
+            scheduling=scheduling,
         )
     return rows
 

@@ -3,7 +3,6 @@
 import functools
 import struct
 from dataclasses import dataclass
-from typing import ClassVar
 
 from graphpdl.formats.packed import Format
 from graphpdl.ops.epilogue import Activation
@@ -16,20 +15,28 @@ _PIECE_BYTES = CHUNK_ROWS * 128
 _MOST_PAIRS = 512
 _WARPS = 8
 _REGISTERS = 112  # Leaves enough of an SM's for a CTA of `linear`.
+_LONE_WARPS, _LONE_REGISTERS = 12, 96  # One token's gate_up: more in flight, and room for down.
 _CTA_BYTES = 112 << 10  # Under half an SM's shared memory, so that two kernels overlap on it.
 _LONE_CTA_BYTES = 114 << 10  # Over half, or an early launch puts two CTAs on some SMs.
 _ROWS_PER_EXPERT = 4  # On average. Past that, quantising again in every CTA costs too much.
 _CHEAP_STREAM_BYTES = 640 << 20  # Of all choices. Below, that costs less than sorting them does.
 _ROUTER_THREADS = 512
-_LOGIT_TILES = ((1, 1, 8, 8), (2, 1, 8, 8), (2, 2, 8, 4), (2, 4, 8, 2), (4, 4, 4, 2))
+_LOGIT_TILES = ((1, 1, 8, 8), (2, 1, 16, 4), (2, 2, 8, 4), (2, 4, 8, 2), (4, 4, 4, 2))
 """The last four fields of `LogitsConfig`, from the smallest tile to the largest."""
+
+BATCH = 8
+_CLUSTER = 8
+_FORECAST_CTAS = 2 * _CLUSTER
+_FORECAST_PIECE_BYTES = 32 << 10
+_LATE_BYTES = 2 << 20  # What can be issued in the time that the true routing takes.
+_MOST_FORECAST_BYTES = 1 << 20  # Of a router. A cluster would read more too late.
 
 RUN_ROWS = 32
 TILE_OUTPUTS = 128
 _STAGE_BYTES = 42264  # These two make up the `ExpertRing` of moe/sm90/shape.cuh.
 _OUTPUT_BYTES = 8704
 _EARLY_PIECE_BYTES = 4096
-_EARLY_BYTES = 10 << 20  # Prefetched while the tokens are routed. More holds up the routing.
+_EARLY_BYTES = 20 << 20  # Prefetched while the tokens are routed. L2 would not keep much more.
 _CYCLES_PER_BYTE = 1 / 1600  # Between prefetches: a little under the memory bandwidth.
 
 
@@ -43,11 +50,12 @@ class _Pace:
     """That moe_down may load before its wait."""
     cycles_per_byte: float
     """Between issuing those loads: about an SM's share of the memory bandwidth."""
-    down_lead: int = 24 << 10
+    down_lead: int
+    """The same for moe_down. All of it lets the next layer's weights follow with no gap."""
 
 
-_ONE_TOKEN = _Pace(96 << 10, 96 << 10, 0.065)
-_MORE_TOKENS = _Pace(128 << 10, 144 << 10, 0.08)  # Their CTAs end further apart.
+_ONE_TOKEN = _Pace(96 << 10, 96 << 10, 0.065, 96 << 10)
+_MORE_TOKENS = _Pace(128 << 10, 144 << 10, 0.08, 24 << 10)  # Their CTAs end further apart.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +118,8 @@ class StreamConfig(Routing, Matrices):
     pieces: int
     parts: int
     shared_bytes: int
-    warps: int = _WARPS
-    registers: int = _REGISTERS
+    warps: int
+    registers: int
 
     @property
     def geometry(self) -> Geometry:
@@ -143,17 +151,20 @@ class TileConfig:
 
 @dataclass(frozen=True)
 class RouterConfig:
-    kernel: ClassVar[str] = "router"
     hidden: int
     experts: int
     norm: bool
     threads: int
     cta_experts: int
+    forecast_ranks: int
+    """The experts that it may prefetch; 0 without a forecast."""
+    batch: int
 
 
 @dataclass(frozen=True)
 class LogitsConfig:
-    kernel: ClassVar[str] = "logits"
+    """The constants of moe_logits, which does moe_router's work for many tokens."""
+
     hidden: int
     experts: int
     norm: bool
@@ -186,9 +197,11 @@ def plan_stream(matrices: Matrices, routing: Routing, tokens: int, sm_count: int
     most_parts = min(_WARPS, (_CTA_BYTES - buffer_bytes - schedule_bytes) // part_bytes)
     parts = ceil_div(chunks, ceil_div(chunks, most_parts))
     shared_bytes = buffer_bytes + parts * part_bytes + schedule_bytes
-    count = tiles
+    count, warps, registers = tiles, _WARPS, _REGISTERS
     if not matrices.is_down and tiles <= sm_count:
         count, shared_bytes = min(sm_count, tiles * pairs), _LONE_CTA_BYTES
+        if tokens == 1:
+            warps, registers = _LONE_WARPS, _LONE_REGISTERS
     return StreamConfig(
         **vars(matrices),
         **vars(routing),
@@ -197,6 +210,8 @@ def plan_stream(matrices: Matrices, routing: Routing, tokens: int, sm_count: int
         pieces=pieces,
         parts=parts,
         shared_bytes=shared_bytes,
+        warps=warps,
+        registers=registers,
     )
 
 
@@ -211,7 +226,7 @@ def pace(config: StreamConfig, scheduling: Scheduling, early_weight: bool) -> by
     share = scheduling.prefetch_share if early_weight else 0.0
     most = usual.early_bytes // config.chunk_bytes if share else 0
     cycles = int(config.chunk_bytes * usual.cycles_per_byte)
-    return struct.pack("fifii", *trigger, share, most, cycles)
+    return struct.pack("fifii3i", *trigger, share, most, cycles, config.tokens == 1, 0, 0)
 
 
 def pace_tiles(gate_up_bytes: int, scheduling: Scheduling, sm_count: int) -> bytes:
@@ -223,17 +238,41 @@ def pace_tiles(gate_up_bytes: int, scheduling: Scheduling, sm_count: int) -> byt
     return struct.pack("fii", share if scheduling.triggers else 2.0, pieces, cycles)
 
 
+def forecasts(tokens: int, hidden: int, routing: Routing) -> bool:
+    """Whether moe/forecast.cuh can rank the experts, and in time."""
+    plain = not routing.bias and routing.top_groups == routing.groups
+    return tokens == 1 and plain and 2 * hidden * routing.ranked <= _MOST_FORECAST_BYTES
+
+
+def plan_forecast(
+    address: int, matrices: Matrices, routing: Routing, scheduling: Scheduling
+) -> bytes:
+    """The `ForecastPlan` of moe/forecast.cuh, for a gate_up at `address`."""
+    round_bytes = _FORECAST_CTAS * _FORECAST_PIECE_BYTES
+    rounds, late_rounds = (
+        int(scheduling.prefetch_share * _EARLY_BYTES) // round_bytes,
+        _LATE_BYTES // round_bytes,
+    )
+    stack = address, matrices.nbytes, routing.first_expert, routing.experts
+    pacing = _FORECAST_PIECE_BYTES, rounds, late_rounds, int(round_bytes * _CYCLES_PER_BYTE)
+    return struct.pack("Qq9iQ", *stack, *pacing, _FORECAST_CTAS, 0, 0, 0)
+
+
 def plan_router(
-    tokens: int, hidden: int, experts: int, norm: bool, sm_count: int
+    tokens: int, hidden: int, routing: Routing, norm: bool, forecast: bool, sm_count: int
 ) -> tuple[RouterConfig | LogitsConfig, Geometry]:
     """More experts to a CTA spare reads of x, and fewer spread the router over more SMs."""
+    experts, forecast_ranks = routing.ranked, routing.top_k if forecast else 0
     vectors = ceil_div(hidden, 8 * _ROUTER_THREADS)
     threads = 32 * ceil_div(hidden, 8 * 32 * vectors)
     cta_experts = max(1, min(2 * _bucket(tokens), 8 // vectors))
     across = ceil_div(experts, cta_experts)
     if tokens > 8 and across * _bucket(tokens) > 2 * sm_count:
         return _plan_logits(tokens, hidden, experts, norm, sm_count)
-    config = RouterConfig(hidden, experts, norm, threads, cta_experts)
+    config = RouterConfig(hidden, experts, norm, threads, cta_experts, forecast_ranks, BATCH)
+    if forecast_ranks:
+        ctas = _FORECAST_CTAS + _CLUSTER * ceil_div(across, _CLUSTER)
+        return config, Geometry((ctas, 1, 1), (threads + 32, 1, 1), cluster=(_CLUSTER, 1, 1))
     return config, Geometry((across, tokens, 1), (threads, 1, 1))
 
 
@@ -247,6 +286,16 @@ def _plan_logits(
         if across * ceil_div(_bucket(tokens), height) <= sm_count:
             break
     return config, Geometry((ceil_div(tokens, height), across, 1), (32 * config.warps, 1, 1))
+
+
+def sort_warps(tokens: int, top_k: int) -> int:
+    """No more than the choices need, so that moe_experts fits beside them and prefetches."""
+    return min(32, max(8, _bucket(_bucket(tokens) * top_k) // 128))
+
+
+def typical_rows(tokens: int, routing: Routing) -> int:
+    """What the grouped GEMM is tiled for, so that a bucket's tokens share its kernels."""
+    return plan_rows(_bucket(tokens), routing)[1]
 
 
 def plan_rows(tokens: int, routing: Routing) -> tuple[int, int]:

@@ -32,7 +32,9 @@ def test_a_cta_fits_beside_another(rows, columns, format, activation, tokens, to
     largest_down = 112 << 10
     assert not config.is_down or config.shared_bytes <= largest_down
     assert config.shared_bytes + largest_down + 2 * 1024 <= 228 << 10
-    assert 0 < 32 * config.warps * config.registers <= 65536 // 2
+    registers, down_registers = 32 * config.warps * config.registers, 256 * 112
+    assert 0 < registers <= (down_registers if config.is_down else 65536 - down_registers)
+    assert config.warps * config.chunk_bytes < config.shared_bytes
 
 
 @seeded

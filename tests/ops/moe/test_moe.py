@@ -11,8 +11,8 @@ from graphpdl.runtime.launches import recording
 
 FP8 = torch.float8_e4m3fn
 EXPERTS, HIDDEN, WIDTH, TOP_K = 12, 576, 208, 3
-FEW, MANY = 7, 150
-PATHS = pytest.mark.parametrize("tokens", [1, FEW, MANY])
+FEW, DOZENS, MANY = 7, 100, 150
+PATHS = pytest.mark.parametrize("tokens", [1, FEW, DOZENS, MANY])
 
 
 class Matrices:
@@ -54,12 +54,13 @@ class Experts:
         hidden=HIDDEN,
         width=WIDTH,
         activation="swiglu",
+        down_kind=None,
     ):
         self._activation = activation
         self._gate_up = Matrices(
             kind, device, *experts, width * (1 + (activation in GATED)), hidden
         )
-        self._down = Matrices(kind, device, *experts, hidden, width)
+        self._down = Matrices(down_kind or kind, device, *experts, hidden, width)
         self.weights = self._gate_up.weight, self._down.weight
         self.count = math.prod(experts)
 
@@ -104,8 +105,8 @@ def routed_block(device, kind="blocks", **sizes):
 
 @pytest.mark.parametrize(
     ("tokens", "kind"),
-    [(t, k) for t in (1, FEW, MANY) for k in ("blocks", "bf16")]
-    + [(2, "rows"), (16, "tensor"), (33, "rows")],
+    [(t, k) for t in (1, FEW, DOZENS, MANY) for k in ("blocks", "bf16")]
+    + [(2, "rows"), (16, "tensor"), (33, "rows"), (50, "tensor")],
 )
 def test_a_block_is_the_weighted_sum_of_each_tokens_best_experts(device, tokens, kind):
     experts, router, gain = routed_block(device, kind)
@@ -173,7 +174,15 @@ def test_a_share_past_the_routers_last_expert_is_refused():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "count", "top_k", "hidden", "width"),
-    [(1, 16, 8, 2048, 768), (64, 128, 8, 256, 128), (2, 2, 2, 7168, 2304), (5, 1024, 32, 16, 16)],
+    [
+        (1, 16, 8, 2048, 768),
+        (64, 128, 8, 256, 128),
+        (2, 2, 2, 7168, 2304),
+        (5, 1024, 32, 16, 16),
+        (40, 16, 8, 2048, 768),
+        (20, 2, 1, 7168, 256),
+        (70, 1024, 32, 16, 16),
+    ],
 )
 def test_wide_and_numerous_experts(tokens, count, top_k, hidden, width):
     experts, router, _ = routed_block("cuda", experts=[count], hidden=hidden, width=width)
@@ -181,6 +190,35 @@ def test_wide_and_numerous_experts(tokens, count, top_k, hidden, width):
     logits, ids = (exact(x) @ exact(router).T).topk(top_k)
     y = gp.ops.moe(x, router, *experts.weights, top_k)
     assert_close(y, experts.mix(x, ids, logits.softmax(-1)))
+
+
+@pytest.mark.parametrize("kinds", [("blocks", "bf16"), ("bf16", "rows")])
+@pytest.mark.parametrize("tokens", [1, DOZENS])
+def test_the_two_products_may_differ_in_format(device, tokens, kinds):
+    experts = Experts(device, kinds[0], down_kind=kinds[1])
+    x, given = bf16(tokens, HIDDEN, device=device), random_choices(tokens, device)
+    assert_close(gp.ops.moe(x, None, *experts.weights, **given), experts.mix(x, *given.values()))
+
+
+def test_every_token_may_choose_the_same_experts(device):
+    experts, x = Experts(device), bf16(DOZENS, HIDDEN, device=device)
+    given = random_choices(DOZENS, device)
+    given["ids"][:] = given["ids"][0].clone()
+    assert_close(gp.ops.moe(x, None, *experts.weights, **given), experts.mix(x, *given.values()))
+
+
+@pytest.mark.parametrize("first", [None, 9])
+def test_no_forecast_changes_a_bit(device, first):
+    experts, router, gain = routed_block(device)
+    held = [gp.Weight(w.data[first:], w.scales[first:]) for w in experts.weights]
+    x = bf16(1, HIDDEN, device=device)
+
+    def block(**options):
+        return gp.ops.moe(x, router, *held, TOP_K, norm=gain, first_expert=first, **options)
+
+    with gp.pdl(True):
+        for earlier in (x, -x, x * math.nan, x * math.inf, *(lay(x) for lay in LAYOUTS.values())):
+            assert torch.equal(block(prefetch_from=earlier), block())
 
 
 def test_a_shared_expert_serves_every_token(device):
@@ -222,7 +260,7 @@ def test_zeros_give_zeros(device, tokens):
     assert torch.equal(gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain), x)
 
 
-@pytest.mark.parametrize("tokens", [FEW, MANY])
+@pytest.mark.parametrize("tokens", [FEW, DOZENS, MANY])
 def test_a_row_of_nan_stays_in_its_row(device, tokens):
     experts, router, gain = routed_block(device)
     x = bf16(tokens, HIDDEN, device=device)
@@ -302,7 +340,7 @@ def test_odd_scores_choose_distinct_experts(device, tokens, usual, others, scori
     assert found.tolist() == [expected.get(expert, 0) for expert in range(72)]
 
 
-@pytest.mark.parametrize("tokens", [FEW, MANY])
+@pytest.mark.parametrize("tokens", [FEW, DOZENS, MANY])
 def test_layout_and_scheduling_change_no_bit(device, tokens):
     experts, router, gain = routed_block(device, "bf16")
     x = bf16(tokens, HIDDEN, device=device)
@@ -340,8 +378,10 @@ def test_replays_follow_new_routing_and_keep_the_bits(tokens):
     experts, router, gain = routed_block("cuda")
 
     def blocks(x):
+        earlier = x
         for _ in range(3):
-            x = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain, residual=x)
+            options = {"norm": gain, "residual": x, "prefetch_from": earlier}
+            earlier, x = x, gp.ops.moe(x, router, *experts.weights, TOP_K, **options)
         return x
 
     assert_edges_keep_the_bits(blocks, bf16(tokens, HIDDEN, device="cuda"))
@@ -359,7 +399,7 @@ def test_every_kernel_is_safe_behind_a_slow_producer(tokens):
     experts, router, gain = routed_block("cuda")
 
     def blocks(x, ids, weights):
-        x = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain, residual=x)
+        x = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain, residual=x, prefetch_from=x)
         return gp.ops.moe(x, None, *experts.weights, residual=x, ids=ids, weights=weights)
 
     x = bf16(tokens, HIDDEN, device="cuda")
@@ -396,6 +436,36 @@ def test_one_token_takes_three_kernels_and_reads_only_its_experts():
     assert found == [("moe_router", 0), ("moe_gate_up", 4 * 64 * 48), ("moe_down", 4 * 48 * 32)]
 
 
+def kernels_for(tokens, experts=128, top_k=8, hidden=2048, width=768):
+    shapes = (experts, 2 * width, hidden), (experts, hidden, width)
+    stacks = [
+        gp.Weight(meta(*shape, dtype=FP8), meta(1, 1, 1, dtype=torch.float32)) for shape in shapes
+    ]
+    x, router, gain = (
+        meta(tokens, hidden),
+        gp.Weight(meta(experts, hidden)),
+        gp.Weight(meta(hidden)),
+    )
+    with recording() as record:
+        gp.ops.moe(x, router, *stacks, top_k, norm=gain, prefetch_from=x)
+    return [launch.program for launch in record]
+
+
+def test_a_batch_of_decodes_runs_both_products_in_one_kernel():
+    for tokens in (32, 256):
+        names = [program.name for program in kernels_for(tokens)]
+        assert names[-2:] == ["moe_experts", "moe_combine"]
+
+
+@pytest.mark.parametrize(
+    "sizes", [(), (8, 2, 4096, 14336), (256, 8, 7168, 2048), (60, 6, 576, 208)]
+)
+def test_no_number_of_rows_needs_a_kernel_that_its_power_of_two_does_not(sizes):
+    for most in (1 << power for power in range(2, 15)):
+        for tokens in (most // 2 + 1, most * 5 // 8 + 1, most * 3 // 4, most - 1):
+            assert kernels_for(tokens, *sizes) == kernels_for(most, *sizes), tokens
+
+
 GIVEN = {"router": None, "ids": meta(2, 3, dtype=torch.int32), "weights": meta(2, 3)}
 
 
@@ -423,6 +493,7 @@ GIVEN = {"router": None, "ids": meta(2, 3, dtype=torch.int32), "weights": meta(2
         ({**GIVEN, "ids": meta(3, 3, dtype=torch.int32)}, r"ids has shape \[3, 3\]"),
         ({**GIVEN, "weights": meta(2, 4)}, r"weights has shape \[2, 4\]"),
         ({"residual": meta(1, 48)}, "residual has shape"),
+        ({"prefetch_from": meta(1, 48)}, "prefetch_from has shape"),
     ],
 )
 def test_bad_arguments_are_named_and_nothing_is_launched(changes, words):
