@@ -29,6 +29,14 @@ H100 = Gpu("NVIDIA H100", (9, 0), sm_count=132, l2_bytes=50 << 20)
 HOPPER_SHARED_BYTES = 227 << 10
 """The most shared memory that one CTA can have."""
 
+_H100_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 6: 17, 8: 15}
+CLUSTER_SIZES = tuple(_H100_CLUSTERS)
+
+
+def clusters_held(size: int, sm_count: int) -> int:
+    """The clusters of a size that a GPU holds at one CTA an SM; none spans two GPCs."""
+    return max(1, _H100_CLUSTERS[size] * sm_count // H100.sm_count)
+
 
 def resolve(device: torch.device | str | int | None) -> torch.device:
     """The device that a user means: by default the current GPU, or else the CPU."""

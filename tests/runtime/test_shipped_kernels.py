@@ -10,6 +10,7 @@ import graphpdl as gp
 from graphpdl.ops.declaration import DECLARED, KERNEL_OPS
 from graphpdl.runtime import launches
 from graphpdl.runtime.inspect import sass
+from graphpdl.runtime.inspect.disassembly import disassemble
 
 
 def examples(name):
@@ -45,6 +46,12 @@ def attention(rows, heads, kv_heads, size, normed=False):
     gp.ops.attention(qkv, *caches, *indices, q_norm=gain, k_norm=gain)
 
 
+def prefill(rows, size, dtype, window=None):
+    caches = [meta(64, 16, 8, size, dtype=dtype) for _ in range(2)]
+    indices = [meta(*shape, dtype=torch.int32) for shape in ([rows], [2, 64], [3])]
+    gp.ops.attention(meta(rows, 48 * size), *caches, *indices, window)
+
+
 def moe(tokens, make):
     gate_up, down = make(meta(128, 1536, 2048)), make(meta(128, 2048, 768))
     x, router, norm = meta(tokens, 2048), gp.Weight(meta(128, 2048)), gp.Weight(meta(2048))
@@ -66,9 +73,14 @@ CASES = [
     partial(sample, 50257),
     partial(sample, 7, temperature=1.0, seed=0),
     partial(sample, 49152, temperature=1.0, top_k=50, top_p=0.9),
+    partial(sample, 300000, temperature=1.0, top_p=0.9),
     partial(attention, 1, 32, 8, 64),
     partial(attention, 16, 16, 8, 128, normed=True),
     partial(attention, 300, 9, 3, 64),
+    partial(attention, 1, 8, 1, 256),
+    partial(attention, 1, 140, 140, 16),
+    partial(prefill, 8192, 128, torch.bfloat16),
+    partial(prefill, 10, 64, torch.float8_e4m3fn, window=100),
     partial(moe, 1, make=gp.Weight.quantize),
     partial(moe, 16, make=gp.Weight),
     partial(moe, 64, make=gp.Weight),
@@ -93,3 +105,6 @@ def test_a_kernel_waits_and_touches_only_weights_before(case):
         report = sass.inspect(launch.program.binary())
         assert report.waits, launch.program.source
         assert not report.early_accesses, launch.program.source
+        # What ptxas can make of a cp.async with an L2 policy. It is an illegal instruction.
+        code = disassemble(launch.program.binary()).instructions
+        assert not any("desc[UR1]" in each.operands for each in code), launch.program.source

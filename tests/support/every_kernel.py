@@ -79,17 +79,27 @@ def masked():
     gemm.masked(operand, weight, ids(8, 71), 16, noise(8, 70, 200))
 
 
-def attention(rows, blocks, heads=6, size=64, normed=False):
+def attention(rows, blocks, heads=6, size=64, normed=False, dtype=torch.bfloat16, **options):
     tables = ids(rows * blocks, 8).view(rows, blocks)
     positions = ids(rows, 16 * blocks)
     positions[0] = 16 * blocks - 1
     if rows > 2:  # The first row attends to what the third writes.
         tables[0, 0], positions[2] = 0, 5
         tables[2] = tables[0]
-    caches = noise(8, 16, 2, size), noise(8, 16, 2, size)
+    caches = [noise(8, 16, 2, size).to(dtype) for _ in range(2)]
     gain = gp.Weight(noise(size)) if normed else None
     qkv = noise(rows, (heads + 4) * size)
-    gp.ops.attention(qkv, *caches, positions, tables, q_norm=gain, k_norm=gain)
+    gp.ops.attention(qkv, *caches, positions, tables, q_norm=gain, k_norm=gain, **options)
+
+
+def prefill(rows, starts, dtype=torch.bfloat16, size=64, window=None):
+    """Long enough for CTAs to go round their rings, and to share units."""
+    blocks, sequences = 48, len(starts) - 1
+    tables, positions = ids(sequences * blocks, 8).view(-1, blocks), ids(rows, 16 * blocks)
+    positions[0] = 16 * blocks - 1
+    caches = [noise(8, 16, 2, size).to(dtype) for _ in range(2)]
+    starts = torch.tensor(starts, dtype=torch.int32)
+    gp.ops.attention(noise(rows, (6 + 4) * size), *caches, positions, tables, starts, window)
 
 
 def experts(make, tokens, routed, hidden=208, **options):
@@ -143,12 +153,22 @@ GROUPS = {
         partial(dense, FP8, 500, 256, 720, sm_count=2),
     ],
     "gemm_groups": [contiguous, masked],
+    "prefill": [
+        partial(prefill, 70, [0, 50, 50, 51, 68], size=80),
+        partial(prefill, 100, [1, 100]),
+        partial(prefill, 9, [5, 2, *WILD], torch.float8_e4m3fn, window=200),
+    ],
     "attention": [
         partial(attention, 7, 3),
         partial(attention, 70, 2),
         partial(attention, 1, 3, heads=20, size=256),
         partial(attention, 1, 75, size=128, normed=True),
         partial(attention, 7, 6),
+    ],
+    "attention_split_rows": [
+        partial(attention, 3, 700, size=16),
+        partial(attention, 40, 120, size=16, dtype=torch.float8_e4m3fn),
+        partial(attention, 70, 100, size=16, window=1200),
     ],
     "few_experts": [
         partial(experts, FP8, 1, routed=True, hidden=1168),

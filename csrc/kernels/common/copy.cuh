@@ -101,6 +101,19 @@ __device__ __forceinline__ void copy_vector(void* target, const void* source) {
                : "memory");
 }
 
+// The same for what is read only once. Unless `wanted`, it reads nothing and gives zeros.
+//
+// `target` is a shared address that must come out of an XOR with something of the lane's own.
+// ptxas 13.0 to 13.3 makes an illegal instruction if it can split off a part that the warp shares.
+__device__ __forceinline__ void stream_vector(u32 target, const void* source, u32 wanted) {
+  asm volatile(
+      "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"
+      "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, ignore, %3; }"
+      :
+      : "r"(target), "l"(source), "r"(wanted), "l"(evict_first_policy())
+      : "memory");
+}
+
 // Makes a group of the thread's copies since the last call.
 __device__ __forceinline__ void close_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -132,6 +145,28 @@ __device__ __forceinline__ void copy_box(void* target, const TensorMap& map, int
       :
       : "r"(shared_address(target)), "l"(&map), "r"(byte), "r"(row), "r"(barrier.address())
       : "memory");
+}
+
+// The same from a tensor of four dimensions, to each CTA of a cluster; `at` starts with the byte.
+template <int kCluster>
+__device__ __forceinline__ void copy_box(void* target, const TensorMap& map, int4 at,
+                                         Barrier& barrier, u64 policy) {
+  if constexpr (kCluster == 1)
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+        :
+        : "r"(shared_address(target)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+          "r"(barrier.address()), "l"(policy)
+        : "memory");
+  else
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;"
+        :
+        : "r"(shared_address(target)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+          "r"(barrier.address()), "h"(static_cast<unsigned short>((1 << kCluster) - 1)), "l"(policy)
+        : "memory");
 }
 
 __device__ __forceinline__ void copy_word(float* target, const float* source) {

@@ -1,0 +1,105 @@
+// How decode attention cuts up its work, and the shared memory that its warps meet in.
+//
+// Each row's context is cut into *chunks* of 16 keys, and all rows' chunks are laid end to end.
+// Each *worker* takes an equal run of them (stream-K), so a long row is split among many workers
+// and short ones share a worker. A worker's part of one row is a *segment*. A worker has a cluster
+// for each *team*: a kv head, with up to eight query heads of its GQA group. So all heads of a
+// token are read at about the same time. A cluster deals its chunks out to its warps in turn. It
+// has one CTA unless the rows are few: it then merges through DSMEM, several times faster than
+// workers do.
+//
+// Config, from ops/attention/decode.py, also has:
+//   kWrites   the launch writes each row's key and value, which the row takes from shared memory;
+//   kShares   other rows of the launch may write keys that a row attends to.
+#pragma once
+
+#include <graphpdl/attention/pages.cuh>
+
+namespace graphpdl {
+
+constexpr int kChunkKeys = 16, kMostWorkers = 144;
+
+// The workers that share a row.
+struct Split {
+  int first, count;
+};
+
+template <class Config>
+struct DecodeShape : Config {
+  using C = Config;
+  using Position = Index<C::kWidePositions>;
+  static constexpr bool kFp8 = kIs<typename C::Format, Fp8>;
+  static constexpr int kThreads = 32 * C::kWarps;
+  static constexpr int kCtaHeads = least(C::kGroup, 8);
+  static constexpr int kGroupTeams = ceil_div(C::kGroup, 8);
+  static constexpr int kRoundKeys = C::kCluster * C::kWarps * kChunkKeys;
+
+  // A cached head in shared memory. Its vectors of 16 bytes are swizzled, so that ldmatrix meets no
+  // bank conflict. Padding would do too, but cp.async is much slower to rows that are not aligned.
+  static constexpr int kVectors = Pages<C>::kHeadBytes / 16;
+  static constexpr int kPitch = 1 << log2(most(2 * kVectors - 1, 2));
+  using Head = uint4[kPitch];
+  static __device__ __forceinline__ u32 swizzle(u32 key) {
+    return key / most(8 / kPitch, 1) % least(kPitch, 8) * 16;
+  }
+  struct Chunk {
+    Head keys[kChunkKeys], values[kChunkKeys];
+  };
+
+  // One head's attention over some of the keys, not yet divided by its total.
+  struct alignas(16) Partial {
+    float values[C::kSize];
+    float peak, total;
+  };
+  using Partials = Partial[kCtaHeads];
+
+  // The same for the quads that one CTA of a cluster merges, each with its peak and total.
+  static constexpr int kQuads = kCtaHeads * C::kSize / 4, kOwned = ceil_div(kQuads, C::kCluster);
+  struct Slice {
+    float4 values[kOwned];
+    float2 weights[kOwned];
+  };
+  static constexpr int kGathered = C::kWarps * C::kStages * sizeof(Chunk) / sizeof(Slice);
+
+  struct Shared {
+    union {
+      Chunk rings[C::kWarps][C::kStages];
+      Slice gathered[kGathered];  // Other workers', after the last chunk.
+    };
+    Head own[2];  // The row's key and value, not swizzled.
+    Partials partials[C::kWarps];
+    bf16 queries[kCtaHeads][C::kSize + 8];  // In half precision if the cache is FP8.
+    float frequencies[C::kSize / 2];
+    int positions[C::kMostRows], starts[C::kMostRows + 1], bounds[kMostWorkers + 1];
+    int share, first_row, last_row;
+    Split splits[2];  // Of the first segment's row and the last one's.
+    bool merges[2];
+    Barrier inbox_filled;
+    Slice inbox[C::kCluster];  // Only a cluster has room for it.
+  };
+  static_assert(sizeof(Shared) - (C::kCluster == 1) * sizeof(Slice) <= C::kSharedBytes);
+
+  static __device__ __forceinline__ int worker() { return blockIdx.y / C::kCluster; }
+  static __device__ __forceinline__ int workers() { return gridDim.y / C::kCluster; }
+  static __device__ __forceinline__ int rank() { return blockIdx.y % C::kCluster; }
+  static __device__ __forceinline__ int team() { return blockIdx.x; }
+  static __device__ __forceinline__ int kv_head() { return blockIdx.x / kGroupTeams; }
+  // Within its GQA group. A last team with too few queries repeats one, and does not store it.
+  static __device__ __forceinline__ int first_query() {
+    return blockIdx.x % kGroupTeams * kCtaHeads;
+  }
+  // How far into its worker's keys a warp begins.
+  static __device__ __forceinline__ int first_key_of(int warp) {
+    return (warp * C::kCluster + rank()) * kChunkKeys;
+  }
+  static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+};
+
+// An index, read after the wait or else guessed before it.
+template <bool kGuess, class T>
+__device__ __forceinline__ T read_index(const T* index) {
+  if constexpr (kGuess) return early_guess(index);
+  return __ldcg(index);
+}
+
+}  // namespace graphpdl

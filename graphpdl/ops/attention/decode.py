@@ -1,0 +1,42 @@
+"""The launches of a call with a table for each row, which is the form for decode."""
+
+from dataclasses import replace
+
+import torch
+
+from graphpdl.ops.attention import decode_heuristics as heuristics
+from graphpdl.ops.attention.call import Call
+from graphpdl.ops.attention.write import write_cache
+from graphpdl.ops.dispatch import specialised
+from graphpdl.ops.scheduling import Scheduling
+from graphpdl.runtime.device import Gpu
+
+
+def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
+    rows = len(y)
+    fused = call.write_cache and rows <= heuristics.MOST_FUSED_ROWS
+    if call.write_cache and not fused:
+        write_cache(call, scheduling)
+    plan = heuristics.plan(call.shape, fused, rows, min(call.context, call.window), gpu.sm_count)
+    program = specialised("attention", "attention/decode/attention.cuh", plan.config)
+    common = {
+        "partials": y.new_empty(plan.workspace_bytes // 4, dtype=torch.float32),
+        "tickets": y.new_empty(plan.ctas, dtype=torch.int64),
+        "y_stride": y.stride(0),
+        "window": call.window,
+        "scale": call.score_scale,
+        "least_share": plan.least_share,
+        "split_cost": plan.split_cost,
+        "enough_workers": plan.enough_workers,
+        "trigger_phase": plan.trigger_phase(scheduling),
+    }
+    for first in range(0, rows, plan.rows):
+        part, its_y = (call, y) if rows == plan.rows else _rows_of(call, y, first, plan.rows)
+        own = {**part.head_arguments(), **part.page_arguments(), "y": its_y, "rows": len(its_y)}
+        program.launch(y.device, plan.geometry, common | own, scheduling.pdl)
+
+
+def _rows_of(call: Call, y: torch.Tensor, first: int, count: int) -> tuple[Call, torch.Tensor]:
+    rows = slice(first, first + count)
+    qkv, positions, tables = call.qkv[rows], call.positions[rows], call.block_tables[rows]
+    return replace(call, qkv=qkv, positions=positions, block_tables=tables), y[rows]
