@@ -49,7 +49,7 @@ __global__ void __maxnreg__(C::kRegisters)
     schedule.enter(pair, pair < pairs ? early_guess_id<C::kWideIds>(ids, pair) : -1);
   });
   schedule.arrange();
-  stream.normal = pacing.normal;
+  stream.prefetch_scales();
   stream.start_early(pacing);
   if (stream.trigger_point(pacing) < 0) trigger();
   wait();

@@ -18,12 +18,10 @@ struct ForecastPlan {
   const u8* gate_up;
   i64 expert_bytes;
   int first_expert, experts;  // Those that `gate_up` holds.
-  int piece_bytes;
+  int ctas, piece_bytes;
   int rounds;       // At most,
-  int late_rounds;  // of which these may follow the wait. They delay the kernel's end.
-  int cycles;       // Between rounds.
-  int ctas, delay, policy;
-  int* debug;
+  int late_rounds;  // of which these may follow the wait. Too many delay the kernel's end.
+  int cycles;       // Between rounds. A long queue would hold up the kernels that are running.
 };
 
 __device__ __forceinline__ uint4 early_guess_vector(const bf16* source) {
@@ -36,7 +34,6 @@ class Forecast {
  public:
   __device__ __forceinline__ void run(const bf16* earlier, const bf16* router, const bf16* gain,
                                       const ForecastPlan& plan) {
-    const u32 t0 = clock();
     if (threadIdx.x == 0) {
       logits_sent_.init(1);
       waited_.init(32);
@@ -58,21 +55,13 @@ class Forecast {
     logits_sent_.await(0);
     if (is_late()) return;
     Ranking<PlainTopK> ranking([&](int expert) { return logits_[expert]; });
-    const int chosen = ranking.choose(nullptr);
-    const u32 t1 = clock();
-    const int rounds = prefetch(chosen - plan.first_expert, plan);
-    if (plan.debug && blockIdx.x == 1) {
-      const u32 t2 = clock();
-      wait();
-      if (threadIdx.x < 8) plan.debug[threadIdx.x] = chosen;
-      plan.debug[8] = t1 - t0, plan.debug[9] = t2 - t0, plan.debug[10] = rounds;
-    }
+    prefetch(ranking.choose(nullptr) - plan.first_expert, plan);
   }
 
  private:
   static constexpr int kCluster = 8;
   static constexpr int kShare = ceil_div(C::kExperts, kCluster);  // Of the experts, for a CTA.
-  // Rows in flight. More would take registers that attention and its projection still hold.
+  // Rows in flight.
   static constexpr int kBatch = least(kShare, C::kBatch);
 
   // The norm's factor, softmax and sigmoid all keep the order of the logits.
@@ -84,6 +73,7 @@ class Forecast {
   __device__ __forceinline__ bool is_late() const { return __any_sync(~0u, waited_.has_passed(0)); }
   static __device__ __forceinline__ int first_expert() { return blockIdx.x % kCluster * kShare; }
 
+  // Once the wait has returned a forecast is of no use, and the sums are left at zero.
   __device__ __forceinline__ void multiply(const bf16* earlier, const bf16* router,
                                            const bf16* gain) {
 #pragma unroll 1
@@ -130,11 +120,10 @@ class Forecast {
     }
   }
 
-  // Lane r has the expert of rank r.
-  __device__ __forceinline__ int prefetch(int ranked, const ForecastPlan& plan) const {
-    const u64 policy = plan.policy ? evict_first_policy() : evict_normal_policy();
-    int rounds = plan.rounds, done = 0;
-    u32 due = u32(clock()) + plan.delay;
+  // Lane r has the expert of rank r. One that is not held here is passed over.
+  __device__ __forceinline__ void prefetch(int ranked, const ForecastPlan& plan) const {
+    int rounds = plan.rounds;
+    u32 due = clock();
 #pragma unroll 1
     for (int rank = 0; rank < C::kForecastRanks; ++rank) {
       const int expert = __shfl_sync(~0u, ranked, rank);
@@ -142,18 +131,16 @@ class Forecast {
       const u8* matrix = plan.gate_up + expert * plan.expert_bytes;
 #pragma unroll 1
       for (i64 at = blockIdx.x * plan.piece_bytes; at < plan.expert_bytes;
-           at += plan.ctas * plan.piece_bytes, due += plan.cycles, ++done) {
+           at += plan.ctas * plan.piece_bytes, due += plan.cycles) {
         bool late;
         do late = waited_.has_passed(0);
         while (!late && int(u32(clock()) - due) < 0);
         if (__any_sync(~0u, late)) rounds = least(rounds, plan.late_rounds);
-        if (rounds == 0) return done;
+        if (rounds-- == 0) return;
         const int bytes = min(i64{plan.piece_bytes}, plan.expert_bytes - at);
-        if (elect_one()) early_prefetch_bytes(matrix + at, bytes, policy);
-        --rounds;
+        if (elect_one()) early_prefetch_bytes(matrix + at, bytes, evict_normal_policy());
       }
     }
-    return done;
   }
 
   float of_warp_[kShare][C::kThreads / 32];

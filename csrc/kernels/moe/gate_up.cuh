@@ -42,7 +42,6 @@ __global__ void __maxnreg__(C::kRegisters)
   auto& memory = *reinterpret_cast<ExpertMemory<C>*>(shared);
   Schedule<C>& schedule = memory.schedule;
   ExpertStream<C> stream(memory, gate_up, scales);
-  stream.reverse = pacing.reverse;
   if (C::kBias && 8 * threadIdx.x < C::kRanked) early_prefetch(bias + 8 * threadIdx.x);
   wait();
 
@@ -53,6 +52,7 @@ __global__ void __maxnreg__(C::kRegisters)
       schedule.enter(pair, pair < tokens * C::kTopK ? load_id<C::kWideIds>(ids, pair) : -1);
   }
   schedule.arrange();
+  stream.prefetch_scales();
   stream.template run<C::kTopK>(x, x_stride, pacing);
   __syncthreads();
 

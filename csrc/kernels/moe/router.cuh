@@ -34,7 +34,7 @@ struct CtaSums {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads + 32)
+__global__ void __launch_bounds__(C::kThreads + 32, C::kBatch / 17)
     moe_router(const bf16* x, i64 x_stride, const bf16* router, const bf16* gain, float eps,
                bf16* normed, float* logits, int early, int triggers, const bf16* earlier,
                const ForecastPlan plan) {

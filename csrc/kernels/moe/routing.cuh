@@ -8,13 +8,14 @@ namespace graphpdl {
 template <class C>
 class Ranking {
  public:
+  // `logit_of(expert)` gives a token's logits.
   template <class Logit>
   __device__ __forceinline__ explicit Ranking(Logit logit_of) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) scores_[i] = logit_of(least(expert(i), C::kRanked - 1));
   }
 
-  // Starts to load a token's logits.
+  // Starts to load them.
   __device__ __forceinline__ explicit Ranking(const float* logits)
       : Ranking([=](int expert) { return __ldcg(logits + expert); }) {}
 

@@ -18,11 +18,10 @@ namespace graphpdl {
 // These change time and never values.
 struct ExpertPacing {
   float trigger_share;  // Trigger once this share of the tasks is done,
-  int trigger_lead;     // less this many. If that is below none, moe_down does before its wait.
+  int trigger_lead;     // less this many. Below zero, moe_down triggers before its wait.
   float early_share;    // Of the tasks, whose first chunks are issued before the wait,
   int most_early;       // up to this many,
   int early_cycles;     // this far apart: a burst would hold up the kernel that is still running.
-  int reverse, normal, delay;
 };
 
 template <class C>
@@ -40,7 +39,6 @@ class ExpertStream {
   static constexpr int kTiles = C::kRows / kChunkRows;
   static_assert(C::kCtas >= kTiles);
 
-  bool reverse = false, normal = false;
   struct Unit {
     int tile, start, end;  // Its run's places in the schedule.
   };
@@ -64,13 +62,28 @@ class ExpertStream {
 
   __device__ __forceinline__ Unit unit(u32 index) const {
     const u32 number = index * C::kCtas + blockIdx.x;
-    const int run = reverse ? schedule_.runs() - 1 - number / kTiles : number / kTiles;
+    // A forecast has the first ranks in L2. They come last, while memory serves moe_down.
+    const int run = C::kTokens == 1 ? schedule_.runs() - 1 - number / kTiles : number / kTiles;
     return {int(number % kTiles), schedule_.start(run), schedule_.start(run + 1)};
   }
 
   // The tasks that are done when the CTA triggers.
   __device__ __forceinline__ int trigger_point(const ExpertPacing& pacing) const {
     return int(pacing.trigger_share * (units() * C::kParts)) - pacing.trigger_lead;
+  }
+
+  // Loaded only with their chunk, scales would come from memory and last of all. The last warps
+  // prefetch both ends of the scales of each half of each unit.
+  __device__ __forceinline__ void prefetch_scales() const {
+    if constexpr (C::kScaleRows > 0) {
+#pragma unroll 1
+      for (int i = 32 * C::kWarps - 1 - threadIdx.x; i < 4 * units(); i += 32 * C::kWarps) {
+        const Unit its = unit(i / 4);
+        early_prefetch(scale_of(schedule_.expert_at(its.start), first_row(its.tile, i % 2),
+                                i / 2 % 2 * C::kScaleColumns));
+      }
+      __syncwarp();
+    }
   }
 
   // Ahead of the wait and of `run`, issues the first chunks of the first tasks, which must be of a
@@ -82,7 +95,7 @@ class ExpertStream {
     for (int task = warp_; task < tasks; task += C::kWarps) {
       const Unit its = unit(task / C::kParts);
       const int chunk = task % C::kParts * kPartChunks;
-      while (u32(clock()) - began < pacing.delay + task * pacing.early_cycles) continue;
+      while (u32(clock()) - began < task * pacing.early_cycles) continue;
       __syncwarp();
       requested_ ? prefetch(its, chunk) : request(its, chunk);
       requested_ = true;
@@ -116,7 +129,6 @@ class ExpertStream {
           return product;
         };
         Product next = fetch(its.start);
-        if (step == 0 && task + C::kWarps < tasks) prefetch_scales(task + C::kWarps);
 #pragma unroll 1
         for (int place = its.start; place < its.end; place += Product::kSides) {
           Product product = next;
@@ -165,21 +177,10 @@ class ExpertStream {
     }
   }
 
-  // That of a lane's sum i. Pieces past the matrix's end are zeros, and borrow the last scale.
-  __device__ __forceinline__ const float* scale_of(i64 expert, int tile, int chunk, int i) const {
-    const int across = least(chunk * C::kPieces + Product::piece(i % 2), C::kScaleColumns - 1);
-    const int down = (first_row(tile, i / 2) + Product::row()) / C::kScaleRows;
-    return scales_ + expert * C::kExpertScales + down * C::kScaleColumns + across;
-  }
-
-  // Loaded with their chunk, scales would come from memory and last of all.
-  __device__ __forceinline__ void prefetch_scales(int task) const {
-    if constexpr (C::kScaleRows > 0) {
-      const Unit its = unit(task / C::kParts);
-      const int chunk = task % C::kParts * kPartChunks;
-      early_prefetch(
-          scale_of(schedule_.expert_at(its.start), its.tile, chunk, threadIdx.x / 4 % 4));
-    }
+  // Pieces past the matrix's end are zeros, and borrow the last scale.
+  __device__ __forceinline__ const float* scale_of(i64 expert, int row, int piece) const {
+    return scales_ + expert * C::kExpertScales + row / C::kScaleRows * C::kScaleColumns +
+           least(piece, C::kScaleColumns - 1);
   }
 
   __device__ __forceinline__ void request(const Unit& unit, int chunk) {
@@ -192,14 +193,15 @@ class ExpertStream {
     if constexpr (C::kScaleRows > 0) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        chunk_scales_[i] = early_load(scale_of(expert, unit.tile, chunk, i));
+        chunk_scales_[i] = early_load(scale_of(expert, first_row(unit.tile, i / 2) + Product::row(),
+                                               chunk * C::kPieces + Product::piece(i % 2)));
     }
     __syncwarp();  // Or the compiler loads the scales only after the activations have come.
   }
 
   __device__ __forceinline__ void prefetch(const Unit& unit, int chunk) const {
     for_each_box(schedule_.expert_at(unit.start), unit.tile, chunk, [&](int, int row, int byte) {
-      early_prefetch_box(map_, row, byte, normal ? evict_normal_policy() : evict_first_policy());
+      early_prefetch_box(map_, row, byte, evict_first_policy());
     });
     __syncwarp();
   }

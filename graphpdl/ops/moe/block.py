@@ -37,6 +37,8 @@ class Scored:
     logits: torch.Tensor | None = None
     bias: Weight | torch.Tensor | None = None
     scale: float = 1.0
+    forecast: bool = False
+    """Whether the router prefetches experts."""
 
     @property
     def routing_arguments(self) -> dict[str, Argument]:

@@ -24,11 +24,13 @@ _ROUTER_THREADS = 512
 _LOGIT_TILES = ((1, 1, 8, 8), (2, 1, 16, 4), (2, 2, 8, 4), (2, 4, 8, 2), (4, 4, 4, 2))
 """The last four fields of `LogitsConfig`, from the smallest tile to the largest."""
 
-BATCH = 8
+BATCH = 16
 _CLUSTER = 8
-_FORECAST_CTAS = 2 * _CLUSTER
+_FORECAST_CTAS = 4 * _CLUSTER
 _FORECAST_PIECE_BYTES = 32 << 10
-_LATE_BYTES = 2 << 20  # What can be issued in the time that the true routing takes.
+_FORECAST_BYTES = 16 << 20  # The later ranks are less sure, and L2 is little faster than memory.
+_FORECAST_CYCLES_PER_BYTE = 1 / 2000
+_LATE_BYTES = 3 << 20  # What can be issued in the time that the true routing takes.
 _MOST_FORECAST_BYTES = 1 << 20  # Of a router. A cluster would read more too late.
 
 RUN_ROWS = 32
@@ -36,7 +38,7 @@ TILE_OUTPUTS = 128
 _STAGE_BYTES = 42264  # These two make up the `ExpertRing` of moe/sm90/shape.cuh.
 _OUTPUT_BYTES = 8704
 _EARLY_PIECE_BYTES = 4096
-_EARLY_BYTES = 20 << 20  # Prefetched while the tokens are routed. L2 would not keep much more.
+_EARLY_BYTES = 24 << 20  # Prefetched while the tokens are routed. L2 would not keep much more.
 _CYCLES_PER_BYTE = 1 / 1600  # Between prefetches: a little under the memory bandwidth.
 
 
@@ -55,7 +57,8 @@ class _Pace:
 
 
 _ONE_TOKEN = _Pace(96 << 10, 96 << 10, 0.065, 96 << 10)
-_MORE_TOKENS = _Pace(128 << 10, 144 << 10, 0.08, 24 << 10)  # Their CTAs end further apart.
+_FORECAST = _Pace(160 << 10, 96 << 10, 0.075, 108 << 10)  # Much of gate_up comes from L2.
+_MORE_TOKENS = _Pace(128 << 10, 144 << 10, 0.08, 96 << 10)  # Their CTAs end further apart.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,9 +218,9 @@ def plan_stream(matrices: Matrices, routing: Routing, tokens: int, sm_count: int
     )
 
 
-def pace(config: StreamConfig, scheduling: Scheduling, early_weight: bool) -> bytes:
+def pace(config: StreamConfig, scheduling: Scheduling, early_weight: bool, forecast: bool) -> bytes:
     """The `ExpertPacing` of moe/stream.cuh."""
-    usual = _ONE_TOKEN if config.tokens == 1 else _MORE_TOKENS
+    usual = _FORECAST if forecast else _ONE_TOKEN if config.tokens == 1 else _MORE_TOKENS
     if (overlap_ratio := scheduling.overlap_ratio) is not None:
         trigger = (1.0, -1) if overlap_ratio == NEVER else (overlap_ratio, 0)
     else:
@@ -226,7 +229,7 @@ def pace(config: StreamConfig, scheduling: Scheduling, early_weight: bool) -> by
     share = scheduling.prefetch_share if early_weight else 0.0
     most = usual.early_bytes // config.chunk_bytes if share else 0
     cycles = int(config.chunk_bytes * usual.cycles_per_byte)
-    return struct.pack("fifii3i", *trigger, share, most, cycles, config.tokens == 1, 0, 0)
+    return struct.pack("fifii", *trigger, share, most, cycles)
 
 
 def pace_tiles(gate_up_bytes: int, scheduling: Scheduling, sm_count: int) -> bytes:
@@ -249,13 +252,10 @@ def plan_forecast(
 ) -> bytes:
     """The `ForecastPlan` of moe/forecast.cuh, for a gate_up at `address`."""
     round_bytes = _FORECAST_CTAS * _FORECAST_PIECE_BYTES
-    rounds, late_rounds = (
-        int(scheduling.prefetch_share * _EARLY_BYTES) // round_bytes,
-        _LATE_BYTES // round_bytes,
-    )
+    rounds = int(scheduling.prefetch_share * _FORECAST_BYTES) // round_bytes
     stack = address, matrices.nbytes, routing.first_expert, routing.experts
-    pacing = _FORECAST_PIECE_BYTES, rounds, late_rounds, int(round_bytes * _CYCLES_PER_BYTE)
-    return struct.pack("Qq9iQ", *stack, *pacing, _FORECAST_CTAS, 0, 0, 0)
+    pacing = rounds, _LATE_BYTES // round_bytes, int(round_bytes * _FORECAST_CYCLES_PER_BYTE)
+    return struct.pack("Qq7i4x", *stack, _FORECAST_CTAS, _FORECAST_PIECE_BYTES, *pacing)
 
 
 def plan_router(

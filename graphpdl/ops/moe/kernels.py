@@ -76,7 +76,7 @@ def _score(
     ids = x.new_empty(tokens, routing.top_k, dtype=torch.int32)
     choices = Choices(ids, torch.empty_like(ids, dtype=torch.float32))
     rows = x if normed is None else normed
-    return Scored(rows, choices, routing, logits, bias, router.rule.scale)
+    return Scored(rows, choices, routing, logits, bias, router.rule.scale, earlier is not None)
 
 
 def _routing_of(router: Router, experts: int) -> Routing:
@@ -129,7 +129,7 @@ def _stream(
         "tokens": tokens,
         **scored.routing_arguments,
         "inner": inner,
-        "pacing": heuristics.pace(config, scheduling, early_weight=False),
+        "pacing": heuristics.pace(config, scheduling, False, scored.forecast),
     }
     specialised("moe_gate_up", "moe/gate_up.cuh", config).launch(
         rows.device, config.geometry, arguments, scheduling.pdl, gate_up.most_bytes(ids)
@@ -146,7 +146,7 @@ def _stream(
             "ids": ids,
             "weights": weights,
             **result_arguments(y, residual),
-            "pacing": heuristics.pace(config, scheduling, early_weight),
+            "pacing": heuristics.pace(config, scheduling, early_weight, scored.forecast),
         }
         specialised("moe_down", "moe/down.cuh", config).launch(
             rows.device, config.geometry, arguments, scheduling.pdl, down.most_bytes(ids)
