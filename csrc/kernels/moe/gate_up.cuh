@@ -52,6 +52,7 @@ __global__ void __maxnreg__(C::kRegisters)
       schedule.enter(pair, pair < tokens * C::kTopK ? load_id<C::kWideIds>(ids, pair) : -1);
   }
   schedule.arrange();
+  stream.prefetch_scales();
   stream.template run<C::kTopK>(x, x_stride, pacing);
   __syncthreads();
 

@@ -18,7 +18,7 @@ namespace graphpdl {
 // These change time and never values.
 struct ExpertPacing {
   float trigger_share;  // Trigger once this share of the tasks is done,
-  int trigger_lead;     // less this many.
+  int trigger_lead;     // less this many. Below zero, moe_down triggers before its wait.
   float early_share;    // Of the tasks, whose first chunks are issued before the wait,
   int most_early;       // up to this many,
   int early_cycles;     // this far apart: a burst would hold up the kernel that is still running.
@@ -62,8 +62,28 @@ class ExpertStream {
 
   __device__ __forceinline__ Unit unit(u32 index) const {
     const u32 number = index * C::kCtas + blockIdx.x;
-    const int run = number / kTiles;
+    // A forecast has the first ranks in L2. They come last, while memory serves moe_down.
+    const int run = C::kTokens == 1 ? schedule_.runs() - 1 - number / kTiles : number / kTiles;
     return {int(number % kTiles), schedule_.start(run), schedule_.start(run + 1)};
+  }
+
+  // The tasks that are done when the CTA triggers.
+  __device__ __forceinline__ int trigger_point(const ExpertPacing& pacing) const {
+    return int(pacing.trigger_share * (units() * C::kParts)) - pacing.trigger_lead;
+  }
+
+  // Loaded only with their chunk, scales would come from memory and last of all. The last warps
+  // prefetch both ends of the scales of each half of each unit.
+  __device__ __forceinline__ void prefetch_scales() const {
+    if constexpr (C::kScaleRows > 0) {
+#pragma unroll 1
+      for (int i = 32 * C::kWarps - 1 - threadIdx.x; i < 4 * units(); i += 32 * C::kWarps) {
+        const Unit its = unit(i / 4);
+        early_prefetch(scale_of(schedule_.expert_at(its.start), first_row(its.tile, i % 2),
+                                i / 2 % 2 * C::kScaleColumns));
+      }
+      __syncwarp();
+    }
   }
 
   // Ahead of the wait and of `run`, issues the first chunks of the first tasks, which must be of a
@@ -87,7 +107,7 @@ class ExpertStream {
   __device__ __forceinline__ void run(const bf16* activations, i64 stride,
                                       const ExpertPacing& pacing) {
     const int tasks = units() * C::kParts;
-    const int trigger_at = int(pacing.trigger_share * tasks) - pacing.trigger_lead;
+    const int trigger_at = trigger_point(pacing);
     if (trigger_at <= 0) trigger();
 #pragma unroll 1
     for (int task = warp_; task < tasks; task += C::kWarps) {
@@ -157,6 +177,12 @@ class ExpertStream {
     }
   }
 
+  // Pieces past the matrix's end are zeros, and borrow the last scale.
+  __device__ __forceinline__ const float* scale_of(i64 expert, int row, int piece) const {
+    return scales_ + expert * C::kExpertScales + row / C::kScaleRows * C::kScaleColumns +
+           least(piece, C::kScaleColumns - 1);
+  }
+
   __device__ __forceinline__ void request(const Unit& unit, int chunk) {
     const int expert = uniform(schedule_.expert_at(unit.start));
     Barrier& filled = memory_.filled[warp_];
@@ -165,14 +191,10 @@ class ExpertStream {
       early_copy_box(memory_.chunks[warp_] + offset, map_, row, byte, filled, evict_first_policy());
     });
     if constexpr (C::kScaleRows > 0) {
-      const float* scales = scales_ + i64{expert} * C::kExpertScales;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        // Pieces past the matrix's end are zeros, and borrow the last scale.
-        const int across = least(chunk * C::kPieces + Product::piece(i % 2), C::kScaleColumns - 1);
-        const int down = (first_row(unit.tile, i / 2) + Product::row()) / C::kScaleRows;
-        chunk_scales_[i] = early_load(scales + down * C::kScaleColumns + across);
-      }
+      for (int i = 0; i < 4; ++i)
+        chunk_scales_[i] = early_load(scale_of(expert, first_row(unit.tile, i / 2) + Product::row(),
+                                               chunk * C::kPieces + Product::piece(i % 2)));
     }
     __syncwarp();  // Or the compiler loads the scales only after the activations have come.
   }
