@@ -34,8 +34,6 @@ _ENOUGH_SMS, _FEWEST_SMS = 0.72, 0.48
 """The shares of the SMs that reach the full bandwidth: with any head, and with 256 bytes of one."""
 _LONG_CHUNKS = 1024
 """Up to here, more CTAs gain less than merging them through global memory costs."""
-_SPLITS = False
-_FORCE = None
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: in
     config = _with_ring(Config(**shape, writes=writes, shares=writes and rows > 1))
     rows = min(rows, most_rows, MOST_CONTEXT // chunks)  # The kernel sums their chunks in 32 bits.
     bucket = 1 << (rows - 1).bit_length()
-    cluster, held = _FORCE or _cluster(config, bucket, chunks, sm_count)
+    cluster, held = _cluster(config, bucket, chunks, sm_count)
     held = max(1, min(held, _MOST_WORKERS))
     least_share = cluster * ceil_div(_LEAST_BYTES, config.chunk_bytes)
     split_cost = cluster * ceil_div(_SPLIT_BYTES, config.chunk_bytes)
@@ -128,7 +126,7 @@ def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: in
         config,
         most_rows=most_rows,
         cluster=cluster,
-        splits=pieces > 1 or bucket > held or _SPLITS,
+        splits=pieces > 1 or bucket > held,
         ballast=2 if cluster == 1 and config.size <= 128 else 0,
     )
     enough = math.ceil(_ENOUGH_SMS * sm_count / (config.teams * cluster))
