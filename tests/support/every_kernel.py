@@ -92,12 +92,12 @@ def attention(rows, blocks, heads=6, size=64, normed=False, dtype=torch.bfloat16
     gp.ops.attention(qkv, *caches, positions, tables, q_norm=gain, k_norm=gain, **options)
 
 
-def prefill(rows, blocks, starts, dtype=torch.bfloat16, size=64, window=None):
-    """With 32 blocks a CTA goes round its rings, and with 48 several share a unit."""
+def prefill(rows, blocks, starts, dtype=torch.bfloat16, size=64, window=None, page=16):
+    """With 512 tokens a CTA goes round its rings, and with 768 several share a unit."""
     sequences = len(starts) - 1
-    tables, positions = ids(sequences * blocks, 8).view(-1, blocks), ids(rows, 16 * blocks)
-    positions[0] = 16 * blocks - 1
-    caches = [noise(8, 16, 2, size).to(dtype) for _ in range(2)]
+    tables, positions = ids(sequences * blocks, 8).view(-1, blocks), ids(rows, page * blocks)
+    positions[0] = page * blocks - 1
+    caches = [noise(8, page, 2, size).to(dtype) for _ in range(2)]
     starts = torch.tensor(starts, dtype=torch.int32)
     gp.ops.attention(noise(rows, (6 + 4) * size), *caches, positions, tables, starts, window)
 
@@ -155,7 +155,7 @@ GROUPS = {
     "gemm_groups": [contiguous, masked],
     "prefill": [
         partial(prefill, 70, 48, [0, 50, 50, 51, 68], size=80),
-        partial(prefill, 100, 32, [1, 100]),
+        partial(prefill, 100, 8, [1, 100], page=64),
         partial(prefill, 9, 32, [0, 5, 2, *WILD], torch.float8_e4m3fn, window=450),
     ],
     "attention": [
