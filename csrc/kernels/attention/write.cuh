@@ -11,17 +11,22 @@
 
 namespace graphpdl {
 
-// The sequence that holds `row`, or -1. The whole CTA calls it.
-template <class C>
-__device__ __forceinline__ int sequence_of(int row, const void* starts, int sequences) {
-  const i64 first_row = load_index<C::kWideStarts>(starts, 0);
-  int ended = 0;
-  for (int first = 0; first < sequences; first += C::kThreads) {
-    const int i = first + threadIdx.x;
-    ended += __syncthreads_count(i < sequences && load_index<C::kWideStarts>(starts, i + 1) <= row);
+// What a CTA finds in `starts`. The sequences end at the first descent, so any value can pad them.
+struct Sequences {
+  int count;
+  int owner;  // Of the CTA's row, which has none unless this is below `count`.
+
+  // The whole CTA calls it, with both set to the number of tables.
+  template <int kThreads, class Start>
+  __device__ __forceinline__ void search(const Start* starts, int tables, int row) {
+    for (int i = threadIdx.x; i < tables; i += kThreads) {
+      const Start begin = starts[i], end = starts[i + 1];
+      if (end < begin) atomicMin(&count, i);
+      if (begin <= row && row < end) atomicMin(&owner, i);
+    }
+    __syncthreads();
   }
-  return first_row <= row && ended < sequences ? ended : -1;
-}
+};
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads)
@@ -31,8 +36,9 @@ __global__ void __launch_bounds__(Config::kThreads)
                     u32 page_count, u32 page_stride, u32 token_stride, u32 head_stride,
                     const Index<Config::kWideTables>* tables, int table_stride, int table_length,
                     const float* k_scale, int k_scale_stride, const float* v_scale,
-                    int v_scale_stride, const void* starts, int sequences, Cut* plan, int workers,
-                    int window, int* checked, bf16* y, i64 y_stride, bool triggers) {
+                    int v_scale_stride, const Index<Config::kWideStarts>* starts, int sequences,
+                    Cut* plan, int workers, int window, int* checked, bf16* y, i64 y_stride,
+                    bool triggers) {
   using C = Config;
   using Maker = HeadMaker<C, 8>;
   constexpr int kQueries = C::kKvHeads * C::kGroup, kValues = kQueries + C::kKvHeads;
@@ -40,6 +46,7 @@ __global__ void __launch_bounds__(Config::kThreads)
   constexpr int kAtOnce = C::kThreads / Maker::kLanes;
   constexpr int kBatch = least(ceil_div(2 * C::kKvHeads, kAtOnce), 3);  // Loads in flight.
   __shared__ float frequencies[C::kSize / 2];
+  __shared__ Sequences found;
   if (triggers) trigger();
   const Pages<C> pages{k_cache,
                        v_cache,
@@ -64,22 +71,25 @@ __global__ void __launch_bounds__(Config::kThreads)
     }
   };
   maker.prefetch_gains();
+  if (C::kRagged && threadIdx.x == 0) found = {sequences, sequences};
   __syncthreads();
 
   wait();
   if (C::kRagged && row < 0) {
     const int rows = gridDim.x - 1;
+    found.search<C::kThreads>(starts, sequences, row);
     const auto start_of = [&](int sequence) {
-      const i64 start = static_cast<const Index<C::kWideStarts>*>(starts)[sequence];
+      const i64 start = starts[sequence];
       return start < 0 ? 0 : start < rows ? int(start) : rows;
     };
     const auto position_of = [&](i64 i) { return pages.checked(positions[i * position_stride]); };
-    return Planner<C, C::kThreads>::run({plan, workers}, rows, sequences, window, start_of,
+    return Planner<C, C::kThreads>::run({plan, workers}, rows, found.count, window, start_of,
                                         position_of);
   }
   const auto stated = __ldcg(positions + i64{row} * position_stride);
   if (C::kWrites) load_batch(kQueries);
-  const int table = C::kRagged ? sequence_of<C>(row, starts, sequences) : row;
+  if (C::kRagged) found.search<C::kThreads>(starts, sequences, row);
+  const int table = !C::kRagged ? row : found.owner < found.count ? found.owner : -1;
   const int position = table < 0 ? -1 : pages.checked(stated);
   if (C::kRagged && threadIdx.x == 0) checked[row] = position;
   if (position < 0) {

@@ -98,12 +98,16 @@ struct NamedBarrier {
 // The same with an id that is chosen at run time, and with no branch around it.
 template <int kThreads>
 __device__ __forceinline__ void sync_if(bool wanted, u32 id) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.sync %1, %2; }" ::"r"(u32{wanted}), "r"(id), "n"(kThreads) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.sync %1, %2; }" ::"r"(u32{wanted}),
+               "r"(id), "n"(kThreads)
+               : "memory");
 }
 
 template <int kThreads>
 __device__ __forceinline__ void arrive_if(bool wanted, u32 id) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.arrive %1, %2; }" ::"r"(u32{wanted}), "r"(id), "n"(kThreads) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.arrive %1, %2; }" ::"r"(u32{wanted}),
+               "r"(id), "n"(kThreads)
+               : "memory");
 }
 
 // Follows Barrier::init, before TMA or another CTA may use the barrier.

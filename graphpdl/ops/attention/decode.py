@@ -13,11 +13,11 @@ from graphpdl.runtime.device import Gpu
 
 
 def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
-    rows = len(y)
-    fused = call.write_cache and rows <= heuristics.MOST_FUSED_ROWS
+    rows, keys = len(y), min(call.context, call.window)
+    fused = call.write_cache and heuristics.fuses_writes(rows, keys)
     if call.write_cache and not fused:
         write_cache(call, scheduling)
-    plan = heuristics.plan(call.shape, fused, rows, min(call.context, call.window), gpu.sm_count)
+    plan = heuristics.plan(call.shape, fused, rows, keys, gpu.sm_count)
     program = specialised("attention", "attention/decode/attention.cuh", plan.config)
     common = {
         "partials": y.new_empty(plan.workspace_bytes // 4, dtype=torch.float32),

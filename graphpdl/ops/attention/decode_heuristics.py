@@ -13,7 +13,7 @@ from graphpdl.runtime.arithmetic import ceil_div
 from graphpdl.runtime.device import CLUSTER_SIZES, clusters_held
 from graphpdl.runtime.jit.program import Geometry
 
-MOST_FUSED_ROWS = 64
+_MOST_FUSED_ROWS = 64
 """Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
 
 # The kernel's own constants.
@@ -109,12 +109,17 @@ class Plan:
         return scheduling.trigger_phase
 
 
+def fuses_writes(rows: int, keys: int) -> bool:
+    """Only within one launch, since a row may attend to what any other writes."""
+    return rows <= min(_MOST_FUSED_ROWS, _countable_rows(keys))
+
+
 def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: int) -> Plan:
     """For rows that attend to `keys` tokens at most. Rows up to a power of two share a kernel."""
     chunks = ceil_div(keys, _CHUNK_KEYS)
-    most_rows = MOST_FUSED_ROWS if rows <= MOST_FUSED_ROWS else _MOST_ROWS
+    most_rows = _MOST_FUSED_ROWS if rows <= _MOST_FUSED_ROWS else _MOST_ROWS
     config = _with_ring(Config(**shape, writes=writes, shares=writes and rows > 1))
-    rows = min(rows, most_rows, MOST_CONTEXT // chunks)  # The kernel sums their chunks in 32 bits.
+    rows = min(rows, most_rows, _countable_rows(keys))
     bucket = 1 << (rows - 1).bit_length()
     cluster, held = _cluster(config, bucket, chunks, sm_count)
     held = max(1, min(held, _MOST_WORKERS))
@@ -139,6 +144,11 @@ def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: in
         min(workers, enough),
         is_brief=rows <= workers and chunks <= cluster * config.warps * config.stages,
     )
+
+
+def _countable_rows(keys: int) -> int:
+    """The kernel sums the rows' chunks in 32 bits."""
+    return MOST_CONTEXT // ceil_div(keys, _CHUNK_KEYS)
 
 
 def _cluster(config: Config, rows: int, chunks: int, sm_count: int) -> tuple[int, int]:

@@ -48,8 +48,10 @@ def _owners(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
     rows, starts = torch.arange(len(call.qkv), device=call.qkv.device), call.query_starts
     if starts is None:
         return rows, torch.ones_like(rows, dtype=torch.bool)
-    ended, last = (starts[1:] <= rows[:, None]).sum(1), len(starts) - 2
-    return ended.clamp(max=last), (ended <= last) & (starts[0] <= rows)
+    begins, ends = starts[:-1], starts[1:]
+    in_order = (ends < begins).cumsum(0) == 0
+    holds = in_order & (begins <= rows[:, None]) & (rows[:, None] < ends)
+    return holds.int().argmax(1), holds.any(1)
 
 
 def _prepared(

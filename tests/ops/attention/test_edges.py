@@ -10,6 +10,7 @@ from support.ops import bf16
 
 import graphpdl as gp
 from graphpdl.runtime.jit.program import intercepting
+from graphpdl.runtime.launches import recording
 
 FORMS = pytest.mark.parametrize("ragged", [False, True], ids=["by_row", "ragged"])
 
@@ -28,6 +29,26 @@ def test_a_page_out_of_range_spares_the_rows_before_it(scene):
     paged.tables[0, 1] = -1
     y, _ = paged.run(*call)
     assert torch.equal(y[:2], expected[:2])
+
+
+@pytest.mark.parametrize("padding", [[0, 0], [-1, -1], [2, 6], [0, 5]], ids=str)
+def test_the_sequences_end_where_query_starts_descends(device, padding):
+    paged = Scene(device, [5, 20, 7, 9], room=32, ragged=True)
+    call = paged.qkv(6), [0, 0, 0, 1, 2, 3], [5, 6, 7, 20, 7, 9]
+    (y, caches), (expected, its_caches) = (
+        paged.run(*call, query_starts=torch.tensor([0, 3, 4, *tail], device=device))
+        for tail in (padding, [4, 4])
+    )
+    assert y[:4].any(1).all() and not y[4:].any() and torch.equal(y, expected)
+    assert torch.equal(caches.view(torch.int16), its_caches.view(torch.int16))
+
+
+def test_rows_that_take_several_launches_are_all_written_first():
+    with torch.device("meta"), recording() as record:
+        caches = torch.empty(2, 8, 1024, 2, 64, dtype=torch.bfloat16)
+        indices = torch.empty(40, dtype=torch.int32), torch.empty(40, 2**20, dtype=torch.int32)
+        gp.ops.attention(torch.empty(40, 12 * 64, dtype=torch.bfloat16), *caches, *indices)
+    assert [launch.program.name for launch in record] == ["attention_write"] + 3 * ["attention"]
 
 
 def test_a_page_id_is_not_cut_to_32_bits(scene):

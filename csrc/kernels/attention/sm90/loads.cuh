@@ -79,7 +79,7 @@ class CacheLoader {
 #pragma unroll
     for (int i = 0; i < kLaneBoxes; ++i) {
       const auto page = *pages_.entry(sequence, first_key + key_of_box(i) % S::kKeys);
-      step.pages[i] = pages_.holds(page) ? page : 0;
+      step.pages[i] = pages_.holds(page) ? page : -1;
     }
     u32 wanted[kLaneBoxes] = {};
 #pragma unroll

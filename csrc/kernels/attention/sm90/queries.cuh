@@ -57,7 +57,8 @@ class OwnQueries {
     }
   }
 
-  // Normalises and rotates them, and changes their sign if asked.
+  // Normalises and rotates them, and changes their sign if asked. Padding becomes zeros, or its
+  // scores could move the peaks of the warp's other queries.
   __device__ __forceinline__ void finish(const HeadRecipe& recipe, bool negated,
                                          Operand& operand) const {
     const Maker maker(recipe);
@@ -82,7 +83,7 @@ class OwnQueries {
       auto head = maker.finish(raw, HeadKind::kQuery, turns);
 #pragma unroll
       for (int i = 0; i < 2 * kWords; ++i) {
-        const u32 pair = word_of(head, i) ^ (negated ? 0x80008000 : 0);
+        const u32 pair = positions[query] < 0 ? 0 : word_of(head, i) ^ (negated ? 0x80008000 : 0);
         operand[i / 2].quarters[i % 2 * 2 + query] =
             S::kWidens ? to_half_pair(__uint_as_float(pair << 16), __uint_as_float(pair & ~0xffffu))
                        : pair;

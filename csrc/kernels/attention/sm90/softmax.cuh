@@ -69,7 +69,8 @@ class Softmax {
       const float low = power_of_two(fmaf(scores[2 * i], factor_, -peaks[query]));
       const float high = power_of_two(fmaf(scores[2 * i + 1], factor_, -peaks[query]));
       step_totals_[query] = i < 2 ? low + high : step_totals_[query] + (low + high);
-      shares[i / 4].quarters[i % 4] = S::kWidens ? to_half_pair(low, high) : to_bf16_pair(low, high);
+      shares[i / 4].quarters[i % 4] =
+          S::kWidens ? to_half_pair(low, high) : to_bf16_pair(low, high);
     }
   }
 
