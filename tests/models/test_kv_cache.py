@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import models
 from support.models import (
     FP8,
@@ -23,9 +24,11 @@ from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.pipeline import registry
 from graphpdl.pipeline.loader import read_plan
 from graphpdl.pipeline.loading.kv_cache import with_kv_cache
+from graphpdl.pipeline.pipeline import unread_tensors
 from graphpdl.runtime.ranks import Ranks
 
 SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
+VLLM = {"quant_method": "fp8", "kv_cache_scheme": "static"}
 
 
 def compressed(**changes):
@@ -43,9 +46,8 @@ CONVENTIONS = {
         ["k_proj.k_scale", "v_proj.v_scale"],
         [],
     ),
-    "vllm": ({"quant_method": "fp8", "kv_cache_scheme": "static"}, ["k_scale", "v_scale"], []),
-    "vllm, unsaid": ({"quant_method": "fp8"}, ["k_scale", "v_scale"], []),
-    "early vllm": ({"quant_method": "fp8"}, ["kv_scale", "kv_scale"], []),
+    "vllm": (VLLM, ["k_scale", "v_scale"], []),
+    "early vllm": (VLLM, ["kv_scale", "kv_scale"], []),
 }
 
 
@@ -104,10 +106,13 @@ def test_the_cache_holds_each_value_over_its_scale(folder, device, convention):
     assert (scores.amax(-1) - scores[range(6), new]).max() < 0.15
 
 
-def test_a_checkpoint_that_declares_nothing_keeps_bf16_and_offers_its_scales(folder):
-    scales = declare(folder)
-    edit_config(folder, ["quantization_config"])
+@pytest.mark.parametrize("config", [None, {"quant_method": "fp8"}])
+def test_a_checkpoint_that_declares_nothing_keeps_bf16_and_offers_its_scales(folder, config):
+    """The first release ran these with a bf16 cache."""
+    expected, scales = opened(folder).logits([1, 2, 3]), declare(folder)
+    edit_config(folder, quantization_config=config)
     assert dtypes(opened(folder).pipeline) == {torch.bfloat16}
+    assert opened(folder).logits([1, 2, 3]).equal(expected)
     weights = opened(folder, kv_cache="fp8").pipeline.weights
     assert weights["keys_scale.1"].data.equal(scales["keys_scale.1"])
 
@@ -119,6 +124,52 @@ def test_a_pipelines_weights_bring_their_scales_to_another(folder):
     again = gp.load("llama", **options, device="cpu")
     assert gp.Decoder(again).logits([1, 2, 3]).equal(gp.Decoder(pipe).logits([1, 2, 3]))
     assert dtypes(gp.load("llama", **options, device="cpu", kv_cache="bf16")) == {torch.bfloat16}
+
+
+def test_a_file_by_name_holds_all_of_the_scales_or_none(tmp_path):
+    def load(tensors, **options):
+        save_file(tensors, file := tmp_path / "own.safetensors")
+        return gp.load("llama", SMALL_LLAMA, file, device="cpu", **options)
+
+    seeded = gp.load("llama", SMALL_LLAMA, device="cpu", precision="bf16")
+    tensors = {name: weight.data.clone() for name, weight in seeded.weights.items()}
+    tensors |= {name.replace(".", "_scale."): torch.full((1,), 0.5) for name in seeded.state}
+    assert load(tensors).weights["values_scale.1"].data.tolist() == [0.5]
+    assert unread_tensors(load(tensors)) == unread_tensors(load(tensors, kv_cache="bf16")) == []
+    del tensors["values_scale.1"]
+    for kv_cache in ("auto", "fp8"):
+        with pytest.raises(PipelineError, match=r"no scale for state 'values\.1'.*values_scale\.1"):
+            load(tensors, kv_cache=kv_cache)
+
+
+def test_scales_under_a_pipelines_own_keys_count_as_read_and_must_all_be_there(folder):
+    own = edited_copy(folder, "llama", "self_attn.kv_scale ", "self_attn.range ")
+    block = folder / "attention.yaml"
+    block.write_text(block.read_text().replace("kv_scale", "range"))
+    keys = [f"model.layers.{layer}.self_attn.range" for layer in range(2)]
+    edit_tensors(folder, lambda t: t.update({key: torch.tensor(0.5) for key in keys}))
+    weights = opened(folder, pipeline=own, kv_cache="fp8").pipeline.weights
+    assert weights["values_scale.1"].data.tolist() == [0.5]
+    edit_tensors(folder, lambda t: t.pop(keys[1]))
+    with pytest.raises(PipelineError, match=r"no scale for state 'keys\.1'"):
+        opened(folder, pipeline=own, kv_cache="fp8")
+
+
+def test_a_state_dict_needs_its_scales_as_its_file_does(folder):
+    edit_config(folder, quantization_config=compressed())
+    options = {"config": json.loads((folder / "config.json").read_text()), "device": "cpu"}
+    assert dtypes(gp.load("llama", **options)) == {FP8}
+    with pytest.raises(PipelineError, match=r"no scale for state 'keys\.0'"):
+        gp.load("llama", weights=load_file(folder / "model.safetensors"), **options)
+
+
+def test_a_scale_of_queries_may_be_a_learned_gain_unless_the_checkpoint_is_quantised(folder):
+    key = "model.layers.0.self_attn.q_scale"
+    edit_tensors(folder, lambda t: t.update({key: torch.rand(32)}))
+    assert unread_tensors(gp.load("llama", weights=folder, device="cpu")) == [key]
+    declare(folder)
+    for pipeline in ("llama", RELEASED_LLAMA):
+        assert not unread_tensors(gp.load(pipeline, weights=folder, device="cpu"))
 
 
 def test_a_cache_that_the_caller_gives_decides_before_the_checkpoint(folder):

@@ -15,7 +15,7 @@ from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.formats.fp8 import FP8
 from graphpdl.pipeline.loading.checkpoint import Checkpoint
 from graphpdl.pipeline.loading.quantization import MODELOPT_FILE
-from graphpdl.pipeline.loading.stored_keys import stored_key
+from graphpdl.pipeline.loading.stored_keys import is_complete, scale_keys, scale_name
 from graphpdl.pipeline.plan import Call, Plan
 from graphpdl.pipeline.sequences import is_attention
 from graphpdl.pipeline.spec.dtypes import name_of
@@ -82,12 +82,10 @@ def with_kv_cache(
     check_kv_cache(plan, kv_cache)
     if kv_cache == "bf16" or not caches or _other_use(plan):
         return plan, {}
-    settings = plan.spec.quantization
-    keys = {cache.name: _key_of_scale(cache, given) for cache in caches}
-    # vLLM's own checkpoints may say so only by holding the scales, as a pipeline's weights do.
-    by_name = all(key == _scale_name(name) for name, key in keys.items())
-    implied = by_name or (settings.get("quant_method") == "fp8" and all(keys.values()))
-    if kv_cache == AUTO and not implied and not _config_declares_fp8(settings):
+    keys = {cache.name: next(iter(scale_keys(cache, given)), None) for cache in caches}
+    # Another pipeline's weights say so only by holding the scales.
+    by_name = any(key == scale_name(name) for name, key in keys.items())
+    if kv_cache == AUTO and not by_name and not _config_declares_fp8(plan.spec.quantization):
         return plan, {}
     return _in_fp8(plan, keys, given)
 
@@ -96,18 +94,13 @@ def _in_fp8(
     plan: Plan, keys: Mapping[str, str | None], given: Tensors
 ) -> tuple[Plan, dict[str, torch.Tensor]]:
     """`keys` has the key of each cache's scale, if it was found."""
-    caches, settings = [plan.state[name] for name in keys], plan.spec.quantization
-    # Model Optimizer may leave out scales of 1. compressed-tensors always writes them.
-    has_scales = any(isinstance(key, str) and _SCALE_KEY.search(key) for key in given) or (
-        isinstance(given, Checkpoint)
-        and settings.get("quant_method") == "compressed-tensors"
-        and _config_declares_fp8(settings)
-    )
+    caches = [plan.state[name] for name in keys]
+    has_scales = any(keys.values()) or _is_scaled(plan, given)
     weights, scales, names = dict(plan.weights), {}, {}
     taken = _names_in(plan)
     for cache in caches:
         if key := keys[cache.name]:
-            name = names[cache.name] = _scale_name(cache.name)
+            name = names[cache.name] = scale_name(cache.name)
             if name in taken:
                 raise cache.place.error(
                     f"the scale of state {cache.name!r} is the weight {name!r}, a name in use"
@@ -115,10 +108,11 @@ def _in_fp8(
             scales[name] = _scale(cache, key, given, plan)
             weights[name] = Declared(name, cache.place, tuple(scales[name].shape), torch.float32)
         elif has_scales and _lacks_scale(cache, plan):
-            looked = " or ".join(map(repr, cache.keys)) or "a key that `scale_from` names"
+            stored = " or ".join(map(repr, cache.keys)) or "a key that `scale_from` names"
             raise cache.place.error(
                 f"the checkpoint's FP8 KV cache is scaled, but it has no scale for state "
-                f"{cache.name!r}; expected {looked}. {_OVERRIDE}"
+                f"{cache.name!r}; expected {stored}, or by its own name "
+                f"{scale_name(cache.name)!r}. {_OVERRIDE}"
             )
     settled = plan.state | {cache.name: replace(cache, dtype=FP8) for cache in caches}
     calls = [_with_scales(call, names) for call in plan.calls]
@@ -127,7 +121,7 @@ def _in_fp8(
 
 def without_scales(plan: Plan, given: Tensors) -> Tensors:
     """A dict by name may hold the caches' scales too, though the file declares no such weights."""
-    names = {_scale_name(name) for name, cache in _caches(plan).items() if cache.auto}
+    names = {scale_name(name) for name, cache in _caches(plan).items() if cache.auto}
     if isinstance(given, Checkpoint) or not (names := names & {*given} - {*plan.weights}):
         return given
     return {key: value for key, value in given.items() if key not in names}
@@ -172,20 +166,18 @@ def _config_declares_fp8(settings: Mapping[str, Any]) -> bool:
     return scheme is not None or bool(algorithms)
 
 
-def _scale_name(cache: str) -> str:
-    """`keys_scale.3` for `keys.3`."""
-    stem, dot, rounds = cache.partition(".")
-    return f"{stem}_scale{dot}{rounds}"
+def _is_scaled(plan: Plan, given: Tensors) -> bool:
+    """Model Optimizer may leave out scales of 1. compressed-tensors always writes them."""
+    settings = plan.spec.quantization
+    always = settings.get("quant_method") == "compressed-tensors" and _config_declares_fp8(settings)
+    if always and is_complete(plan, given):
+        return True
+    return any(isinstance(key, str) and _SCALE_KEY.search(key) for key in given)
 
 
 def _names_in(plan: Plan) -> set[str]:
     results = (result for call in plan.calls for result in call.outs)
     return {*plan.spec.inputs, *plan.weights, *plan.state, *results}
-
-
-def _key_of_scale(cache: Declared, given: Tensors) -> str | None:
-    keys = (stored_key(key, given) for key in (*cache.keys, _scale_name(cache.name)))
-    return next(filter(None, keys), None)
 
 
 def _scale(cache: Declared, key: str, given: Tensors, plan: Plan) -> torch.Tensor:

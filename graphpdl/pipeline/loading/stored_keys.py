@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from graphpdl.pipeline.loading.checkpoint import Checkpoint
 from graphpdl.pipeline.loading.parts import SCALE_SUFFIXES
 from graphpdl.pipeline.plan import Plan
 from graphpdl.pipeline.spec.schema import Body, Declared, Repeat
@@ -14,10 +15,10 @@ Tensors = Mapping[str, object]
 
 _PREFIX = "model."
 _RECOMPUTED = re.compile(r"rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)$|\._extra_state$")
-_OF_ACTIVATIONS = re.compile(r"[._](input|output|activation)_(scale|scale_ub|zero_point)$")
-"""For engines with static FP8 activations. We scale activations at run time."""
-_OF_ATTENTION = re.compile(r"\.([qkv]|kv|prob|[kv]_proj\.output)_(scale|zero_point)$")
-"""For FP8 attention. Those of the KV cache matter only if it is FP8, and kv_cache.py reads them."""
+_OF_ACTIVATIONS = re.compile(
+    r"[._](input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)$"
+)
+"""In a quantised checkpoint, for static FP8 activations. In another they may be learned gains."""
 
 
 def as_stored(plan: Plan, given: Tensors) -> Plan:
@@ -56,9 +57,22 @@ def stacked_experts(weight: Declared) -> Sequence[int]:
     return range(weight.shape[0])
 
 
-def stored_key(key: str, given: Tensors) -> str | None:
-    """As it is written or, as transformers allows, with or without its prefix."""
-    return next((form for form in _spellings(key) if form in given), None)
+def is_complete(plan: Plan, given: Tensors) -> bool:
+    """Whether they are files or a model's `state_dict()`, and not a dict by name."""
+    weights = as_stored(plan, given).weights.values()
+    return isinstance(given, Checkpoint) or any(has_keys(weight, given) for weight in weights)
+
+
+def scale_name(cache: str) -> str:
+    """Of the weight that scales an FP8 KV cache: `keys_scale.3` for `keys.3`."""
+    stem, dot, rounds = cache.partition(".")
+    return f"{stem}_scale{dot}{rounds}"
+
+
+def scale_keys(cache: Declared, given: Tensors) -> list[str]:
+    """Those that are given of its `scale_from`, and then of its scale's own name."""
+    keys = (*cache.keys, scale_name(cache.name))
+    return [form for key in keys for form in _spellings(key) if form in given]
 
 
 def _spellings(key: str) -> tuple[str, ...]:
@@ -89,12 +103,13 @@ def unread_keys(plan: Plan, given: Tensors) -> list[str]:
         key for weight in as_stored(plan, given).weights.values() for key in _read(weight, given)
     }
     scales = {_scales_key(key, given) for key in read} - {None}
+    of_caches = {key for one in plan.state.values() if one.auto for key in scale_keys(one, given)}
     left_out = list(_left_out(plan.spec.body))
 
     def is_harmless(key: str) -> bool:
-        if _RECOMPUTED.search(key) or _OF_ATTENTION.search(key):
+        if _RECOMPUTED.search(key) or key in of_caches:
             return True
-        if scales and _OF_ACTIVATIONS.search(key):
+        if (scales or plan.spec.quantization) and _OF_ACTIVATIONS.search(key):
             return True
         for pattern, rounds in left_out:
             if (found := pattern.fullmatch(key)) and int(found[1]) in rounds:

@@ -26,6 +26,7 @@ from graphpdl.pipeline.loading.stored_keys import (
     expert_keys,
     first_keys,
     has_keys,
+    is_complete,
     is_given,
     stacked_experts,
 )
@@ -58,8 +59,7 @@ def choose_recipes(
 ) -> dict[str, Recipe]:
     """A checkpoint must hold every weight, whereas the seed fills in what a dict of names lacks."""
     given = open_weights(source)
-    plan = as_stored(plan, given)
-    complete = isinstance(given, Checkpoint) or _uses_checkpoint_keys(plan, given)
+    plan, complete = as_stored(plan, given), is_complete(plan, given)
     if not complete:
         for name in given:
             if name not in plan.weights:
@@ -116,11 +116,6 @@ def open_weights(source: WeightSource, config: Config | None = None) -> Given:
             f"weights is a {type(source).__name__}; expected a dict, or a path to safetensors"
         )
     return {} if source is None else source
-
-
-def _uses_checkpoint_keys(plan: Plan, given: Given) -> bool:
-    """Whether a dict is a model's `state_dict()`."""
-    return any(has_keys(weight, given) for weight in plan.weights.values())
 
 
 def _falls_back(plan: Plan, weight: Declared, given: Given) -> bool:
