@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from graphpdl.errors import PipelineError
 from graphpdl.formats.weight import Weight
 from graphpdl.graph.pool import Pool
 from graphpdl.models.chunks import Chunk
@@ -15,6 +16,7 @@ from graphpdl.pipeline.plan import Plan, effects_of
 from graphpdl.pipeline.precompile import precompile
 from graphpdl.pipeline.rehearse import meta_like
 from graphpdl.pipeline.sequences import STARTS, TABLES, why_no_query_starts, with_query_starts
+from graphpdl.pipeline.spec.dtypes import name_of
 from graphpdl.runtime.device import runs_kernels
 
 Inputs = dict[str, torch.Tensor]
@@ -74,6 +76,7 @@ class Forward:
             starts, ends = chunk.query_starts[:-1], chunk.query_starts[1:]
             present, last = ends > starts, (ends - 1).clamp_(min=0)
             for name, kept in self._last_rows.items():
+                self._require_as_rehearsed(name, results[name], kept)
                 chosen = present.view(-1, *[1] * (kept.dim() - 1))
                 torch.where(chosen, results[name].index_select(0, last), kept, out=kept)
 
@@ -84,6 +87,15 @@ class Forward:
         """Wait for all that is queued."""
         if self.on_gpu:
             torch.cuda.current_stream(self.device).synchronize()
+
+    def _require_as_rehearsed(self, name: str, result: torch.Tensor, kept: torch.Tensor) -> None:
+        """Keeping it would otherwise broadcast or convert it."""
+        found, meant = (f"{name_of(t.dtype)} {list(t.shape[1:])}" for t in (result, kept))
+        if found != meant:
+            raise PipelineError(
+                f"{self.plan.spec.name}: a row of {name!r} is {found}, but was {meant} on meta "
+                "tensors; let each registered op's `meta` return the shape and dtype of its result"
+            )
 
     def _for_chunks(self, plan: Plan) -> Plan:
         return with_query_starts(plan, self.sequences) if self.shares_reads else plan

@@ -7,6 +7,7 @@ import torch
 
 from graphpdl.pipeline.plan import Call, Plan
 from graphpdl.pipeline.registry import is_built_in
+from graphpdl.pipeline.sequences import is_attention
 
 _CACHES = ("k_cache", "v_cache")
 
@@ -80,7 +81,7 @@ class RecurrentState:
 
 
 def _caches_of(call: Call) -> tuple[str, ...]:
-    return _CACHES if call.step.op.name == "attention" else ()
+    return _CACHES if is_attention(call) else ()
 
 
 def _written_by(call: Call) -> list[str]:

@@ -226,9 +226,17 @@ class Pipeline:
                 raise ArgumentError(
                     f"{self.name} has no input {name!r}; {choices(name, self._inputs)}"
                 )
-            check_tensor("input", declared, value, self._device, rows)
+            check_tensor("input", declared, value, self._device, rows, self._hint(name, inputs))
             rows = value.shape[0] if declared.batched else rows
         return rows
+
+    def _hint(self, name: str, inputs: Mapping[str, Any]) -> str:
+        """For an input of the wrong shape: the tables' two forms are easily mixed up."""
+        if name != TABLES or self._no_query_starts:
+            return ""
+        if STARTS in inputs:
+            return f", a table for each sequence of {STARTS}"
+        return f", a table for each row; with {STARTS} it takes one for each sequence"
 
 
 def as_step(
@@ -260,7 +268,12 @@ def run_once(
 
 
 def check_tensor(
-    role: str, declared: Declared, value: object, device: torch.device, rows: int | None = None
+    role: str,
+    declared: Declared,
+    value: object,
+    device: torch.device,
+    rows: int | None = None,
+    hint: str = "",
 ) -> None:
     """`rows` is what other inputs have made of the bucketed dim, if any has."""
     if not isinstance(value, torch.Tensor):
@@ -278,7 +291,7 @@ def check_tensor(
     ):
         first = ["any" if rows is None else rows] if declared.batched else []
         expected = ", ".join(map(str, [*first, *declared.shape]))
-        problem = f"has shape {list(value.shape)}; expected [{expected}]"
+        problem = f"has shape {list(value.shape)}; expected [{expected}]{hint}"
     else:
         return
     raise ArgumentError(f"{role} {declared.name!r} {problem}")

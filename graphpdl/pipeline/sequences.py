@@ -5,14 +5,13 @@ from dataclasses import replace
 import torch
 
 from graphpdl.pipeline.plan import Call, Plan
-from graphpdl.pipeline.registry import is_built_in
 from graphpdl.pipeline.spec.schema import Declared
 
 TABLES, STARTS = "block_tables", "query_starts"
 
 
 def is_attention(call: Call) -> bool:
-    return call.step.op.name == "attention" and is_built_in(call.step.op)
+    return call.step.op.name == "attention"
 
 
 def why_no_query_starts(plan: Plan) -> str | None:

@@ -6,6 +6,7 @@ from support.models import distance, tokens
 from support.pipelines import RELEASED_LLAMA, SMALL_LLAMA, edited_copy
 
 import graphpdl as gp
+from graphpdl.errors import PipelineError
 from graphpdl.graph.capture import Captured
 from graphpdl.models import prefill
 from graphpdl.models.batch import Batch
@@ -27,6 +28,15 @@ def loaded(pipeline, device, **dims):
 
 def with_step(folder, step):
     return edited_copy(folder, "llama", AFTER_ATTENTION, f"  - {step}\n{AFTER_ATTENTION}")
+
+
+def across_attention(folder, step):
+    """The step comes before attention, and its result `t` is read after it."""
+    gp.register_op("beside", lambda x, t: x)
+    path = with_step(folder, "{op: beside, x: h, t: t, out: h}")
+    block, attention = folder / "attention.yaml", "  - {name: attention, "
+    block.write_text(block.read_text().replace(attention, f"  - {step}\n{attention}"))
+    return path
 
 
 @pytest.fixture(autouse=True)
@@ -88,24 +98,35 @@ def test_an_op_that_reads_the_tables_still_gets_one_for_each_row(tmp_path, devic
 def test_a_result_that_may_not_have_a_row_for_each_token_is_not_carried_over(tmp_path, step):
     gp.register_op("across", lambda x: x.T)
     gp.register_op("unseen", lambda x: x * bool(x.isfinite().all()))
-    gp.register_op("beside", lambda x, t: x)
-    path = with_step(tmp_path, "{op: beside, x: h, t: t, out: h}")
-    block, attention = tmp_path / "attention.yaml", "  - {name: attention, "
-    block.write_text(block.read_text().replace(attention, f"  - {step}\n{attention}"))
-    pipe, prompts = loaded(path, "cpu"), [tokens(6), tokens(2)]
+    pipe, prompts = loaded(across_attention(tmp_path, step), "cpu"), [tokens(6), tokens(2)]
     assert not Forward(pipe).resumes
     expected = gp.Decoder(loaded("llama", "cpu")).generate(prompts, 3)
     assert gp.Decoder(pipe).generate(prompts, 3) == expected
+
+
+@pytest.mark.parametrize("function", [lambda x: x[:, :1], lambda x: x.float()])
+def test_a_carried_result_that_its_meta_function_misdescribes_is_named(tmp_path, function):
+    gp.register_op("other", function, meta=lambda x: x)
+    decoder = gp.Decoder(loaded(across_attention(tmp_path, "{op: other, x: h, out: t}"), "cpu"))
+    with pytest.raises(PipelineError, match=r"row of 't' is .*, but was bf16 \[640\] on meta"):
+        decoder.generate([tokens(6)], 1)
 
 
 def test_chunks_are_large_only_where_memory_and_every_op_allow(tmp_path, monkeypatch):
     def largest(pipeline, **dims):
         return prefill.chunk_sizes(Forward(loaded(pipeline, "cpu", **{"context": 4096} | dims)))[-1]
 
+    def at_most_600_rows(x):
+        if len(x) > 600:
+            raise ValueError("too many rows")
+        return x
+
     gp.register_op("unseen", lambda x: x * bool(x.isfinite().all()))
     assert largest("llama") == prefill._MOST_ROWS
     assert largest("llama", context=100) == 512
     assert largest(with_step(tmp_path, "{op: unseen, x: h, out: h}")) == 256
+    gp.register_op("bounded", lambda x: x.clone(), meta=at_most_600_rows)
+    assert largest(with_step(tmp_path, "{op: bounded, x: h, out: h}")) == 512
     monkeypatch.setattr(prefill, "free_bytes", lambda device: 16 << 20)
     assert 256 < largest("llama") < prefill._MOST_ROWS
 

@@ -80,6 +80,15 @@ def test_bad_inputs_are_named(change, message):
         gp.load("llama", DIMS, device="cpu")(**calls([3, 2], "cpu")[1] | change)
 
 
+def test_tables_in_the_other_form_are_explained():
+    pipe, (each, shared) = gp.load("llama", DIMS, device="cpu"), calls([3, 2], "cpu")
+    with pytest.raises(ArgumentError, match=r"\[2, 2\], a table for each sequence of query_starts"):
+        pipe(**shared | each)
+    del shared["query_starts"]
+    with pytest.raises(ArgumentError, match=r"\[5, 2\], a table for each row; with query_starts"):
+        pipe(**shared)
+
+
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
