@@ -6,6 +6,7 @@ import functools
 import json
 from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -26,8 +27,12 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a hub name.")],
     prompts: Annotated[
-        list[str], Option("--prompt", metavar="TEXT", help="What to answer. Repeat for a batch.")
-    ],
+        list[str] | None,
+        Option("--prompt", metavar="TEXT", help="What to answer. Repeat for a batch."),
+    ] = None,
+    prompt_file: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A prompt in UTF-8. Repeat for a batch.")
+    ] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     chat: Annotated[bool, Option(help="Use the model's chat template, if it has one.")] = True,
     template_var: Annotated[
@@ -60,6 +65,9 @@ def generate(
     from graphpdl.models.files import ModelFiles
     from graphpdl.models.text import Answer, Codec
 
+    prompts = [*(prompts or []), *map(_read_prompt, prompt_file or [])]
+    if not prompts:
+        raise ArgumentError("there is nothing to answer; give --prompt or --prompt-file")
     given = common.assignments("--template-var", template_var, "enable_thinking=false")
     variables = {name: _value(text) for name, text in given.items()}
     files = ModelFiles(model, revision)
@@ -129,6 +137,18 @@ def generate(
     if not all(answer["stopped"] for answer in answers):
         stderr.print(f"Cut off at --max-new-tokens {max_new_tokens}.")
     stderr.print(_in_words(speed))
+
+
+def _read_prompt(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ArgumentError(f"--prompt-file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ArgumentError(f"--prompt-file {path} is not UTF-8; save it as that") from None
+    if not text.strip() or "\0" in text:
+        raise ArgumentError(f"--prompt-file {path} is empty or has NUL bytes; expected UTF-8 text")
+    return text
 
 
 def _value(text: str) -> Any:

@@ -42,10 +42,6 @@ class Chosen:
         experts = torch.arange(self.stack.shape[0], device=self.ids.device)
         return (self.ids.reshape(-1, 1) == experts).any(0).sum()
 
-    def nbytes(self) -> int:
-        """The bytes of the distinct experts. It synchronises."""
-        return self.stack.nbytes * int(self.distinct()) // self.stack.shape[0]
-
 
 _choices: ContextVar[list[Chosen] | None] = ContextVar("choices", default=None)
 _record: ContextVar[list[Launch] | None] = ContextVar("record", default=None)

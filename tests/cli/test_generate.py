@@ -55,6 +55,29 @@ def answers(generate, folder, *options):
     return json.loads(found[0])["answers"]
 
 
+@pytest.mark.parametrize("saved", [b"w1\nw2", b"\xef\xbb\xbfw1\r\nw2"])
+def test_a_prompt_in_a_file_is_answered_as_one_in_an_argument(generate, folder, saved):
+    (path := folder / "prompt.txt").write_bytes(saved)
+    found = answers(generate, folder, "--prompt-file", path, "--prompt", "w3")
+    assert found == answers(generate, folder, "--prompt", "w3", "--prompt", "w1\nw2")
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        (None, "No such file"),
+        (b"\n", "is empty"),
+        ("w1".encode("utf-16"), "not UTF-8"),
+        ("w1".encode("utf-16-le"), "NUL bytes"),
+    ],
+)
+def test_a_prompt_file_that_holds_no_text_is_refused(generate, folder, saved, words):
+    if saved is not None:
+        (folder / "prompt.txt").write_bytes(saved)
+    assert words in generate(folder, "--prompt-file", folder / "prompt.txt", status=2)[1]
+    assert "give --prompt" in generate(folder, status=2)[1]
+
+
 def test_prefill_shows_progress_which_ends_before_the_first_word(generate, folder, monkeypatch):
     @contextmanager
     def progress(description):

@@ -301,6 +301,10 @@ def test_one_rows_routing_matters_only_where_ranks_share_the_experts_out(kind):
     assert routing_matters(share, rows=1)
 
 
+def bytes_of(choices):
+    return sum(len(c.ids.unique()) * c.stack.nbytes // c.stack.shape[0] for c in choices)
+
+
 @pytest.mark.gpu
 def test_generate_counts_the_experts_that_a_batch_shares_once(tmp_path):
     saved(tmp_path, "qwen3_moe")
@@ -320,14 +324,14 @@ def test_generate_counts_the_experts_that_a_batch_shares_once(tmp_path):
     batch.place([7, 9], [0, 0])
     with noting_choices() as choices:
         batch.advance(2, Sampling())
-    chosen = sum(choice.nbytes() for choice in choices)
+    chosen = bytes_of(choices)
     assert chosen > 2 * 2 * expert
     assert decoder.usage.bytes_read == pytest.approx(others + chosen, rel=0.01)
     for _ in range(39):
         with noting_choices() as choices:
             batch.advance(2, Sampling())
     assert batch.ids.tolist() == [row[-1] for row in generated]
-    assert read / 40 == pytest.approx(others + sum(c.nbytes() for c in choices), rel=0.01)
+    assert read / 40 == pytest.approx(others + bytes_of(choices), rel=0.01)
 
 
 @pytest.mark.gpu

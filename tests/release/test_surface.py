@@ -48,8 +48,9 @@ def test_every_error_is_caught_by_the_same_handlers(names):
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command or "graphpdl")
 def test_a_command_keeps_its_flags_and_requires_no_more(command):
     old, new = COMMANDS[command], surface.commands()[command]
-    assert kept(old, new) == old
-    assert [flag for flag in new.keys() - old.keys() if new[flag]["required"]] == []
+    required = {flag for flag in new if new[flag]["required"]}
+    assert required <= {flag for flag in old if old[flag]["required"]}
+    assert kept(old, new) == {flag: old[flag] | {"required": flag in required} for flag in old}
 
 
 @pytest.mark.parametrize("name", SHIPPED)

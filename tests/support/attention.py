@@ -3,9 +3,9 @@
 import math
 
 import torch
+from support.ops import bf16
 
 import graphpdl as gp
-from support.ops import bf16
 
 FP8 = torch.float8_e4m3fn
 

@@ -121,7 +121,7 @@ class Call:
             "q_gain": _dense(self.q_norm),
             "k_gain": _dense(self.k_norm),
             "eps": self.eps,
-            "rope": self.rope and self.rope.packed(),
+            "rope": None if self.rope is None else self.rope.packed(),
             "rope_table": _dense(self.rope_frequencies),
         }
 

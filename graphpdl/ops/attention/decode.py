@@ -10,6 +10,7 @@ from graphpdl.ops.attention.write import write_cache
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.device import Gpu
+from graphpdl.runtime.jit.program import Argument
 
 
 def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
@@ -19,7 +20,7 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
         write_cache(call, scheduling)
     plan = heuristics.plan(call.shape, fused, rows, keys, gpu.sm_count)
     program = specialised("attention", "attention/decode/attention.cuh", plan.config)
-    common = {
+    common: dict[str, Argument] = {
         "partials": y.new_empty(plan.workspace_bytes // 4, dtype=torch.float32),
         "tickets": y.new_empty(plan.ctas, dtype=torch.int64),
         "y_stride": y.stride(0),
@@ -32,7 +33,12 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
     }
     for first in range(0, rows, plan.rows):
         part, its_y = (call, y) if rows == plan.rows else _rows_of(call, y, first, plan.rows)
-        own = {**part.head_arguments(), **part.page_arguments(), "y": its_y, "rows": len(its_y)}
+        own: dict[str, Argument] = {
+            **part.head_arguments(),
+            **part.page_arguments(),
+            "y": its_y,
+            "rows": len(its_y),
+        }
         program.launch(y.device, plan.geometry, common | own, scheduling.pdl)
 
 

@@ -27,7 +27,15 @@ _LEAST_MULTICAST_KEYS = 64
 _QUERIES_TO_HIDE_A_DECODE = 4096
 """A pair of CTAs saves a prompt a twentieth of its time, but one of them idles through a decode."""
 
-KNOBS = {"late_values": 1, "turn": 1, "split": 4, "debug": 0, "cluster": 0, "threads": 128, "only_write": 0}
+KNOBS = {
+    "late_values": 1,
+    "turn": 1,
+    "split": 4,
+    "debug": 0,
+    "cluster": 0,
+    "threads": 128,
+    "only_write": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -63,8 +71,7 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
     partials = y.new_empty(
         (2 * workers, tile_queries, config.size + _PARTIAL_EXTRA), dtype=torch.float32
     )
-    write_cache(call, scheduling, Planning(plan, workers, cluster, config.keys, positions, y), KNOBS["threads"])
-    if KNOBS["only_write"]: return
+    write_cache(call, scheduling, Planning(plan, workers, cluster, config.keys, positions, y))
 
     common: dict[str, Argument] = {
         "plan": plan,
@@ -109,7 +116,8 @@ def _configured(call: Call) -> Config:
         keys=keys,
         box_keys=box_keys,
         **{k: KNOBS[k] for k in ("late_values", "turn", "split", "debug")},
-        cluster=KNOBS["cluster"] or _cluster(len(call.qkv) * shape.group, len(call.block_tables), box_keys),
+        cluster=KNOBS["cluster"]
+        or _cluster(len(call.qkv) * shape.group, len(call.block_tables), box_keys),
         windowed=call.window < MOST_CONTEXT,
         shared_bytes=_shared_bytes(shape, keys),
     )

@@ -7,7 +7,7 @@ import torch
 from graphpdl.ops.attention.call import Call, Shape
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.scheduling import Scheduling
-from graphpdl.runtime.jit.program import Geometry
+from graphpdl.runtime.jit.program import Argument, Geometry
 
 _THREADS = 128
 
@@ -39,31 +39,30 @@ class Planning:
     """Its padding rows are zeroed."""
 
 
-def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = None, threads=128) -> None:
+def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = None) -> None:
     starts = call.query_starts
     config = Config(
         **call.shape,
-        threads=threads,
         writes=call.write_cache,
         ragged=starts is not None,
         wide_starts=starts is not None and starts.dtype == torch.int64,
         keys=planning.keys if planning else 1,
         cluster=planning.cluster if planning else 1,
     )
-    arguments = {
+    arguments: dict[str, Argument] = {
         **call.head_arguments(),
         **call.page_arguments(),
         "starts": starts,
         "sequences": len(call.block_tables),
-        "plan": planning and planning.plan,
-        "workers": planning and planning.workers,
+        "plan": planning.plan if planning else None,
+        "workers": planning.workers if planning else None,
         "window": call.window,
-        "checked": planning and planning.checked,
-        "y": planning and planning.y,
-        "y_stride": planning and planning.y.stride(0),
+        "checked": planning.checked if planning else None,
+        "y": planning.y if planning else None,
+        "y_stride": planning.y.stride(0) if planning else None,
         "triggers": scheduling.triggers,
     }
-    geometry = Geometry((len(call.qkv) + config.ragged, 1, 1), (threads, 1, 1))
+    geometry = Geometry((len(call.qkv) + config.ragged, 1, 1), (_THREADS, 1, 1))
     specialised("attention_write", "attention/write.cuh", config).launch(
         call.qkv.device, geometry, arguments, scheduling.pdl
     )

@@ -39,7 +39,9 @@ def test_the_sequences_end_where_query_starts_descends(device, padding):
         paged.run(*call, query_starts=torch.tensor([0, 3, 4, *tail], device=device))
         for tail in (padding, [4, 4])
     )
-    assert y[:4].any(1).all() and not y[4:].any() and torch.equal(y, expected)
+    assert y[:4].any(1).all()
+    assert not y[4:].any()
+    assert torch.equal(y, expected)
     assert torch.equal(caches.view(torch.int16), its_caches.view(torch.int16))
 
 

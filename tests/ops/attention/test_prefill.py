@@ -171,8 +171,10 @@ def test_indices_out_of_order_or_range_write_nothing_out_of_bounds(window):
     for _ in range(50):
         arguments = indices((300,), 700), indices((6, 40), 8), indices((7,), 320), window
         gp.ops.attention(bf16(300, 12 * 64).cuda(), *memory[:, 1:-1], *arguments, out=out[1:-1])
-    assert out.any() and out.isfinite().all()
-    assert not out[[0, -1]].any() and not memory[:, [0, -1]].any()
+    assert out.any()
+    assert out.isfinite().all()
+    assert not out[[0, -1]].any()
+    assert not memory[:, [0, -1]].any()
 
 
 @pytest.mark.gpu
