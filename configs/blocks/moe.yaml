@@ -3,7 +3,6 @@ version: 1
 takes:
   width: width                # of one expert
   renormalize: null           # goes to the op `moe`
-  prefetch_from: null         # likewise: the name of x as it was before attention
   router_from: model.layers.$i.mlp.gate.weight
   gate_up_from:
     - model.layers.$i.mlp.experts.$e.gate_proj.weight
@@ -31,5 +30,5 @@ weights:                      # each `or` is how transformers holds it in memory
 steps:
   - {name: experts, op: moe, x: x, norm: mlp_gain, eps: epsilon, router: router, top_k: top_k,
      renormalize: $renormalize, gate_up: gate_up, down: down, first_expert: first(experts),
-     prefetch_from: $prefetch_from, residual: once(x), out: x}
+     residual: once(x), out: x}
   - {name: experts_sum, op: all_reduce, x: x, out: x}

@@ -28,7 +28,6 @@ steps:
       q_gain: {shape: [head_size], dtype: bf16, from: model.layers.$i.self_attn.q_norm.weight}
       k_gain: {shape: [head_size], dtype: bf16, from: model.layers.$i.self_attn.k_norm.weight}
     steps:
-      - {op: slice, x: x, out: layer_input}
       - {use: attention, q_norm: q_gain, k_norm: k_gain, eps: epsilon}
-      - {use: moe, renormalize: renormalize, prefetch_from: layer_input}
+      - {use: moe, renormalize: renormalize}
   - use: lm_head

@@ -55,7 +55,7 @@ def prefill(rows, size, dtype, window=None):
 def moe(tokens, make):
     gate_up, down = make(meta(128, 1536, 2048)), make(meta(128, 2048, 768))
     x, router, norm = meta(tokens, 2048), gp.Weight(meta(128, 2048)), gp.Weight(meta(2048))
-    gp.ops.moe(x, router, gate_up, down, norm=norm, residual=x, prefetch_from=x)
+    gp.ops.moe(x, router, gate_up, down, norm=norm, residual=x)
 
 
 CASES = [

@@ -106,7 +106,7 @@ def experts(make, tokens, routed, hidden=208, **options):
     x = noise(tokens, hidden)
     gate_up, down = make(noise(8, 288, hidden)), make(noise(8, hidden, 144))
     if routed:
-        options = {"top_k": 2, "norm": noise(hidden), "residual": x, "prefetch_from": x} | options
+        options = {"top_k": 2, "norm": noise(hidden), "residual": x} | options
         gp.ops.moe(x, gp.Weight(noise(8, hidden)), gate_up, down, **options)
     else:
         routing = {"ids": ids(2 * tokens, 8).view(tokens, 2), "weights": torch.rand(tokens, 2)}

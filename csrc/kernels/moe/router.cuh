@@ -1,12 +1,10 @@
 // normed = rmsnorm(x) in bf16, and logits = normed × routerᵀ in float32.
 //
 // A CTA holds kCtaExperts rows of the router in registers, and takes one token.
-// Before its wait it reads `router` and `gain`, if `early` says that they are Weights. With
-// kForecastRanks its first CTAs prefetch experts instead; see moe/forecast.cuh.
+// Before its wait it reads `router` and `gain`, if `early` says that they are Weights.
 #pragma once
 
 #include <graphpdl/common/copy.cuh>
-#include <graphpdl/moe/forecast.cuh>
 #include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
@@ -22,7 +20,7 @@ struct CtaSums {
       const float sum = sum_over_lanes<32>(values[i]);
       if (threadIdx.x % 32 == 0) of_warp[i][threadIdx.x / 32] = sum;
     }
-    NamedBarrier<1, 32 * kWarps>::sync();
+    __syncthreads();
   }
 
   __device__ __forceinline__ float total(int i) const {
@@ -34,26 +32,20 @@ struct CtaSums {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads + 32, C::kBatch / 17)
+__global__ void __launch_bounds__(C::kThreads)
     moe_router(const bf16* x, i64 x_stride, const bf16* router, const bf16* gain, float eps,
-               bf16* normed, float* logits, int early, int triggers, const bf16* earlier,
-               const ForecastPlan plan) {
+               bf16* normed, float* logits, int early, int triggers) {
   constexpr int kVectors = ceil_div(C::kHidden, 8 * C::kThreads);
   __shared__ __align__(16) CtaSums<C::kThreads / 32, 1> squares;
   __shared__ __align__(16) CtaSums<C::kThreads / 32, C::kCtaExperts> products;
   const i64 token = blockIdx.y;
-  const int first_expert = (blockIdx.x - (C::kForecastRanks ? plan.ctas : 0)) * C::kCtaExperts;
+  const int first_expert = blockIdx.x * C::kCtaExperts;
   const auto column = [](int v) { return 8 * (v * C::kThreads + threadIdx.x); };
   const auto inside = [&](int v) {
     return C::kHidden % (8 * C::kThreads) == 0 || column(v) < C::kHidden;
   };
 
   if (triggers) trigger();
-  if constexpr (C::kForecastRanks > 0) {
-    __shared__ Forecast<C> forecast;
-    if (first_expert < 0) return forecast.run(earlier, router, gain, plan);
-    if (threadIdx.x >= C::kThreads) return;
-  }
   if (!early) wait();
   uint4 gains[kVectors] = {}, rows[C::kCtaExperts][kVectors] = {};
 #pragma unroll
@@ -86,7 +78,7 @@ __global__ void __launch_bounds__(C::kThreads + 32, C::kBatch / 17)
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[v][i] = values[v][i] * inverse_rms * factors[i];
       const uint4 rounded = to_bf16(values[v]);
-      if (first_expert == 0 && inside(v))
+      if (blockIdx.x == 0 && inside(v))
         *reinterpret_cast<uint4*>(normed + token * C::kHidden + column(v)) = rounded;
       widen(rounded, values[v]);
     }

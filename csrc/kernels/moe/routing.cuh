@@ -8,16 +8,11 @@ namespace graphpdl {
 template <class C>
 class Ranking {
  public:
-  // `logit_of(expert)` gives a token's logits.
-  template <class Logit>
-  __device__ __forceinline__ explicit Ranking(Logit logit_of) {
+  // Starts to load a token's logits.
+  __device__ __forceinline__ explicit Ranking(const float* logits) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) scores_[i] = logit_of(least(expert(i), C::kRanked - 1));
+    for (int i = 0; i < kHeld; ++i) scores_[i] = __ldcg(logits + least(expert(i), C::kRanked - 1));
   }
-
-  // Starts to load them.
-  __device__ __forceinline__ explicit Ranking(const float* logits)
-      : Ranking([=](int expert) { return __ldcg(logits + expert); }) {}
 
   // Lane r gets the token's r-th choice, as an index into the experts that are held here, which is
   // out of range for any other. `bias` matters only with C::kBias.

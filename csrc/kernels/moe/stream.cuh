@@ -62,8 +62,7 @@ class ExpertStream {
 
   __device__ __forceinline__ Unit unit(u32 index) const {
     const u32 number = index * C::kCtas + blockIdx.x;
-    // A forecast has the first ranks in L2. They come last, while memory serves moe_down.
-    const int run = C::kTokens == 1 ? schedule_.runs() - 1 - number / kTiles : number / kTiles;
+    const int run = number / kTiles;
     return {int(number % kTiles), schedule_.start(run), schedule_.start(run + 1)};
   }
 

@@ -27,16 +27,6 @@ _LEAST_MULTICAST_KEYS = 64
 _QUERIES_TO_HIDE_A_DECODE = 4096
 """A pair of CTAs saves a prompt a twentieth of its time, but one of them idles through a decode."""
 
-KNOBS = {
-    "late_values": 1,
-    "turn": 1,
-    "split": 4,
-    "debug": 0,
-    "cluster": 0,
-    "threads": 128,
-    "only_write": 0,
-}
-
 
 @dataclass(frozen=True)
 class Config(Shape):
@@ -47,10 +37,6 @@ class Config(Shape):
     cluster: int
     windowed: bool
     shared_bytes: int
-    late_values: int
-    turn: int
-    split: int
-    debug: int
 
 
 @dataclass(frozen=True)
@@ -115,9 +101,7 @@ def _configured(call: Call) -> Config:
         **call.shape,
         keys=keys,
         box_keys=box_keys,
-        **{k: KNOBS[k] for k in ("late_values", "turn", "split", "debug")},
-        cluster=KNOBS["cluster"]
-        or _cluster(len(call.qkv) * shape.group, len(call.block_tables), box_keys),
+        cluster=_cluster(len(call.qkv) * shape.group, len(call.block_tables), box_keys),
         windowed=call.window < MOST_CONTEXT,
         shared_bytes=_shared_bytes(shape, keys),
     )

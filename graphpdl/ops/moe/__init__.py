@@ -48,7 +48,6 @@ def moe(
     ids: torch.Tensor | None = None,
     weights: torch.Tensor | None = None,
     first_expert: int | None = None,
-    prefetch_from: torch.Tensor | None = None,
     pdl: bool = True,
     overlap_ratio: float | None = None,
     prefetch_ratio: float | None = None,
@@ -59,8 +58,7 @@ def moe(
     `down` [E, H, W] are FP8 or bf16. With `router=None`, `ids` and `weights` [..., k] are the
     routing as it stands, and an id of -1 means none. With `first_expert`, `gate_up` and `down` hold
     only some experts, from that id on, and others add nothing. `activation` is one of `linear`'s;
-    if it is not gated, `gate_up` is [E, W, H]. `prefetch_from` is an earlier state of `x`, from
-    which to guess the experts; it never changes the result. docs/experts.md explains the rest.
+    if it is not gated, `gate_up` is [E, W, H]. docs/experts.md explains the rest.
     """
     check = Checks("moe")
     hidden = check.rows("x", x).shape[-1]
@@ -96,8 +94,6 @@ def moe(
         check.weight("norm", norm, shape=[hidden])
     if residual is not None:
         check.tensor("residual", residual, shape=x.shape)
-    if prefetch_from is not None:
-        check.tensor("prefetch_from", prefetch_from, shape=x.shape)
     eps = check.number("eps", eps)
     check.output(out, x.shape)
     scheduling = check.scheduling(pdl, overlap_ratio, prefetch_ratio)
@@ -110,7 +106,7 @@ def moe(
         residual = shared(inner, shared_down, residual=residual)
     rows = x.reshape(-1, hidden)
     addend = None if residual is None else residual.reshape(rows.shape)
-    block = Block(rows, routing, gate_up, down, function, norm, eps, addend, prefetch_from)
+    block = Block(rows, routing, gate_up, down, function, norm, eps, addend)
     return _op.run(x.device, out, scheduling, x=x, block=block)
 
 
@@ -153,7 +149,6 @@ def _examples() -> Iterator[Arguments]:
     ]:
         yield {
             "x": noise(tokens, 144),
-            "prefetch_from": noise(tokens, 144),
             "router": Weight(noise(8, 144)),
             "gate_up": Weight.quantize(noise(8, halves * 48, 144)),
             "down": Weight.quantize(noise(8, 144, 48)),

@@ -14,7 +14,7 @@ from graphpdl.runtime.jit.program import Argument, PartOf
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """One MoE block's checked arguments, with the rows of tokens as [tokens, hidden]."""
+    """One MoE block's checked arguments, with `x` and `residual` as [tokens, hidden]."""
 
     x: torch.Tensor
     routing: Router | Choices
@@ -24,7 +24,6 @@ class Block:
     norm: Weight | torch.Tensor | None
     eps: float
     residual: torch.Tensor | None
-    prefetch_from: torch.Tensor | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +36,6 @@ class Scored:
     logits: torch.Tensor | None = None
     bias: Weight | torch.Tensor | None = None
     scale: float = 1.0
-    forecast: bool = False
-    """Whether the router prefetches experts."""
 
     @property
     def routing_arguments(self) -> dict[str, Argument]:

@@ -3,6 +3,7 @@
 import functools
 import struct
 from dataclasses import dataclass
+from typing import ClassVar
 
 from graphpdl.formats.packed import Format
 from graphpdl.ops.epilogue import Activation
@@ -23,15 +24,6 @@ _CHEAP_STREAM_BYTES = 640 << 20  # Of all choices. Below, that costs less than s
 _ROUTER_THREADS = 512
 _LOGIT_TILES = ((1, 1, 8, 8), (2, 1, 16, 4), (2, 2, 8, 4), (2, 4, 8, 2), (4, 4, 4, 2))
 """The last four fields of `LogitsConfig`, from the smallest tile to the largest."""
-
-BATCH = 16
-_CLUSTER = 8
-_FORECAST_CTAS = 4 * _CLUSTER
-_FORECAST_PIECE_BYTES = 32 << 10
-_FORECAST_BYTES = 16 << 20  # The later ranks are less sure, and L2 is little faster than memory.
-_FORECAST_CYCLES_PER_BYTE = 1 / 2000
-_LATE_BYTES = 3 << 20  # What can be issued in the time that the true routing takes.
-_MOST_FORECAST_BYTES = 1 << 20  # Of a router. A cluster would read more too late.
 
 RUN_ROWS = 32
 TILE_OUTPUTS = 128
@@ -57,7 +49,6 @@ class _Pace:
 
 
 _ONE_TOKEN = _Pace(96 << 10, 96 << 10, 0.065, 96 << 10)
-_FORECAST = _Pace(160 << 10, 96 << 10, 0.075, 108 << 10)  # Much of gate_up comes from L2.
 _MORE_TOKENS = _Pace(128 << 10, 144 << 10, 0.08, 96 << 10)  # Their CTAs end further apart.
 
 
@@ -154,20 +145,19 @@ class TileConfig:
 
 @dataclass(frozen=True)
 class RouterConfig:
+    kernel: ClassVar[str] = "router"
     hidden: int
     experts: int
     norm: bool
     threads: int
     cta_experts: int
-    forecast_ranks: int
-    """The experts that it may prefetch; 0 without a forecast."""
-    batch: int
 
 
 @dataclass(frozen=True)
 class LogitsConfig:
     """The constants of moe_logits, which does moe_router's work for many tokens."""
 
+    kernel: ClassVar[str] = "logits"
     hidden: int
     experts: int
     norm: bool
@@ -218,9 +208,9 @@ def plan_stream(matrices: Matrices, routing: Routing, tokens: int, sm_count: int
     )
 
 
-def pace(config: StreamConfig, scheduling: Scheduling, early_weight: bool, forecast: bool) -> bytes:
+def pace(config: StreamConfig, scheduling: Scheduling, early_weight: bool) -> bytes:
     """The `ExpertPacing` of moe/stream.cuh."""
-    usual = _FORECAST if forecast else _ONE_TOKEN if config.tokens == 1 else _MORE_TOKENS
+    usual = _ONE_TOKEN if config.tokens == 1 else _MORE_TOKENS
     if (overlap_ratio := scheduling.overlap_ratio) is not None:
         trigger = (1.0, -1) if overlap_ratio == NEVER else (overlap_ratio, 0)
     else:
@@ -241,38 +231,17 @@ def pace_tiles(gate_up_bytes: int, scheduling: Scheduling, sm_count: int) -> byt
     return struct.pack("fii", share if scheduling.triggers else 2.0, pieces, cycles)
 
 
-def forecasts(tokens: int, hidden: int, routing: Routing) -> bool:
-    """Whether moe/forecast.cuh can rank the experts, and in time."""
-    plain = not routing.bias and routing.top_groups == routing.groups
-    return tokens == 1 and plain and 2 * hidden * routing.ranked <= _MOST_FORECAST_BYTES
-
-
-def plan_forecast(
-    address: int, matrices: Matrices, routing: Routing, scheduling: Scheduling
-) -> bytes:
-    """The `ForecastPlan` of moe/forecast.cuh, for a gate_up at `address`."""
-    round_bytes = _FORECAST_CTAS * _FORECAST_PIECE_BYTES
-    rounds = int(scheduling.prefetch_share * _FORECAST_BYTES) // round_bytes
-    stack = address, matrices.nbytes, routing.first_expert, routing.experts
-    pacing = rounds, _LATE_BYTES // round_bytes, int(round_bytes * _FORECAST_CYCLES_PER_BYTE)
-    return struct.pack("Qq7i4x", *stack, _FORECAST_CTAS, _FORECAST_PIECE_BYTES, *pacing)
-
-
 def plan_router(
-    tokens: int, hidden: int, routing: Routing, norm: bool, forecast: bool, sm_count: int
+    tokens: int, hidden: int, experts: int, norm: bool, sm_count: int
 ) -> tuple[RouterConfig | LogitsConfig, Geometry]:
     """More experts to a CTA spare reads of x, and fewer spread the router over more SMs."""
-    experts, forecast_ranks = routing.ranked, routing.top_k if forecast else 0
     vectors = ceil_div(hidden, 8 * _ROUTER_THREADS)
     threads = 32 * ceil_div(hidden, 8 * 32 * vectors)
     cta_experts = max(1, min(2 * _bucket(tokens), 8 // vectors))
     across = ceil_div(experts, cta_experts)
     if tokens > 8 and across * _bucket(tokens) > 2 * sm_count:
         return _plan_logits(tokens, hidden, experts, norm, sm_count)
-    config = RouterConfig(hidden, experts, norm, threads, cta_experts, forecast_ranks, BATCH)
-    if forecast_ranks:
-        ctas = _FORECAST_CTAS + _CLUSTER * ceil_div(across, _CLUSTER)
-        return config, Geometry((ctas, 1, 1), (threads + 32, 1, 1), cluster=(_CLUSTER, 1, 1))
+    config = RouterConfig(hidden, experts, norm, threads, cta_experts)
     return config, Geometry((across, tokens, 1), (threads, 1, 1))
 
 

@@ -24,7 +24,7 @@ def launch(
 ) -> None:
     stacks = stacks_of(block)
     if isinstance(block.routing, Router):
-        scored = _score(block, block.routing, stacks[0], scheduling, gpu)
+        scored = _score(block, block.routing, scheduling, gpu)
     else:
         scored = _take_choices(block, block.routing, scheduling)
     expert_bytes = sum(stack.matrices.nbytes for stack in stacks)
@@ -34,65 +34,51 @@ def launch(
         note_choice(stack, scored.choices.ids)
 
 
-def _score(
-    block: Block, router: Router, gate_up: Stack, scheduling: Scheduling, gpu: Gpu
-) -> Scored:
+def _score(block: Block, router: Router, scheduling: Scheduling, gpu: Gpu) -> Scored:
     x, matrix = as_rows(block.x, vectors=True), as_dense(router.matrix)
     gain = None if block.norm is None else as_dense(block.norm)
-    (tokens, hidden), routing = x.shape, _routing_of(router, experts=block.down.shape[0])
+    (tokens, hidden), experts, rule = x.shape, matrix.shape[0], router.rule
     normed = None if gain is None else x.new_empty(x.shape)
-    logits = x.new_empty(tokens, routing.ranked, dtype=torch.float32)
+    logits = x.new_empty(tokens, experts, dtype=torch.float32)
     early = scheduling.prefetches and not any(
         isinstance(weight, torch.Tensor) for weight in (matrix, gain)
     )
     bias = None if router.bias is None else _as_float32(router.bias)
-    earlier = None
-    if early and block.prefetch_from is not None and heuristics.forecasts(tokens, hidden, routing):
-        earlier = as_rows(block.prefetch_from, vectors=True)
     config, geometry = heuristics.plan_router(
-        tokens, hidden, routing, gain is not None, earlier is not None, gpu.sm_count
+        tokens, hidden, experts, gain is not None, gpu.sm_count
     )
-    arguments: dict[str, Argument] = {
-        "x": x,
-        "x_stride": x.stride(0),
-        "router": matrix,
-        "gain": gain,
-        "eps": block.eps,
-        "normed": normed,
-        "logits": logits,
-        "early": early,
-        "triggers": scheduling.triggers,
-    }
-    if isinstance(config, heuristics.LogitsConfig):
-        program = specialised("moe_logits", "moe/logits.cuh", config)
-        arguments["tokens"] = tokens
-    else:
-        program = specialised("moe_router", "moe/router.cuh", config)
-        # Only its address, since the bytes of gate_up count for the launch that multiplies them.
-        address = 0 if earlier is None else data_of(gate_up.weight).data_ptr()
-        plan = heuristics.plan_forecast(address, gate_up.matrices, routing, scheduling)
-        arguments |= {"earlier": earlier, "plan": plan}
-    program.launch(x.device, geometry, arguments, scheduling.pdl)
-    ids = x.new_empty(tokens, routing.top_k, dtype=torch.int32)
-    choices = Choices(ids, torch.empty_like(ids, dtype=torch.float32))
-    rows = x if normed is None else normed
-    return Scored(rows, choices, routing, logits, bias, router.rule.scale, earlier is not None)
-
-
-def _routing_of(router: Router, experts: int) -> Routing:
-    rule = router.rule
-    return Routing(
-        experts=experts,
-        ranked=router.matrix.shape[0],
+    specialised(f"moe_{config.kernel}", f"moe/{config.kernel}.cuh", config).launch(
+        x.device,
+        geometry,
+        {
+            "x": x,
+            "x_stride": x.stride(0),
+            **({"tokens": tokens} if config.kernel == "logits" else {}),
+            "router": matrix,
+            "gain": gain,
+            "eps": block.eps,
+            "normed": normed,
+            "logits": logits,
+            "early": early,
+            "triggers": scheduling.triggers,
+        },
+        scheduling.pdl,
+    )
+    routing = Routing(
+        experts=block.down.shape[0],
+        ranked=experts,
         top_k=rule.top_k,
         first_expert=router.first_expert,
         routed=True,
         sigmoid=rule.sigmoid,
         renormalize=rule.renormalize,
-        bias=router.bias is not None,
+        bias=bias is not None,
         groups=rule.groups,
         top_groups=rule.top_groups,
     )
+    ids = x.new_empty(tokens, rule.top_k, dtype=torch.int32)
+    choices = Choices(ids, torch.empty_like(ids, dtype=torch.float32))
+    return Scored(x if normed is None else normed, choices, routing, logits, bias, rule.scale)
 
 
 def _take_choices(block: Block, given: Choices, scheduling: Scheduling) -> Scored:
@@ -129,7 +115,7 @@ def _stream(
         "tokens": tokens,
         **scored.routing_arguments,
         "inner": inner,
-        "pacing": heuristics.pace(config, scheduling, False, scored.forecast),
+        "pacing": heuristics.pace(config, scheduling, early_weight=False),
     }
     specialised("moe_gate_up", "moe/gate_up.cuh", config).launch(
         rows.device, config.geometry, arguments, scheduling.pdl, gate_up.most_bytes(ids)
@@ -146,7 +132,7 @@ def _stream(
             "ids": ids,
             "weights": weights,
             **result_arguments(y, residual),
-            "pacing": heuristics.pace(config, scheduling, early_weight, scored.forecast),
+            "pacing": heuristics.pace(config, scheduling, early_weight),
         }
         specialised("moe_down", "moe/down.cuh", config).launch(
             rows.device, config.geometry, arguments, scheduling.pdl, down.most_bytes(ids)

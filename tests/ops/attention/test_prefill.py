@@ -168,11 +168,14 @@ def test_indices_out_of_order_or_range_write_nothing_out_of_bounds(window):
         wild = torch.tensor([-(2**40), -1, 2**31 - 1, 2**31, 2**32 + 1])[torch.randint(5, shape)]
         return torch.randint(most, shape).where(torch.rand(shape) < 0.8, wild).cuda()
 
-    for _ in range(50):
-        arguments = indices((300,), 700), indices((6, 40), 8), indices((7,), 320), window
+    for turn in range(50):
+        starts = indices((7,), 320)
+        starts[: turn // 6] = starts[: turn // 6].sort().values  # A descent ends the sequences.
+        arguments = indices((300,), 700), indices((6, 40), 8), starts, window
         gp.ops.attention(bf16(300, 12 * 64).cuda(), *memory[:, 1:-1], *arguments, out=out[1:-1])
+        assert out.isfinite().all()
+    assert memory.any()
     assert out.any()
-    assert out.isfinite().all()
     assert not out[[0, -1]].any()
     assert not memory[:, [0, -1]].any()
 

@@ -207,20 +207,6 @@ def test_every_token_may_choose_the_same_experts(device):
     assert_close(gp.ops.moe(x, None, *experts.weights, **given), experts.mix(x, *given.values()))
 
 
-@pytest.mark.parametrize("first", [None, 9])
-def test_no_forecast_changes_a_bit(device, first):
-    experts, router, gain = routed_block(device)
-    held = [gp.Weight(w.data[first:], w.scales[first:]) for w in experts.weights]
-    x = bf16(1, HIDDEN, device=device)
-
-    def block(**options):
-        return gp.ops.moe(x, router, *held, TOP_K, norm=gain, first_expert=first, **options)
-
-    with gp.pdl(True):
-        for earlier in (x, -x, x * math.nan, x * math.inf, *(lay(x) for lay in LAYOUTS.values())):
-            assert torch.equal(block(prefetch_from=earlier), block())
-
-
 def test_a_shared_expert_serves_every_token(device):
     experts, router, gain = routed_block(device, "bf16")
     shared, x = Experts(device, "bf16", experts=(), width=64), bf16(FEW, HIDDEN, device=device)
@@ -378,10 +364,8 @@ def test_replays_follow_new_routing_and_keep_the_bits(tokens):
     experts, router, gain = routed_block("cuda")
 
     def blocks(x):
-        earlier = x
         for _ in range(3):
-            options = {"norm": gain, "residual": x, "prefetch_from": earlier}
-            earlier, x = x, gp.ops.moe(x, router, *experts.weights, TOP_K, **options)
+            x = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain, residual=x)
         return x
 
     assert_edges_keep_the_bits(blocks, bf16(tokens, HIDDEN, device="cuda"))
@@ -399,7 +383,7 @@ def test_every_kernel_is_safe_behind_a_slow_producer(tokens):
     experts, router, gain = routed_block("cuda")
 
     def blocks(x, ids, weights):
-        x = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain, residual=x, prefetch_from=x)
+        x = gp.ops.moe(x, router, *experts.weights, TOP_K, norm=gain, residual=x)
         return gp.ops.moe(x, None, *experts.weights, residual=x, ids=ids, weights=weights)
 
     x = bf16(tokens, HIDDEN, device="cuda")
@@ -447,7 +431,7 @@ def kernels_for(tokens, experts=128, top_k=8, hidden=2048, width=768):
         gp.Weight(meta(hidden)),
     )
     with recording() as record:
-        gp.ops.moe(x, router, *stacks, top_k, norm=gain, prefetch_from=x)
+        gp.ops.moe(x, router, *stacks, top_k, norm=gain)
     return [launch.program for launch in record]
 
 
@@ -493,7 +477,6 @@ GIVEN = {"router": None, "ids": meta(2, 3, dtype=torch.int32), "weights": meta(2
         ({**GIVEN, "ids": meta(3, 3, dtype=torch.int32)}, r"ids has shape \[3, 3\]"),
         ({**GIVEN, "weights": meta(2, 4)}, r"weights has shape \[2, 4\]"),
         ({"residual": meta(1, 48)}, "residual has shape"),
-        ({"prefetch_from": meta(1, 48)}, "prefetch_from has shape"),
     ],
 )
 def test_bad_arguments_are_named_and_nothing_is_launched(changes, words):

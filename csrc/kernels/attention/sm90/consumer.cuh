@@ -54,7 +54,7 @@ class Consumer {
  private:
   using Scores = typename Softmax<S>::Scores;
   using Own = OwnQueries<S>;
-  static constexpr int kTiles = Softmax<S>::kTiles, kHalf = S::kSplit * kTiles / 8;
+  static constexpr int kTiles = Softmax<S>::kTiles, kHalf = kTiles / 2;
   static constexpr int kStageChunks = S::kPanels * S::kPanelBytes / 16;
   static constexpr int kSumWidth = S::kPanels % 2 ? 64 : 128;
 
@@ -133,13 +133,11 @@ class Consumer {
   __device__ __forceinline__ void step(const typename Own::Operand& queries, int key, bool is_last,
                                        bool takes_turns) {
     Scores scores;
-    if (!S::kLateValues) await_stage(kValueRing);
     await_turn(takes_turns);
     start_scores(scores, queries);
-    if (S::kLateValues) await_stage(kValueRing);
-    if (S::kTurn == 0) pass_turn(takes_turns);
+    await_stage(kValueRing);
     start_sums<0, kHalf>();
-    if (S::kTurn == 1) pass_turn(takes_turns);
+    pass_turn(takes_turns);
     start_sums<kHalf, kTiles>();
     await_products<1>(), pin(scores);
     release(kKeyRing);
