@@ -30,6 +30,7 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
         "split_cost": plan.split_cost,
         "enough_workers": plan.enough_workers,
         "trigger_phase": plan.trigger_phase(scheduling),
+        "brief_keys": plan.config.brief_keys,
     }
     for first in range(0, rows, plan.rows):
         part, its_y = (call, y) if rows == plan.rows else _rows_of(call, y, first, plan.rows)

@@ -30,6 +30,8 @@ _LEAST_BYTES = 32 << 10
 """A CTA with less to read adds more to the merge than it takes off the others."""
 _SPLIT_BYTES = 128 << 10
 """What a CTA reads in the time that merging through global memory takes."""
+_BRIEF_BYTES = 1 << 20
+"""Of a row's cache. So little arrives in time though the next kernel's weights load beside it."""
 _ENOUGH_SMS, _FEWEST_SMS = 0.72, 0.48
 """The shares of the SMs that reach the full bandwidth: with any head, and with 256 bytes of one."""
 _LONG_CHUNKS = 1024
@@ -66,6 +68,10 @@ class Config(Shape):
     @property
     def chunk_bytes(self) -> int:
         return 2 * _CHUNK_KEYS * self.head_bytes
+
+    @property
+    def brief_keys(self) -> int:
+        return _BRIEF_BYTES // (2 * self.kv_heads * self.head_bytes)
 
     @property
     def slice_bytes(self) -> int:

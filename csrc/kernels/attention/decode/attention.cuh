@@ -12,7 +12,8 @@
 
 namespace graphpdl {
 
-// Scheduling.trigger_phase, and one more: shortly before the CTA's last loads.
+// Scheduling.trigger_phase, and one more: shortly before the CTA's last loads. That is before the
+// wait only for a row of `brief_keys` at most, since the next weights would hold up a longer one.
 enum TriggerPhase { kAtEntry, kAfterWait, kAfterChunks, kAtEnd, kAfterLoads };
 
 // The register cap leaves room on the SM for a CTA of `linear`.
@@ -25,7 +26,8 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
               const Index<Config::kWideTables>* tables, int table_stride, int table_length,
               const float* k_scale, int k_scale_stride, const float* v_scale, int v_scale_stride,
               void* partials, u64* tickets, bf16* y, i64 y_stride, int rows, int window,
-              float scale, int least_share, int split_cost, int enough_workers, int trigger_phase) {
+              float scale, int least_share, int split_cost, int enough_workers, int trigger_phase,
+              int brief_keys) {
   using S = DecodeShape<Config>;
   using Loader = ChunkLoader<S>;
   extern __shared__ __align__(128) u8 memory[];
@@ -59,10 +61,10 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
   heads.prefetch_gains();
   schedule.template make<true>();
   loader.template aim<true>();
-  trigger_after_loads();
+  Segment segment = schedule.segment_of(schedule.first_row());
+  if (segment.position - segment.oldest < brief_keys) trigger_after_loads();
   merger.find_splits();
   loader.prefetch();
-  Segment segment = schedule.segment_of(schedule.first_row());
 
   float2 scales;
   u64 ticket;
@@ -78,6 +80,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
     __syncwarp();  // Keeps those loads ahead of the copies, behind which they would return.
     loader.start();
     if (trigger_phase == kAfterWait) trigger();
+    trigger_after_loads();
     loader.look_ahead();
     const bool follows = heads.follows_other_rows();
     heads.finish(segment.row, scales);
