@@ -1,4 +1,4 @@
-"""Decode attention beside FlashInfer's and cuDNN's. Usage: decode_attention.py [peers]
+"""Decode attention beside FlashInfer's and cuDNN's. Without flashinfer, only cuDNN's.
 
 Ours is the whole op, with RoPE and the cache write, which neither peer does. FlashInfer (the wheel
 flashinfer-python) reads the same shuffled pages, with PDL on and its plan made beforehand. cuDNN's
@@ -6,7 +6,7 @@ cache is contiguous.
 """
 
 import itertools
-import sys
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -59,14 +59,14 @@ class Layers:
         from flashinfer import BatchDecodeWithPagedKVCacheWrapper
 
         workspace = torch.zeros(256 << 20, dtype=torch.uint8)
-        peer = BatchDecodeWithPagedKVCacheWrapper(
-            workspace, "NHD", use_tensor_cores=True, backend="fa2"
-        )
         q = noise(len(self.lengths), self.heads, SIZE)
         starts = torch.tensor([0, *itertools.accumulate(self.counts)], dtype=torch.int32)
         last_pages = torch.full([len(q)], PAGE, dtype=torch.int32)
         shape = self.heads, self.kv_heads, SIZE, PAGE
         with torch.device("cpu"):
+            peer = BatchDecodeWithPagedKVCacheWrapper(
+                workspace, "NHD", use_tensor_cores=True, backend="fa2"
+            )
             peer.plan(starts, self.pages, last_pages, *shape, q_data_type=q.dtype)
         us = graph_us(lambda: [peer.run(q, tuple(kv), enable_pdl=True) for kv in self.caches])
         return us / len(self.caches)
@@ -78,9 +78,8 @@ class Layers:
         caches = self.caches.view(-1, 2, rows, self.kv_heads, length, SIZE)
         attend = F.scaled_dot_product_attention
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return graph_us(lambda: [attend(q, *kv, enable_gqa=True) for kv in caches]) / len(
-                caches
-            )
+            us = graph_us(lambda: [attend(q, *kv, enable_gqa=True) for kv in caches])
+        return us / len(caches)
 
 
 def main() -> None:
@@ -96,7 +95,7 @@ def main() -> None:
         line = f"{name}, {heads}/{kv_heads}: {us:.1f} µs, {share:.0%}; FP8 cache {fp8_us:.1f}"
         if len(runs) == 1:
             line += f"; cuDNN {(peer := layers.cudnn()):.1f}, {peer / us:.2f}×"
-        if "peers" in sys.argv:
+        if find_spec("flashinfer"):
             line += f"; FlashInfer {(peer := layers.flashinfer()):.1f}, {peer / us:.2f}×"
         print(line, flush=True)
 
