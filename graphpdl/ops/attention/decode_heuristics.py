@@ -30,10 +30,12 @@ _LEAST_BYTES = 32 << 10
 """A CTA with less to read adds more to the merge than it takes off the others."""
 _SPLIT_BYTES = 128 << 10
 """What a CTA reads in the time that merging through global memory takes."""
-_BRIEF_BYTES = 1 << 20
+_BRIEF_BYTES = 2 << 20
 """Of a row's cache. So little arrives in time though the next kernel's weights load beside it."""
-_ENOUGH_SMS, _FEWEST_SMS = 0.72, 0.48
-"""The shares of the SMs that reach the full bandwidth: with any head, and with 256 bytes of one."""
+_ENOUGH_SMS = 0.9
+"""The share of the SMs that reaches the full bandwidth. Below it, long rows are split."""
+_FEWEST_SMS, _FEWEST_SMS_OF_SMALL_HEADS = 0.48, 0.72
+"""The shares that come close enough to be worth a cluster's quicker merge."""
 _LONG_CHUNKS = 1024
 """Up to here, more CTAs gain less than merging them through global memory costs."""
 
@@ -163,7 +165,7 @@ def _cluster(config: Config, rows: int, chunks: int, sm_count: int) -> tuple[int
     A CTA reads small heads at half the speed, so long contexts of them need more of the SMs.
     """
     needs_more = config.head_bytes < 256 and chunks > _LONG_CHUNKS
-    least_sms = (_ENOUGH_SMS if needs_more else _FEWEST_SMS) * sm_count
+    least_sms = (_FEWEST_SMS_OF_SMALL_HEADS if needs_more else _FEWEST_SMS) * sm_count
     for size in sorted(CLUSTER_SIZES, reverse=True):
         workers = clusters_held(size, sm_count) // config.teams
         fills = workers * config.teams * size >= least_sms

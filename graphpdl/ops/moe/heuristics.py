@@ -48,7 +48,7 @@ class _Pace:
     """The same for moe_down. All of it lets the next layer's weights follow with no gap."""
 
 
-_ONE_TOKEN = _Pace(96 << 10, 96 << 10, 0.065, 96 << 10)
+_ONE_TOKEN = _Pace(128 << 10, 96 << 10, 0.065, 96 << 10)
 _MORE_TOKENS = _Pace(128 << 10, 144 << 10, 0.08, 96 << 10)  # Their CTAs end further apart.
 
 
