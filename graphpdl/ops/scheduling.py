@@ -6,6 +6,8 @@ from dataclasses import dataclass
 NEVER = -1
 """The value of a ratio that turns its overlap or prefetch off."""
 
+_CYCLES_PER_NS = 1.755  # An H100 under load.
+
 
 @dataclass(frozen=True)
 class Scheduling:
@@ -48,3 +50,8 @@ class Scheduling:
 
 
 DEFAULT = Scheduling()
+
+
+def cycles_to_read(size: int, bytes_per_ns: int) -> int:
+    """For kernels that space their requests to memory by an SM's clock."""
+    return int(size / bytes_per_ns * _CYCLES_PER_NS)

@@ -1,17 +1,16 @@
-"""How the GEMM divides a shape among CTAs, and when it loads and triggers. All pure."""
+"""How the GEMM divides a shape among CTAs. All pure."""
 
 import enum
 import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.packed import Format
+from graphpdl.ops.dispatch import choose
 from graphpdl.ops.epilogue import Activation
-from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.arithmetic import ceil_div
 from graphpdl.runtime.device import HOPPER_SHARED_BYTES
 from graphpdl.runtime.jit.program import Geometry
@@ -19,12 +18,11 @@ from graphpdl.runtime.jit.program import Geometry
 _MOST_REGISTERS = 232  # Of a consumer thread, when two warpgroups multiply.
 _WIDTHS = (*range(16, 193, 16), 224, 256)
 _MOST_STAGES = 10
+_VARIANT = None
+_MOST_TILINGS = 160
+_QUANTIZE_BYTES = 3 << 10  # Of shared memory, which two of its CTAs need to start beside a GEMM.
 _MANY_TOKENS = 8192  # From here on, all counts are tiled alike.
 _BAND_TOKENS = 2048  # Of the tiles that run together; their values should stay in L2.
-
-# What a CTA loads before its wait. More would hold up the kernel before it.
-_LOADED_BYTES = 40 << 10
-_FETCHED_BYTES = 16 << 10
 
 # Bandwidths measured on an H100, in bytes a nanosecond.
 _MEMORY_RATE = 3000
@@ -59,6 +57,8 @@ class Problem:
     residual: bool
     vectors: bool
     """Whether the result and the residual can be moved 16 bytes at a time."""
+    chained: bool = field(default=False, kw_only=True)
+    """Whether it is `linear`'s, and so takes turns with `quantize` kernels."""
 
     @property
     def token_scales(self) -> bool:
@@ -81,9 +81,16 @@ class Config(Problem):
     burst: int
     band: int
     evict_first: bool
+    take_turns: bool = False
+    ahead_factors: bool = False
     stages: int = 0
     math_registers: int = 0
     shared_bytes: int = 0
+
+    @property
+    def name(self) -> str:
+        cluster = " paired" if self.paired else f" split {self.split}" if self.split > 1 else ""
+        return f"{self.height}x{self.width}{cluster}"
 
     @property
     def cluster(self) -> int:
@@ -111,16 +118,9 @@ class Config(Problem):
 class Plan:
     config: Config
     geometry: Geometry
+    tokens: int
     cta_stages: int
     """The most stages that one CTA may stream."""
-
-
-class Pacing(NamedTuple):
-    """Before the wait, `loaded` of a CTA's stages go to its ring and `fetched` more to L2."""
-
-    loaded: int
-    fetched: int
-    overlap_ratio: float
 
 
 @dataclass(frozen=True)
@@ -135,30 +135,25 @@ class _Load:
         return self.groups * down * ceil_div(config.rows, config.width)
 
 
-@functools.lru_cache(maxsize=4096)
 def plan(problem: Problem, tokens: int, group_rows: int, sm_count: int) -> Plan:
     """`group_rows` is a contiguous GEMM's alignment, or the count that a masked one expects."""
     if problem.grouping == Grouping.CONTIGUOUS:
         groups = min(problem.groups, ceil_div(tokens, group_rows))
         load = _Load(groups, _coarse(max(tokens // groups, group_rows)))
-        config = _choose(problem, load, (group_rows,), sm_count)
-        return _lay_out(config, _Load(1, tokens), sm_count)
+        tilings = _tilings(problem, load, (group_rows,), sm_count)
+        return _lay_out(next(iter(tilings.values())), _Load(1, tokens), sm_count)
     expected = min(group_rows, tokens) if problem.grouping == Grouping.MASKED else tokens
+    # `linear` promises that its powers of two compile all the kernels that it will ever need.
+    expected = 1 << (expected - 1).bit_length() if problem.chained else expected
     load = _Load(problem.groups, _coarse(expected))
-    config = _choose(problem, load, (64, 128) if expected > 64 else (64,), sm_count)
+    tilings = _tilings(problem, load, (64, 128) if expected > 64 else (64,), sm_count)
+    config = choose("tiles", tilings) if problem.chained else next(iter(tilings.values()))
+    if _VARIANT:
+        turns, ahead, regs = _VARIANT
+        config = replace(config, take_turns=bool(turns) and config.height == 128, ahead_factors=bool(ahead) and config.buffers == 1 and config.token_scales)
+        if regs and config.buffers == 1 and config.token_scales:
+            config = replace(config, math_registers=min(232, config.math_registers + 8))
     return _lay_out(config, _Load(problem.groups, tokens), sm_count)
-
-
-def pace(plan: Plan, is_weight: bool, scheduling: Scheduling) -> Pacing:
-    """Only a `Weight` is loaded early; a raw tensor is only prefetched."""
-    config, overlap_ratio = plan.config, scheduling.overlap_ratio
-    if scheduling.prefetch_ratio is None:
-        early_bytes = _LOADED_BYTES if is_weight else _FETCHED_BYTES
-        early = ceil_div(early_bytes, 128 * config.depth * config.width)
-    else:
-        early = scheduling.early_stages(plan.cta_stages)
-    loaded = min(early, config.stages) if is_weight else 0
-    return Pacing(loaded, early - loaded, 1.0 if overlap_ratio is None else float(overlap_ratio))
 
 
 def _coarse(tokens: int) -> int:
@@ -168,9 +163,13 @@ def _coarse(tokens: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _choose(problem: Problem, load: _Load, heights: tuple[int, ...], sm_count: int) -> Config:
+def _tilings(
+    problem: Problem, load: _Load, heights: tuple[int, ...], sm_count: int
+) -> dict[str, Config]:
+    """By name, the fastest first."""
     options = _candidates(problem, load, heights, sm_count)
-    return min(options, key=lambda config: _nanoseconds(config, load, sm_count))
+    ranked = sorted(options, key=lambda config: _nanoseconds(config, load, sm_count))
+    return {config.name: config for config in ranked[:_MOST_TILINGS]}
 
 
 def _candidates(
@@ -199,6 +198,8 @@ def _tiled(
     scale_run = scale_run if scale_run >= 8 else 1
     depth = 2 if height + width <= 192 else 1  # Small stages cost more in mbarriers than in bytes.
     widest_double = 96 if problem.residual or scale_run == 1 else 128  # For want of registers.
+    if problem.chained and height > 64 and load.tokens <= 256:
+        widest_double = 64  # Two warpgroups take turns anyway, and `quantize` needs registers.
     cluster_tokens = height * (2 if paired else 1)
     return Config(
         **vars(problem),
@@ -223,7 +224,8 @@ def _sized(config: Config) -> Config:
     results = 16 * height * (width // (8 * config.activation.halves) | 1)
     partials = 64 * width * ceil_div(height // 16, config.split) * (config.split - 1)
     fixed = results + partials + 640
-    stages = min(_MOST_STAGES, (HOPPER_SHARED_BYTES - fixed) // stage)
+    room = HOPPER_SHARED_BYTES - (_QUANTIZE_BYTES if config.chained else 0)
+    stages = min(_MOST_STAGES, (room - fixed) // stage)
 
     pieces = (
         config.buffers * width // config.passes // 2 + config.buffers * min(runs, width // 4)
@@ -259,9 +261,16 @@ def _nanoseconds(config: Config, load: _Load, sm_count: int) -> float:
     exchange = 4 * height * width * (1 - 1 / config.split) / _EXCHANGE_RATE
     store = 2 * height * width / config.split / _STORE_RATE
     clustering = 200 if config.cluster > 1 else 0
-    return sum(limit**4 for limit in limits) ** 0.25 + exchange + store + clustering
+    alone = sum(limit**4 for limit in limits) ** 0.25 + exchange + store + clustering
+    if not config.chained:
+        return alone
+    # Fitted to chains of GEMMs, in which `quantize` waits for the last tile's epilogue.
+    tail = 0.035 * height * width / config.split
+    read_twice = 0.145 * memory if load.tokens > config.cluster_tokens else 0
+    return alone + tail + read_twice + (270 if width < 32 else 0)
 
 
+@functools.lru_cache(maxsize=4096)
 def _lay_out(config: Config, most: _Load, sm_count: int) -> Plan:
     tiles = most.tiles(config)
     clusters = min(tiles, _clusters_that_fit(config, sm_count))
@@ -271,4 +280,4 @@ def _lay_out(config: Config, most: _Load, sm_count: int) -> Plan:
         config.shared_bytes,
         (config.cluster, 1, 1) if config.cluster > 1 else None,
     )
-    return Plan(config, geometry, ceil_div(tiles, clusters) * config.steps)
+    return Plan(config, geometry, most.tokens, ceil_div(tiles, clusters) * config.steps)

@@ -8,8 +8,9 @@ from graphpdl.formats.packed import Packed
 from graphpdl.formats.weight import Weight, packed_of
 from graphpdl.ops.dispatch import specialised, target_of
 from graphpdl.ops.epilogue import Epilogue, result_arguments
-from graphpdl.ops.gemm import heuristics
+from graphpdl.ops.gemm import heuristics, pacing
 from graphpdl.ops.gemm.heuristics import Grouping
+from graphpdl.ops.gemm.quantize import Quantization
 from graphpdl.ops.layout import as_dense, as_rows, last_offset, rows_to_write
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.jit.program import Argument, PartOf
@@ -35,7 +36,9 @@ def launch(
     epilogue: Epilogue,
     out: torch.Tensor,
     scheduling: Scheduling,
+    first: Quantization | None = None,
 ) -> torch.Tensor:
+    """`first` is launched before the GEMM, to make `a`, and is told which weights to prefetch."""
     gpu, packed = target_of(out.device), packed_of(weight)
     if gpu is None or out.numel() == 0 or packed.values.numel() == 0:
         return out
@@ -62,12 +65,19 @@ def launch(
             activation=epilogue.activation,
             residual=residual is not None,
             vectors=_has_vectors(y) and _has_vectors(residual),
+            chained=first is not None,
         )
         tokens = a.shape[-2]
         sm_count = min(gpu.sm_count, scheduling.sm_count or gpu.sm_count)
         plan = heuristics.plan(problem, tokens, groups.rows, sm_count)
+        quantizes = first is not None and first.is_needed
+        paces = pacing.pace(plan, isinstance(weight, Weight), scheduling, quantizes)
+        if first is not None:
+            head = pacing.head_start(plan, paces.fetched)
+            first.launch(scheduling, _map(matrix, pacing.HEAD_ROWS) if head.pieces else None, head)
+        height = plan.config.height
         arguments: dict[str, Argument] = {
-            "x": _map(values, plan.config.height),
+            "x": _map(values, height if table is not None else min(height, tokens)),
             "x_scales": a.scales,
             **_named_strides("x_", a.scales),
             "weight": _map(matrix, plan.config.box_rows),
@@ -78,7 +88,7 @@ def launch(
             "factors": epilogue.factors,
             "bias": bias,
             **result_arguments(y, residual),
-            **heuristics.pace(plan, isinstance(weight, Weight), scheduling)._asdict(),
+            "pacing": bytes(paces),
         }
         specialised("gemm", "gemm/sm90/gemm.cuh", plan.config).launch(
             out.device, plan.geometry, arguments, scheduling.pdl

@@ -8,24 +8,91 @@ from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.packed import Format, Packed
 from graphpdl.formats.weight import Weight
 from graphpdl.ops.dispatch import specialised, target_of
+from graphpdl.ops.gemm.pacing import HeadStart
 from graphpdl.ops.layout import as_dense, as_rows
 from graphpdl.ops.rmsnorm import inverse_rms
 from graphpdl.ops.scheduling import DEFAULT, Scheduling
 from graphpdl.runtime.arithmetic import ceil_div
 from graphpdl.runtime.jit.program import Geometry
 from graphpdl.runtime.read_only import data_of
+from graphpdl.runtime.tensor_map import TensorMap
 
 _MOST_THREADS = 256
+_SPAN = 2
+_BAR = 0
+_CLUSTER = 2
+_NO_HEAD_START = HeadStart()
 
 
 @dataclass(frozen=True)
 class Config:
     columns: int
+    span: int
     threads: int
     format: Format
     norm: bool
     gather: bool
     triggers: bool
+    barriers: bool
+
+
+class Quantization:
+    """The work of `quantize_rows`, with its results allocated but not yet written."""
+
+    def __init__(
+        self,
+        x: torch.Tensor,
+        format: Format,
+        gain: Weight | torch.Tensor | None,
+        eps: float,
+        sources: torch.Tensor | None = None,
+    ) -> None:
+        self._x, self._gain, self._eps, self._sources = x, gain, eps, sources
+        operand, count = format.operand(), len(x if sources is None else sources)
+        self.is_needed = operand is not Plain or gain is not None or sources is not None
+        self.packed = (
+            operand.empty_rows(count, x.shape[1], x.device) if self.is_needed else Plain(x)
+        )
+        self.factors = None if gain is None else x.new_empty(count, dtype=torch.float32)
+
+    def launch(
+        self,
+        scheduling: Scheduling,
+        weight: TensorMap | None = None,
+        head: HeadStart = _NO_HEAD_START,
+    ) -> None:
+        """Before its wait the kernel prefetches the `head` of `weight`."""
+        packed, gain, sources = self.packed, self._gain, self._sources
+        count, columns = packed.shape
+        if not self.is_needed or not count:
+            return
+        threads = min(_MOST_THREADS, 32 * ceil_div(columns, 16 * 32))
+        span = columns if gain is not None else min(columns, _SPAN * 16 * threads)
+        options = gain is not None, sources is not None, scheduling.triggers, _BAR
+        config = Config(columns, span, threads, type(packed), *options)
+        grid = _CLUSTER * ceil_div(count, _CLUSTER), ceil_div(columns, span), 1
+        rows = as_rows(self._x, vectors=True)
+        specialised("quantize", "gemm/quantize.cuh", config).launch(
+            rows.device,
+            Geometry(grid, (threads, 1, 1), cluster=(_CLUSTER, 1, 1) if _CLUSTER > 1 else None),
+            {
+                "x": rows,
+                "x_stride": rows.stride(0),
+                "x_rows": len(rows),
+                "sources": None if sources is None else as_dense(sources),
+                "rows": count,
+                "gain": None if gain is None else as_dense(gain),
+                "eps": self._eps,
+                "values": packed.values,
+                "scales": packed.scales,
+                "scale_pitch": 0 if packed.scales is None else packed.scales.stride(1),
+                "factors": self.factors,
+                "weight": weight,
+                "head": bytes(head),
+            },
+            scheduling.pdl,
+            weight_bytes=gain.nbytes if isinstance(gain, Weight) else 0,
+        )
 
 
 def quantize_rows(
@@ -42,38 +109,11 @@ def quantize_rows(
     With a gain, it also gives each row's 1/rms. With int32 `sources`, row i comes from
     `x[sources[i]]`, and is unspecified where that is out of range. There is at most one launch.
     """
-    operand = format.operand()
-    if operand is Plain and gain is None and sources is None:
-        return Plain(x), None
-    if target_of(x.device) is None:
+    work = Quantization(x, format, gain, eps, sources)
+    if work.is_needed and target_of(x.device) is None:
         return reference(x, format, gain, eps, sources)
-    count, columns = len(x if sources is None else sources), x.shape[1]
-    packed = operand.empty_rows(count, columns, x.device)
-    factors = None if gain is None else x.new_empty(count, dtype=torch.float32)
-    if count:
-        threads = min(_MOST_THREADS, 32 * ceil_div(columns, 8 * 32))
-        options = gain is not None, sources is not None, scheduling.triggers
-        rows = as_rows(x, vectors=True)
-        specialised(
-            "quantize", "gemm/quantize.cuh", Config(columns, threads, operand, *options)
-        ).launch(
-            x.device,
-            Geometry((count, 1, 1), (threads, 1, 1)),
-            {
-                "x": rows,
-                "x_stride": rows.stride(0),
-                "x_rows": len(rows),
-                "sources": None if sources is None else as_dense(sources),
-                "gain": None if gain is None else as_dense(gain),
-                "eps": eps,
-                "values": packed.values,
-                "scales": packed.scales,
-                "scale_pitch": 0 if packed.scales is None else packed.scales.stride(1),
-                "factors": factors,
-            },
-            scheduling.pdl,
-        )
-    return packed, factors
+    work.launch(scheduling)
+    return work.packed, work.factors
 
 
 def reference(

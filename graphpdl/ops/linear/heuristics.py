@@ -14,9 +14,9 @@ from typing import Any
 from graphpdl.formats.packed import Format
 from graphpdl.ops.dispatch import choose
 from graphpdl.ops.epilogue import Activation
-from graphpdl.ops.scheduling import NEVER, Scheduling
+from graphpdl.ops.scheduling import NEVER, Scheduling, cycles_to_read
 from graphpdl.runtime.arithmetic import ceil_div
-from graphpdl.runtime.device import H100
+from graphpdl.runtime.device import CLUSTER_SIZES, clusters_held
 from graphpdl.runtime.jit.program import Geometry
 
 MOST_TOKENS = 32
@@ -24,9 +24,8 @@ MOST_TOKENS = 32
 
 _STAGE_BYTES = 16 << 10
 _MOST_STAGES = 6
+_RATE = 3500
 _CTA_BYTES = 113 << 10  # Half an SM's shared memory, so that two kernels overlap on it.
-_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 6: 17, 8: 15}
-"""Clusters of each size that an H100 holds at one CTA an SM; none spans two GPCs."""
 _TRIGGERS = {
     **{f"{count} unissued": (count, NEVER) for count in (2, 3, 1, 4, 0, 5)},
     **{f"{count} unconsumed": (NEVER, count) for count in (2, 4)},
@@ -104,6 +103,14 @@ class Config(Problem):
         )
 
 
+def takes_gemm(tokens: int, rows: int, columns: int) -> bool:
+    """Whether `quantize` and `gemm` do the work, and not one kernel."""
+    if not MOST_TOKENS // 4 < tokens <= MOST_TOKENS:
+        return tokens > MOST_TOKENS
+    large = tokens > MOST_TOKENS // 2 and min(rows, columns) >= 3072
+    return choose("kernels", {2: True, 1: False} if large else {1: False, 2: True})
+
+
 def configure(problem: Problem, sm_count: int) -> Config:
     """The cheapest way to cut up a problem, by an estimate that depends on its shape alone."""
     return choose("batch", _batches(choose("tiling", _tilings(problem, sm_count))))
@@ -112,7 +119,7 @@ def configure(problem: Problem, sm_count: int) -> Config:
 def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
     tokens = 1 << (problem.tokens - 1).bit_length()
     shape: dict[str, Any] = vars(problem) | {"tokens": tokens}
-    for split, fold, row_groups in itertools.product(_CLUSTERS, (1, 2, 4), (1, 2)):
+    for split, fold, row_groups in itertools.product(CLUSTER_SIZES, (1, 2, 4), (1, 2)):
         config = Config(**shape, split=split, fold=fold, row_groups=row_groups, ballast=True)
         if fold * tokens > MOST_TOKENS or config.box_rows < 16:
             continue
@@ -121,7 +128,7 @@ def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
         # The ways that spare the loading of activations pay only where there are many.
         if tokens < 8 and (row_groups > 1 or split not in (1, 2, 4)):
             continue
-        yield _sized(config, max(1, _CLUSTERS[split] * sm_count // H100.sm_count))
+        yield _sized(config, clusters_held(split, sm_count))
         if tokens >= 16 and split in (4, 8):
             # Without ballast more clusters fit, though some of their CTAs share an SM.
             yield _sized(replace(config, ballast=False), max(1, sm_count // split))
@@ -143,8 +150,18 @@ def pacing(config: Config, scheduling: Scheduling, early_weight: bool, early_gai
         choose("early_in_flight", _depths(config, 2, 3, 1, _MOST_STAGES)),
         choose("in_flight", _depths(config, 4, 3, _MOST_STAGES)),
     )
+    # A share of the weights, or a raw tensor, leaves no room for a prefetch beyond the ring.
+    lead = choose("lead", {n: n for n in (4, 0, 1, 2, 3, 6, 8)}) if early == stages else 0
+    cycles = cycles_to_read(_STAGE_BYTES * config.geometry.grid[0], _RATE)
     return struct.pack(
-        "6i", early, early_gain and scheduling.prefetches, *in_flight, unissued, unconsumed
+        "8i",
+        early,
+        early_gain and scheduling.prefetches,
+        *in_flight,
+        unissued,
+        unconsumed,
+        lead,
+        cycles,
     )
 
 
@@ -157,7 +174,7 @@ def _usual_trigger(config: Config) -> tuple[int, int]:
         return (4 if stages >= 12 else 3), NEVER
     if config.tokens == MOST_TOKENS and stages <= min(4, config.stages):
         return NEVER, stages  # An earlier start would delay this kernel's many activations.
-    return 2, NEVER
+    return (3 if config.tokens < MOST_TOKENS and stages > _MOST_STAGES else 2), NEVER
 
 
 @functools.lru_cache(maxsize=4096)
@@ -233,14 +250,14 @@ def _cost_us(config: Config) -> float:
     # One SM's bandwidth is about 27 bytes a nanosecond, and memory's 3130.
     too_few_ctas = stages * _STAGE_BYTES / 27e3 - config.rows * config.row_bytes / 3130e3
     return (
-        0.017 * operand_kb
+        0.023 * operand_kb
         + 0.3 * (panels * reloads - 1)
         + 0.024 * min(stages, _MOST_STAGES) * (0.8 + max(8, config.fold * config.tokens) / 40)
-        + (0.04 * min(stages, 12) if config.steps % 2 and config.batch == 1 < stages else 0)
-        + (0.03 + 0.008 * exchanged_kb) * tiles**0.5
-        + (0 if config.split == 1 else 0.1 if config.split == 2 else 0.13)
-        + (0.004 * stages if config.row_groups > 1 else 0)
+        + (0.08 * (tiles - 1) if config.steps == 1 else 0)
+        + (0.2 + 0.008 * exchanged_kb) * tiles**0.5
+        + (0 if config.split == 1 else 0.1 if config.split == 2 else 0.19 if stages > 4 else 0.24)
+        + (0.0107 * stages if config.row_groups > 1 else 0)
         + 0.08 * (min(stages, _MOST_STAGES) - config.stages)
         + (0 if config.ballast else 1)
-        + (max(0, too_few_ctas) if stages > _MOST_STAGES else 0)
+        + (0.5 * max(0, too_few_ctas) if stages > _MOST_STAGES else 0)
     )

@@ -3,10 +3,10 @@
 import torch
 
 from graphpdl.formats.weight import Weight, packed_of
-from graphpdl.ops import gemm
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.epilogue import Epilogue, activation_named, result_arguments
-from graphpdl.ops.gemm.quantize import quantize_rows
+from graphpdl.ops.gemm import kernels as gemm
+from graphpdl.ops.gemm.quantize import Quantization
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
 from graphpdl.ops.linear import heuristics
 from graphpdl.ops.scheduling import Scheduling
@@ -29,12 +29,10 @@ def launch(
 ) -> None:
     packed, function = packed_of(weight), activation_named(activation, "linear")
     columns = x.shape[-1]
-    if x.numel() > heuristics.MOST_TOKENS * columns:
-        operand, factors = quantize_rows(
-            x.reshape(-1, columns), type(packed), norm, eps, scheduling=scheduling
-        )
-        epilogue = Epilogue(function, bias, residual, factors)
-        gemm.dense(operand, weight, epilogue, out=out, scheduling=scheduling)
+    if heuristics.takes_gemm(x.numel() // columns, packed.shape[0], columns):
+        first = Quantization(x.reshape(-1, columns), type(packed), norm, eps)
+        epilogue = Epilogue(function, bias, residual, first.factors)
+        gemm.launch(first.packed, weight, gemm.Groups(), epilogue, out, scheduling, first)
         return
 
     rows, weight, grid = as_rows(x, vectors=True), as_dense(weight), packed.grid()

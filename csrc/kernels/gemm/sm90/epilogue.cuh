@@ -3,6 +3,7 @@
 #pragma once
 
 #include <graphpdl/gemm/sm90/schedule.cuh>
+#include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
 
@@ -23,7 +24,10 @@ class StripEpilogue {
                                            const CtaTile& tile, int strip)
       : shared_(shared), terms_(terms), tile_(tile), strip_(strip) {
     for (int i = 0; i < 2; ++i) factors_[i] = S::kFactors ? __ldcg(terms.factors + token(i)) : 1.f;
-    if constexpr (kLoadsAhead) load_residuals();
+    if constexpr (kLoadsAhead)
+      load_residuals();
+    else
+      prefetch_residuals();
   }
 
   // `turn` counts the CTA's tiles.
@@ -65,6 +69,15 @@ class StripEpilogue {
           residuals_[i] = load_value(source + output(i / 2, 0)).bits |
                           u32{load_value(source + output(i / 2, 1)).bits} << 16;
       }
+    }
+  }
+
+  // A prompt's residual is too large to have stayed in L2. A lane asks for 128 bytes of two rows.
+  __device__ __forceinline__ void prefetch_residuals() const {
+    if constexpr (S::kResidual) {
+      const int column = least(tile_.across * S::kTileOutputs + lane() % 4 * 64, S::kOutputs - 1);
+      for (int i = 0; i < 2; ++i)
+        early_prefetch(terms_.residual + token(i) * terms_.residual_stride + column);
     }
   }
 
@@ -161,11 +174,14 @@ __device__ __forceinline__ void store_rows(const Row* rows, u32 chosen, int outp
   }
 }
 
-template <class S>
+// `before_tile` is other work, for the time until a tile's results are ready.
+template <class S, class Work>
 __device__ __forceinline__ void store_results(typename S::Shared& shared, Schedule<S> schedule,
-                                              int store_warp, bf16* y, i64 y_stride) {
+                                              int store_warp, bf16* y, i64 y_stride,
+                                              Work before_tile) {
   constexpr int kRuns = S::kHeight / (32 * S::kStoreWarps);
   for (CtaTile tile; schedule.next(tile);) {
+    before_tile();
     const int top = 32 * kRuns * store_warp, left = tile.across * S::kTileOutputs;
     const int outputs = S::kOutputs - left;
     bf16* corner = settled(y + (schedule.row_of(tile) + top) * y_stride + left);

@@ -9,6 +9,7 @@
 #include <graphpdl/common/sm90/registers.cuh>
 #include <graphpdl/gemm/sm90/epilogue.cuh>
 #include <graphpdl/gemm/sm90/loads.cuh>
+#include <graphpdl/gemm/sm90/prefetch.cuh>
 #include <graphpdl/gemm/sm90/product.cuh>
 
 namespace graphpdl {
@@ -21,7 +22,11 @@ __device__ __forceinline__ void init_gemm_barriers(typename S::Shared& shared) {
     shared.emptied[lane].init(TileProduct<S>::kArrivals);
   }
   if (lane < S::kOwnedStrips) shared.partials_sent[lane].init(1);
-  if (lane == 0) shared.results_stored.init(32 * S::kStoreWarps);
+  if (lane == 0) {
+    shared.results_stored.init(32 * S::kStoreWarps);
+    shared.waited.init(32);
+    shared.issued.init();
+  }
   publish_barriers();
 }
 
@@ -36,6 +41,7 @@ __device__ __forceinline__ void multiply_tiles(typename S::Shared& shared, Sched
     product.find_sums(sums);
     epilogue.finish(sums, turn);
   }
+  product.finish();
 }
 
 // `table` holds each token's group (contiguous), or each group's count of `tokens` (masked).
@@ -45,7 +51,7 @@ __global__ void __maxnreg__(GemmShape<Config>::kLaunchRegisters)
          int x_row_stride, int x_k_block_stride, const __grid_constant__ TensorMap weight,
          const float* scales, i64 group_stride, int row_stride, int k_block_stride,
          const int* table, int tokens, const float* factors, const bf16* bias, const bf16* residual,
-         i64 residual_stride, bf16* y, i64 y_stride, int loaded, int fetched, float overlap_ratio) {
+         i64 residual_stride, bf16* y, i64 y_stride, const __grid_constant__ GemmPacing pacing) {
   using S = GemmShape<Config>;
   extern __shared__ __align__(1024) u8 memory[];
   // Through `uniform`, or the compiler would find this address afresh at every use.
@@ -71,14 +77,20 @@ __global__ void __maxnreg__(GemmShape<Config>::kLaunchRegisters)
   }
   shrink_registers<S::kMoverRegisters>();
   if (mover == 0) {
-    WeightLoader<S>(shared, weight, weight_scales).run(schedule, {loaded, fetched, overlap_ratio});
+    WeightLoader<S>(shared, weight, weight_scales).run(schedule, pacing);
     return;
   }
+  if (mover == 1) return TokenLoader<S>(shared, x, token_scales, tokens).run(schedule);
+
+  // The prefetch keeps a tile ahead of the stores, which can wait until the next tile is summed.
+  WeightPrefetcher<S> prefetcher(shared, weight, schedule, pacing);
+  const auto prefetch_tile = [&] {
+    if (!S::kGrouping && mover == 3) prefetcher.take_tile();
+  };
+  prefetch_tile();
   wait();
-  if (mover == 1)
-    TokenLoader<S>(shared, x, token_scales).run(schedule);
-  else
-    store_results<S>(shared, schedule, mover - 2, y, y_stride);
+  if (mover == 2) shared.waited.arrive();
+  store_results<S>(shared, schedule, mover - 2, y, y_stride, prefetch_tile);
 }
 
 }  // namespace graphpdl

@@ -4,16 +4,11 @@
 // scale; tokens that do not count get none, since their sums are never stored.
 #pragma once
 
+#include <graphpdl/common/metronome.cuh>
 #include <graphpdl/gemm/sm90/schedule.cuh>
 #include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
-
-// Before the wait, `loaded` stages of weights go to the ring, and `fetched` more to L2.
-struct GemmPacing {
-  int loaded, fetched;
-  float overlap_ratio;
-};
 
 template <class S>
 class WeightLoader {
@@ -29,7 +24,10 @@ class WeightLoader {
     const float ratio = pacing.overlap_ratio;
     if (ratio == 0) trigger();
     if constexpr (S::kGrouping) wait();
-    const int trigger_stage = ratio > 0 && ratio < 1 ? ratio * schedule.count() * S::kSteps : -1;
+    const int trigger_stage = ratio > 0 && ratio < 1 ? ratio * schedule.count() * S::kSteps
+                              : pacing.trigger_unissued > 0
+                                  ? most(0, schedule.count() * S::kSteps - pacing.trigger_unissued)
+                                  : -1;
 
     RingCursor<S::kStages> at;
     int stage = 0;
@@ -37,10 +35,7 @@ class WeightLoader {
       const float* own_scales = S::kBlockScales ? scales_of(tile, threadIdx.x % 32) : nullptr;
 #pragma unroll 1
       for (int step = 0; step < S::kSteps; ++step, ++stage, at.advance()) {
-        if (!S::kGrouping && stage == pacing.loaded) {
-          prefetch(tile, step, least(S::kSteps, step + pacing.fetched));
-          wait();
-        }
+        if (!S::kGrouping && stage <= pacing.loaded) yield(stage, pacing);
         if (stage == trigger_stage) trigger();
         shared_.emptied[at.slot].await(at.round - 1);
         copy_values(tile, step, at.slot);
@@ -55,21 +50,16 @@ class WeightLoader {
   }
 
  private:
-  static __device__ __forceinline__ u64 policy() {
-    return S::kEvictFirst ? evict_first_policy() : evict_normal_policy();
-  }
-
   static __device__ __forceinline__ int box_row(const CtaTile& tile, int box) {
     return tile.group * S::kRows + S::weight_row(tile.across, box * S::kBoxRows);
   }
 
-  __device__ __forceinline__ void prefetch(const CtaTile& tile, int step, int end) {
-    if (elect_one())
-      for (int k_block = S::first_k_block(step); k_block < S::first_k_block(end); ++k_block)
-        for (int box = 0; box < S::kBoxes; ++box)
-          if (!S::kPaired || box == S::rank())
-            early_prefetch_box(map_, box_row(tile, box), 128 * k_block, policy());
-    __syncwarp();
+  // Spaces the loads before the wait, so that they do not delay those of the kernel before.
+  __device__ __forceinline__ void yield(int stage, const GemmPacing& pacing) {
+    if (stage == pacing.loaded) return wait();
+    if (stage < pacing.fetched) return;
+    while (!metronome_.is_due() && !__any_sync(~0u, shared_.waited.has_passed(0))) continue;
+    metronome_.rest(pacing.early_cycles);
   }
 
   __device__ __forceinline__ void copy_values(const CtaTile& tile, int step, u32 slot) {
@@ -82,10 +72,11 @@ class WeightLoader {
         const int row = box_row(tile, box), byte = 128 * (S::first_k_block(step) + level);
         u8* target = shared_.weights[slot][level] + box * S::kBoxRows * 128;
         if (!S::kPaired || !tile.shares_weights)
-          early_copy_box(target, map_, row, byte, filled, policy());
+          early_copy_box(target, map_, row, byte, filled, S::weight_policy());
         else if (box == S::rank())
-          early_copy_box_to_pair(target, map_, row, byte, filled, policy());
+          early_copy_box_to_pair(target, map_, row, byte, filled, S::weight_policy());
       }
+      if constexpr (!S::kGrouping) shared_.issued.add_one();
     }
     __syncwarp();
   }
@@ -101,7 +92,7 @@ class WeightLoader {
                                               u32 slot) {
     const u32 lane = threadIdx.x % 32;
     const auto copy = [&](u32 i, const float* row) {
-      const int k_block = least(S::first_k_block(step) + i / S::kRuns, S::kKBlocks - 1);
+      const int k_block = S::clamped(S::first_k_block(step) + i / S::kRuns);
       early_copy_word(&shared_.weight_scales[slot][i / S::kRuns][i % S::kRuns],
                       row + i64{k_block} * scales_.k_block_stride);
     };
@@ -117,6 +108,7 @@ class WeightLoader {
   typename S::Shared& shared_;
   const TensorMap& map_;
   const ScaleGrid& scales_;
+  Metronome metronome_;
 };
 
 template <class S>
@@ -127,19 +119,27 @@ class TokenLoader {
   static constexpr int kArrivals = kCopiesWords ? 1 + 32 : 1;
 
   __device__ __forceinline__ TokenLoader(typename S::Shared& shared, const TensorMap& map,
-                                         const ScaleGrid& scales)
-      : shared_(shared), map_(map), scales_(scales) {}
+                                         const ScaleGrid& scales, int tokens)
+      : shared_(shared),
+        map_(map),
+        scales_(scales),
+        box_rows_(S::kGrouping ? S::kHeight : least(S::kHeight, tokens)) {}
 
   __device__ __forceinline__ void run(Schedule<S> schedule) {
+    if constexpr (S::kGrouping) wait();
     RingCursor<S::kStages> at;
     for (CtaTile tile; schedule.next(tile);) {
+      tile.first = uniform(tile.first);  // Or the search for the tile would follow the wait.
       const int rows = most(0, least(tile.end - tile.first, S::kHeight));
       const float* scales = scales_.at(tile.group, tile.first);
+      const float* next_scales = in_k_block(scales, S::first_k_block(0));
+      if constexpr (!S::kGrouping) wait();
 #pragma unroll 1
       for (int step = 0; step < S::kSteps; ++step, at.advance()) {
         shared_.emptied[at.slot].await(at.round - 1);
-        if (elect_one()) copy_values(schedule.row_of(tile), scales, rows, step, at.slot);
+        if (elect_one()) copy_values(schedule.row_of(tile), next_scales, rows, step, at.slot);
         __syncwarp();
+        next_scales = after(next_scales, S::first_k_block(step), S::kDepth);
         if constexpr (kCopiesWords) copy_words(scales, rows, step, at.slot);
       }
     }
@@ -148,21 +148,28 @@ class TokenLoader {
 
  private:
   __device__ __forceinline__ const float* in_k_block(const float* scales, int k_block) const {
-    return scales + i64{least(k_block, S::kKBlocks - 1)} * scales_.k_block_stride;
+    return scales + i64{S::clamped(k_block)} * scales_.k_block_stride;
+  }
+
+  // From the scales of one K-block to those so many further on. This warp's instructions set the
+  // pace at which small tiles are fed, and an addition takes fewer than a fresh address.
+  __device__ __forceinline__ const float* after(const float* scales, int k_block, int count) const {
+    const int moved = S::kRagged ? S::clamped(k_block + count) - S::clamped(k_block) : count;
+    return scales + i64{moved} * scales_.k_block_stride;
   }
 
   __device__ __forceinline__ void copy_values(int row, const float* scales, int rows, int step,
                                               u32 slot) {
     Barrier& filled = shared_.filled[slot];
     const int scale_bytes = S::kAlignedScales ? 16 * ceil_div(rows, 4) : 0;
-    filled.arrive_expecting(sizeof(shared_.tokens[slot]) + S::kDepth * scale_bytes);
+    filled.arrive_expecting(S::kDepth * (128 * box_rows_ + scale_bytes));
 #pragma unroll
     for (int level = 0; level < S::kDepth; ++level) {
       const int k_block = S::first_k_block(step) + level;
       copy_box(shared_.tokens[slot][level], map_, row, 128 * k_block, filled);
       if (scale_bytes)
-        copy_bytes(shared_.token_scales[slot][level], in_k_block(scales, k_block), scale_bytes,
-                   filled);
+        copy_bytes(shared_.token_scales[slot][level], after(scales, k_block - level, level),
+                   scale_bytes, filled);
     }
   }
 
@@ -181,6 +188,7 @@ class TokenLoader {
   typename S::Shared& shared_;
   const TensorMap& map_;
   const ScaleGrid& scales_;
+  const int box_rows_;  // TMA is slower to fill a row with zeros than to load one.
 };
 
 }  // namespace graphpdl

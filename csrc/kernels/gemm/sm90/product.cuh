@@ -12,6 +12,17 @@
 
 namespace graphpdl {
 
+// NamedBarrier's operations, for an id that is known only at run time.
+template <int kThreads>
+__device__ __forceinline__ void sync_at_barrier(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ __forceinline__ void arrive_at_barrier(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
 template <class S>
 class TileProduct {
  public:
@@ -22,7 +33,14 @@ class TileProduct {
       : shared_(shared),
         tokens_(swizzled_rows(shared.tokens[0][0] + strip / 4 * 64 * 128)),
         weights_(swizzled_rows(shared.weights)),
-        row_(16 * strip + threadIdx.x % 32 / 4) {}
+        row_(16 * strip + threadIdx.x % 32 / 4), warpgroup_(strip / 4) {
+    if (S::kTakeTurns && warpgroup_ == 1) pass_turn();
+  }
+
+  // Takes up the turn that the second warpgroup passed on last.
+  __device__ __forceinline__ void finish() const {
+    if (S::kTakeTurns && warpgroup_ == 0) await_turn();
+  }
 
   // Multiplies the next tile's stages, and hands their slots back.
   __device__ __forceinline__ void find_sums(float (&sums)[S::kWidth / 2]) {
@@ -42,8 +60,11 @@ class TileProduct {
   static constexpr int kStagePieces = S::kDepth * S::kPasses, kAhead = S::kBuffers - 1;
   static constexpr int kScales = S::kScaleRun == 1 ? S::kWidth / 4 : S::kRuns;
 
+  // With one buffer the tensor cores wait for the scaling, so its factors are found beforehand.
+  static constexpr bool kFactorsAhead = S::kAheadFactors && S::kBuffers == 1 && kScales <= 16;
+
   struct Scales {
-    float tokens[2], weights[kScales];
+    float tokens[2], weights[kScales], factors[2][kScales];
   };
 
   // Passed by value, since NVRTC keeps an array with very many uses in memory.
@@ -79,12 +100,15 @@ class TileProduct {
     const Descriptor b = weights_ + (k_block * S::kWidth + kPass * kPassWidth) * 8;
     float* target =
         S::kScaled ? held.partials[kPiece % S::kBuffers] : held.sums + kPass * kPassSums;
+    if constexpr (S::kTakeTurns) await_turn();
     begin_products();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       multiply_wide<typename S::Format, kPassWidth>(target, a + 2 * i, b + 2 * i,
                                                     !S::kScaled || i > 0);
     close_products();
+    if constexpr (S::kTakeTurns) pass_turn();
+    if constexpr (S::kScaled && kFactorsAhead && kPass == 0) find_factors(held.scales[0]);
     if constexpr ((kPiece + 1) % kStagePieces == 0) newest_.advance();
   }
 
@@ -98,6 +122,13 @@ class TileProduct {
     }
   }
 
+  static __device__ __forceinline__ void find_factors(Scales& scales) {
+#pragma unroll
+    for (int i = 0; i < 2 * kScales; ++i)
+      scales.factors[i % 2][i / 2] = scales.tokens[i % 2] * scales.weights[i / 2];
+    pin(scales.factors[0]), pin(scales.factors[1]);
+  }
+
   template <int kPiece>
   static __device__ __forceinline__ void add_scaled(Held& held) {
     auto& partial = held.partials[kPiece % S::kBuffers];
@@ -107,11 +138,14 @@ class TileProduct {
     for (int i = 0; i < kPassSums; ++i) {
       const int at = kPiece % S::kPasses * kPassSums + i;
       const int run = S::kScaleRun == 1 ? at / 4 * 2 + at % 2 : at / 4 * 8 / S::kScaleRun;
-      const float scale = scales.tokens[at / 2 % 2] * scales.weights[run];
+      const float scale = kFactorsAhead ? scales.factors[at / 2 % 2][run] : scales.tokens[at / 2 % 2] * scales.weights[run];
       held.sums[at] = fmaf(partial[i], scale, held.sums[at]);
     }
     pin(held.sums);
   }
+
+  __device__ __forceinline__ void await_turn() const { sync_at_barrier<256>(2 + warpgroup_); }
+  __device__ __forceinline__ void pass_turn() const { arrive_at_barrier<256>(3 - warpgroup_); }
 
   __device__ __forceinline__ void release() {
     Barrier& emptied = shared_.emptied[oldest_.slot];
@@ -125,7 +159,7 @@ class TileProduct {
 
   typename S::Shared& shared_;
   const Descriptor tokens_, weights_;
-  const int row_;
+  const int row_, warpgroup_;
   RingCursor<S::kStages> newest_, oldest_;
 };
 

@@ -31,6 +31,7 @@ class Schedule {
 
   // How many tiles are left.
   __device__ __forceinline__ int count() const {
+    if constexpr (!S::kGrouping) return ceil_div(tiles_of(tokens_) - index_, clusters());
     Schedule rest = *this;
     int tiles = 0;
     for (CtaTile tile; rest.next(tile);) ++tiles;

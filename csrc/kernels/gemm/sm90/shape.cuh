@@ -15,6 +15,22 @@
 
 namespace graphpdl {
 
+// A count that one warp keeps and another watches. It orders nothing, so it may only steer hints.
+class Tally {
+ public:
+  __device__ __forceinline__ void init() { count_ = 0; }
+  __device__ __forceinline__ void add_one() {
+    asm volatile("red.relaxed.cta.shared.inc.u32 [%0], 0x7fffffff;" ::"r"(shared_address(&count_)));
+  }
+  // By all lanes of a warp together.
+  __device__ __forceinline__ int read() {
+    return uniform(threadIdx.x % 32 == 0 ? atomicOr(&count_, 0) : 0);
+  }
+
+ private:
+  u32 count_;
+};
+
 template <class C>
 struct GemmShape : C {
   static constexpr bool kContiguous = C::kGrouping == 1, kMasked = C::kGrouping == 2;
@@ -38,6 +54,7 @@ struct GemmShape : C {
   static constexpr bool kScaled = C::Format::Operand::kScaled;
   static constexpr int kKBlocks = ceil_div(C::kColumns, kColumnsInKBlock<typename C::Format>);
   static constexpr int kSteps = ceil_div(kKBlocks, C::kDepth* C::kSplit);
+  static constexpr bool kRagged = kSteps * C::kDepth * C::kSplit > kKBlocks;
   static constexpr int kRuns = C::kWidth / C::kScaleRun;
   static constexpr int kScaleLanes = C::kBlockScales ? least(32, C::kDepth* kRuns) : 0;
   static constexpr int kOwnedStrips = ceil_div(kStrips, C::kSplit);
@@ -52,7 +69,8 @@ struct GemmShape : C {
     uint4 results[C::kHeight][kTileOutputs / 8 | 1];  // An odd pitch avoids bank conflicts.
     float4 partials[most(1, kOwnedStrips*(C::kSplit - 1) * C::kWidth / 8)][32];
     Barrier filled[C::kStages], emptied[C::kStages];
-    Barrier partials_sent[kOwnedStrips], results_stored;
+    Barrier partials_sent[kOwnedStrips], results_stored, waited;
+    Tally issued;  // The stages of weights that the ring has asked for.
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
 
@@ -68,10 +86,32 @@ struct GemmShape : C {
     return ((C::kSplit > 1 ? rank() * kSteps : 0) + step) * C::kDepth;
   }
 
+  // A step may reach past the last K-block, whose scales it then borrows.
+  static __device__ __forceinline__ int clamped(int k_block) {
+    return kRagged ? least(k_block, kKBlocks - 1) : k_block;
+  }
+
+  static __device__ __forceinline__ u64 weight_policy() {
+    return C::kEvictFirst ? evict_first_policy() : evict_normal_policy();
+  }
+
   // Whether this CTA finishes a strip; in split-K the others send it their sums through DSMEM.
   static __device__ __forceinline__ bool owns(int strip) {
     return C::kSplit == 1 || strip % C::kSplit == rank();
   }
+};
+
+// When to load and when to trigger; these change time and never values. Counts are of a CTA's
+// stages, and a grouped GEMM heeds only the ratio.
+struct GemmPacing {
+  int loaded;            // Go to the ring before the wait,
+  int early_cycles;      // with so long between two.
+  int fetched;           // Are in L2 already, from `quantize`.
+  int reach;             // The prefetch into L2 ends here,
+  int lead;              // is at most this far ahead of the ring,
+  int cycles;            // and takes so long for each.
+  int trigger_unissued;  // Trigger once no more than these are still to be issued, if positive.
+  float overlap_ratio;
 };
 
 // A place in the ring: the slot, and how many times the ring has been gone round.

@@ -101,6 +101,8 @@ struct Pacing {
   int in_flight;           // The same, after it.
   int trigger_unissued;    // Trigger once no more than these are still to be issued; -1: never.
   int trigger_unconsumed;  // The same, of those still to be consumed.
+  int lead;                // How far a prefetch into L2 may run ahead of a full ring,
+  int cycles;              // with so long between two stages.
 };
 
 // A matrix with adjacent columns.

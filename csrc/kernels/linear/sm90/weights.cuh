@@ -2,6 +2,7 @@
 #pragma once
 
 #include <graphpdl/common/copy.cuh>
+#include <graphpdl/common/metronome.cuh>
 #include <graphpdl/linear/sm90/shape.cuh>
 #include <graphpdl/pdl.cuh>
 
@@ -29,6 +30,7 @@ class WeightStream {
         yielding = stage < S::kStages && yield(stage);
       if (stage >= pacing_.in_flight) await(shared_.filled, stage - pacing_.in_flight);
       if (stages - stage <= pacing_.trigger_unissued) trigger();
+      if constexpr (S::kRingWraps) run_ahead(stage, stages);
       if (stage >= S::kStages) await(shared_.emptied, stage - S::kStages);
       copy(stage);
       if (stage + 1 == least(stages, S::kStages)) end_prefetch();
@@ -86,6 +88,29 @@ class WeightStream {
     }
   }
 
+  // While the ring is full, keeps memory busy with later stages.
+  __device__ __forceinline__ void run_ahead(int stage, int stages) {
+    if (stage >= S::kStages) {
+      const Barrier& emptied = shared_.emptied[stage % S::kStages];
+      while (asked_ < least(stages, stage + pacing_.lead)) {
+        const bool blocked = !__all_sync(~0u, emptied.has_passed(stage / S::kStages - 1));
+        if ((blocked || asked_ > stage) && metronome_.is_due()) {
+          metronome_.rest(pacing_.cycles);
+          if (elect_one())
+#pragma unroll
+            for (int i = 0; i < 2 * S::kBoxes; ++i) {
+              const Corner at = corner(asked_, i / S::kBoxes, i % S::kBoxes);
+              early_prefetch_box(map_, at.row, at.k_block * 128, evict_first_policy());
+            }
+          __syncwarp();
+          if (stages - asked_++ <= pacing_.trigger_unissued) trigger();
+        }
+        if (!blocked) break;
+      }
+    }
+    if (stage == asked_) ++asked_, metronome_.rest(pacing_.cycles);
+  }
+
   // Holds `stage` back while the kernel before needs the bandwidth; says whether it still does.
   __device__ __forceinline__ bool yield(int stage) const {
     while (!__all_sync(~0u, shared_.filled[stage - pacing_.early_in_flight].has_passed(0)))
@@ -102,6 +127,8 @@ class WeightStream {
   const TensorMap& map_;
   const float* scales_;
   const Pacing& pacing_;
+  int asked_ = 0;
+  Metronome metronome_;
 };
 
 }  // namespace graphpdl
