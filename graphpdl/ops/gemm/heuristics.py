@@ -149,10 +149,10 @@ def plan(problem: Problem, tokens: int, group_rows: int, sm_count: int) -> Plan:
     tilings = _tilings(problem, load, (64, 128) if expected > 64 else (64,), sm_count)
     config = choose("tiles", tilings) if problem.chained else next(iter(tilings.values()))
     if _VARIANT:
-        turns, ahead, regs = _VARIANT
-        config = replace(config, take_turns=bool(turns) and config.height == 128, ahead_factors=bool(ahead) and config.buffers == 1 and config.token_scales)
-        if regs and config.buffers == 1 and config.token_scales:
-            config = replace(config, math_registers=min(232, config.math_registers + 8))
+        config = _sized(replace(config, stages=0, **_VARIANT))
+        config = replace(config, burst=_VARIANT.get("burst", 4 // config.depth), take_turns=config.take_turns and config.height == 128, ahead_factors=config.ahead_factors and config.buffers == 1)
+        if config.stages < 3:
+            raise LookupError
     return _lay_out(config, _Load(problem.groups, tokens), sm_count)
 
 

@@ -22,6 +22,8 @@ _FETCHED_BYTES = 16 << 10
 _EARLY_RATE = 2500  # Bytes a nanosecond, which leaves the kernel before some bandwidth.
 _RATE = 3000
 _ALWAYS = False
+_MOST_LOADED = 99
+_LEAD_TOKENS = 128
 
 
 class Pacing(NamedTuple):
@@ -70,10 +72,10 @@ def pace(plan: Plan, is_weight: bool, scheduling: Scheduling, quantizes: bool = 
         return Pacing(loaded, 0, 0, early * (early > loaded), early, 0, 0, overlap_ratio)
     stage_bytes = 128 * config.depth * config.split * _rows_under_way(plan)
     return Pacing(
-        loaded=config.stages if is_weight else 0,
+        loaded=min(_MOST_LOADED, config.stages) if is_weight else 0,
         early_cycles=cycles_to_read(stage_bytes, _EARLY_RATE),
         fetched=min(config.steps, round(_HEAD_BYTES / stage_bytes)) if quantizes else 0,
-        reach=plan.cta_stages if _LEAD_BYTES and plan.tokens > 128 else 0,
+        reach=plan.cta_stages if _LEAD_BYTES and plan.tokens > _LEAD_TOKENS else 0,
         lead=ceil_div(_LEAD_BYTES, stage_bytes),
         cycles=cycles_to_read(stage_bytes, _RATE),
         trigger_unissued=ceil_div(_UNISSUED_BYTES, stage_bytes) if ratio is None else 0,

@@ -25,10 +25,12 @@ MOST_TOKENS = 32
 _STAGE_BYTES = 16 << 10
 _MOST_STAGES = 6
 _RATE = 3500
+_OVERRIDE = None
+_LATER = bytes(32)
 _CTA_BYTES = 113 << 10  # Half an SM's shared memory, so that two kernels overlap on it.
 _TRIGGERS = {
-    **{f"{count} unissued": (count, NEVER) for count in (2, 3, 1, 4, 0, 5)},
-    **{f"{count} unconsumed": (NEVER, count) for count in (2, 4)},
+    **{f"{count} unissued": (count, NEVER) for count in (2, 3, 1, 4, 0, 5, 6, 8, 99)},
+    **{f"{count} unconsumed": (NEVER, count) for count in (2, 4, 99)},
 }
 
 
@@ -65,6 +67,7 @@ class Config(Problem):
     batch: int = 1
     vectors: int = 1
     shared_bytes: int = 0
+    registers: int = 72
 
     @property
     def box_rows(self) -> int:
@@ -97,7 +100,7 @@ class Config(Problem):
         clusters = ceil_div(self.tiles, self.cluster_tiles)
         return Geometry(
             (clusters * self.split, 1, 1),
-            (512 if self.ballast else 320, 1, 1),
+            ({40: 800, 48: 672, 56: 608}.get(self.registers, 512) if self.ballast else 320, 1, 1),
             self.shared_bytes,
             (self.split, 1, 1) if self.split > 1 else None,
         )
@@ -113,7 +116,8 @@ def takes_gemm(tokens: int, rows: int, columns: int) -> bool:
 
 def configure(problem: Problem, sm_count: int) -> Config:
     """The cheapest way to cut up a problem, by an estimate that depends on its shape alone."""
-    return choose("batch", _batches(choose("tiling", _tilings(problem, sm_count))))
+    config = choose("batch", _batches(choose("tiling", _tilings(problem, sm_count))))
+    return replace(config, **_OVERRIDE) if _OVERRIDE else config
 
 
 def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
@@ -131,7 +135,7 @@ def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
         yield _sized(config, clusters_held(split, sm_count))
         if tokens >= 16 and split in (4, 8):
             # Without ballast more clusters fit, though some of their CTAs share an SM.
-            yield _sized(replace(config, ballast=False), max(1, sm_count // split))
+            yield _sized(replace(config, ballast=False, registers=96), max(1, sm_count // split))
 
 
 def pacing(config: Config, scheduling: Scheduling, early_weight: bool, early_gain: bool) -> bytes:

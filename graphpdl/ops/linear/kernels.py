@@ -66,6 +66,7 @@ def launch(
                 **result_arguments(y, residual),
                 "tokens": len(rows),
                 "eps": eps,
+                "later": heuristics._LATER,
                 "pacing": heuristics.pacing(config, scheduling, *early),
             },
             scheduling.pdl,
