@@ -82,6 +82,7 @@ class Config(Problem):
     band: int
     evict_first: bool
     take_turns: bool = False
+    own_stores: bool = False
     ahead_factors: bool = False
     stages: int = 0
     math_registers: int = 0
