@@ -53,6 +53,12 @@ def choose(knob: str, options: Mapping[Any, T]) -> T:
     return options.get(steering.settings.get(knob), default)
 
 
+def is_steered(*knobs: str) -> bool:
+    """Whether a tuning sets any of these."""
+    steering = _steering.get()
+    return steering is not None and any(knob in steering.settings for knob in knobs)
+
+
 def target_of(device: torch.device) -> Gpu | None:
     """The GPU to launch for (or, on meta tensors, to plan for); None where the reference runs."""
     if device.type == "meta":

@@ -38,29 +38,24 @@ __device__ __forceinline__ void prefetch_head(const TensorMap& weight, const Hea
 // `scales` is [K-blocks][scale_pitch]. Eight lanes take 128 columns, two vectors each.
 template <class C>
 __global__ void __launch_bounds__(C::kThreads)
-    quantize(const bf16* x, i64 x_stride, int x_rows, const int* sources, int rows,
-             const bf16* gain, float eps, void* values, float* scales, i64 scale_pitch,
-             float* factors, const __grid_constant__ TensorMap weight,
-             const __grid_constant__ HeadStart head) {
+    quantize(const bf16* x, i64 x_stride, int x_rows, const int* sources, const bf16* gain,
+             float eps, void* values, float* scales, i64 scale_pitch, float* factors,
+             const __grid_constant__ TensorMap weight, const __grid_constant__ HeadStart head) {
   using Format = typename C::Format;
   using Packed = typename Format::Vector;
   constexpr int kStride = 16 * C::kThreads;
-  constexpr int kBatch =
-      least(C::kNorm ? 2 : 4, ceil_div(C::kSpan, kStride));  // In flight together.
+  constexpr int kBatch = least(2, ceil_div(C::kSpan, kStride));  // In flight together.
   constexpr bool kRagged = C::kColumns % C::kSpan || C::kSpan % (kBatch * kStride);
   const i64 row = blockIdx.x;
   const int own = blockIdx.y * C::kSpan + threadIdx.x / 8 * 128 + threadIdx.x % 8 * 8;
   const int end = least(C::kColumns, (blockIdx.y + 1) * C::kSpan);
 
   if constexpr (C::kTriggers) trigger();
-  if constexpr (C::kBarriers)
-    if (rows < 0) NamedBarrier<15, 32>::sync();
   if constexpr (C::kNorm)
     for (int column = 16 * threadIdx.x; column < C::kColumns; column += kStride)
       early_prefetch(gain + column);
   prefetch_head<C::kThreads>(weight, head);
   wait();
-  if (row >= rows) return;
   const u32 source = C::kGather ? __ldcg(sources + row) : row;
   if (source >= x_rows) return;
   x += source * x_stride;

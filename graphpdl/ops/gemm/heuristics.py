@@ -19,7 +19,6 @@ _MOST_REGISTERS = 232  # Of a consumer thread, when two warpgroups multiply.
 _WIDTHS = (*range(16, 193, 16), 224, 256)
 _MOST_STAGES = 10
 _VARIANT = None
-_MOST_TILINGS = 160
 _QUANTIZE_BYTES = 3 << 10  # Of shared memory, which two of its CTAs need to start beside a GEMM.
 _MANY_TOKENS = 8192  # From here on, all counts are tiled alike.
 _BAND_TOKENS = 2048  # Of the tiles that run together; their values should stay in L2.
@@ -81,21 +80,19 @@ class Config(Problem):
     burst: int
     band: int
     evict_first: bool
-    take_turns: bool = False
-    own_stores: bool = False
-    ahead_factors: bool = False
+    held_tokens: bool = False
     stages: int = 0
     math_registers: int = 0
     shared_bytes: int = 0
 
     @property
     def name(self) -> str:
-        cluster = " paired" if self.paired else f" split {self.split}" if self.split > 1 else ""
-        return f"{self.height}x{self.width}{cluster}"
+        split = f" split {self.split}" if self.split > 1 else ""
+        return f"{self.height}x{self.width}{' paired' if self.paired else ''}{split}"
 
     @property
     def cluster(self) -> int:
-        return 2 if self.paired else self.split
+        return self.split * (2 if self.paired else 1)
 
     @property
     def cluster_tokens(self) -> int:
@@ -151,7 +148,7 @@ def plan(problem: Problem, tokens: int, group_rows: int, sm_count: int) -> Plan:
     config = choose("tiles", tilings) if problem.chained else next(iter(tilings.values()))
     if _VARIANT:
         config = _sized(replace(config, stages=0, **_VARIANT))
-        config = replace(config, burst=_VARIANT.get("burst", 4 // config.depth), take_turns=config.take_turns and config.height == 128, ahead_factors=config.ahead_factors and config.buffers == 1)
+        config = replace(config, burst=_VARIANT.get("burst", 4 // config.depth), math_registers=_VARIANT.get("math_registers", config.math_registers))
         if config.stages < 3:
             raise LookupError
     return _lay_out(config, _Load(problem.groups, tokens), sm_count)
@@ -170,7 +167,7 @@ def _tilings(
     """By name, the fastest first."""
     options = _candidates(problem, load, heights, sm_count)
     ranked = sorted(options, key=lambda config: _nanoseconds(config, load, sm_count))
-    return {config.name: config for config in ranked[:_MOST_TILINGS]}
+    return {config.name: config for config in ranked}
 
 
 def _candidates(
@@ -181,6 +178,7 @@ def _candidates(
         clusters += [(True, 1)]  # Where groups are small, a pair's tiles would seldom share one.
     if not problem.grouping and load.tokens < _MANY_TOKENS:
         clusters += [(False, split) for split in (2, 3, 4)]
+        clusters += [(True, 2)] if problem.chained else []
     widths = [width for width in _WIDTHS if problem.vectors or width <= 128]
     for height, width, (paired, split) in itertools.product(heights, widths, clusters):
         config = _sized(_tiled(problem, load, height, width, paired, split))
@@ -268,6 +266,7 @@ def _nanoseconds(config: Config, load: _Load, sm_count: int) -> float:
     # Fitted to chains of GEMMs, in which `quantize` waits for the last tile's epilogue.
     tail = 0.035 * height * width / config.split
     read_twice = 0.145 * memory if load.tokens > config.cluster_tokens else 0
+    alone += 1e5 * (config.paired and config.split > 1)
     return alone + tail + read_twice + (270 if width < 32 else 0)
 
 

@@ -15,14 +15,11 @@ _STREAMED_TOKENS = 256  # With more, the tensor cores leave memory plenty of tim
 # These are for all CTAs together. Memory delivers 3 MB in a microsecond.
 _HEAD_BYTES = 3 << 20  # Lasts from one GEMM's last load until the next GEMM's CTAs have started.
 _LEAD_BYTES = 6 << 20  # More would push activations out of L2.
-_UNISSUED_BYTES = 1 << 20
 
 _LOADED_BYTES = 40 << 10  # Of a CTA that is not paced. More would hold up the kernel before it.
 _FETCHED_BYTES = 16 << 10
 _EARLY_RATE = 2500  # Bytes a nanosecond, which leaves the kernel before some bandwidth.
-_RATE = 3000
-_ALWAYS = False
-_MOST_LOADED = 99
+_RATE = 2700
 _LEAD_TOKENS = 128
 
 
@@ -35,11 +32,10 @@ class Pacing(NamedTuple):
     reach: int
     lead: int
     cycles: int
-    trigger_unissued: int
     overlap_ratio: float
 
     def __bytes__(self) -> bytes:
-        return struct.pack("7if", *self)
+        return struct.pack("6if", *self)
 
 
 class HeadStart(NamedTuple):
@@ -63,22 +59,19 @@ def pace(plan: Plan, is_weight: bool, scheduling: Scheduling, quantizes: bool = 
     """
     config, ratio = plan.config, scheduling.overlap_ratio
     overlap_ratio = 1.0 if ratio is None else float(ratio)
-    streams = (
-        (config.chained or _ALWAYS) and not config.grouping and plan.tokens <= _STREAMED_TOKENS
-    )
+    streams = config.chained and plan.tokens <= _STREAMED_TOKENS
     if scheduling.prefetch_ratio is not None or not streams:
         early = _unpaced_stages(plan, is_weight, scheduling)
         loaded = min(early, config.stages) if is_weight else 0
-        return Pacing(loaded, 0, 0, early * (early > loaded), early, 0, 0, overlap_ratio)
+        return Pacing(loaded, 0, 0, early * (early > loaded), early, 0, overlap_ratio)
     stage_bytes = 128 * config.depth * config.split * _rows_under_way(plan)
     return Pacing(
-        loaded=min(_MOST_LOADED, config.stages) if is_weight else 0,
+        loaded=config.stages if is_weight else 0,
         early_cycles=cycles_to_read(stage_bytes, _EARLY_RATE),
         fetched=min(config.steps, round(_HEAD_BYTES / stage_bytes)) if quantizes else 0,
-        reach=plan.cta_stages if _LEAD_BYTES and plan.tokens > _LEAD_TOKENS else 0,
+        reach=plan.cta_stages if plan.tokens > _LEAD_TOKENS else 0,
         lead=ceil_div(_LEAD_BYTES, stage_bytes),
         cycles=cycles_to_read(stage_bytes, _RATE),
-        trigger_unissued=ceil_div(_UNISSUED_BYTES, stage_bytes) if ratio is None else 0,
         overlap_ratio=overlap_ratio,
     )
 

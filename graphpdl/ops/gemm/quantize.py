@@ -18,9 +18,7 @@ from graphpdl.runtime.read_only import data_of
 from graphpdl.runtime.tensor_map import TensorMap
 
 _MOST_THREADS = 256
-_SPAN = 2
-_BAR = 0
-_CLUSTER = 2
+_THREAD_COLUMNS = 32  # Where a row may be shared among CTAs; more lengthen the path after the wait.
 _NO_HEAD_START = HeadStart()
 
 
@@ -33,7 +31,6 @@ class Config:
     norm: bool
     gather: bool
     triggers: bool
-    barriers: bool
 
 
 class Quantization:
@@ -67,20 +64,18 @@ class Quantization:
         if not self.is_needed or not count:
             return
         threads = min(_MOST_THREADS, 32 * ceil_div(columns, 16 * 32))
-        span = columns if gain is not None else min(columns, _SPAN * 16 * threads)
-        options = gain is not None, sources is not None, scheduling.triggers, _BAR
+        span = columns if gain is not None else min(columns, _THREAD_COLUMNS * threads)
+        options = gain is not None, sources is not None, scheduling.triggers
         config = Config(columns, span, threads, type(packed), *options)
-        grid = _CLUSTER * ceil_div(count, _CLUSTER), ceil_div(columns, span), 1
         rows = as_rows(self._x, vectors=True)
         specialised("quantize", "gemm/quantize.cuh", config).launch(
             rows.device,
-            Geometry(grid, (threads, 1, 1), cluster=(_CLUSTER, 1, 1) if _CLUSTER > 1 else None),
+            Geometry((count, ceil_div(columns, span), 1), (threads, 1, 1)),
             {
                 "x": rows,
                 "x_stride": rows.stride(0),
                 "x_rows": len(rows),
                 "sources": None if sources is None else as_dense(sources),
-                "rows": count,
                 "gain": None if gain is None else as_dense(gain),
                 "eps": self._eps,
                 "values": packed.values,

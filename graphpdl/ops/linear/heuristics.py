@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from graphpdl.formats.packed import Format
-from graphpdl.ops.dispatch import choose
+from graphpdl.ops.dispatch import choose, is_steered
 from graphpdl.ops.epilogue import Activation
 from graphpdl.ops.scheduling import NEVER, Scheduling, cycles_to_read
 from graphpdl.runtime.arithmetic import ceil_div
@@ -24,13 +24,19 @@ MOST_TOKENS = 32
 
 _STAGE_BYTES = 16 << 10
 _MOST_STAGES = 6
-_RATE = 3500
+_LEAD_RATE = 3500  # Bytes a nanosecond of the prefetch into L2: a little more than memory delivers.
+_WIDE = 3072  # From this hidden size on, a launch of their own pays for half as many rows.
+_NARROW = 1024  # Up to this hidden size, latency bounds a layer's time and not bandwidth.
+_NARROW_UNISSUED_BYTES = 2 << 20
+_BALLAST_WARPS = {72: 16, 48: 21}
+"""By the registers of a thread, the warps with which an SM cannot take two CTAs at once."""
 _OVERRIDE = None
-_LATER = bytes(32)
 _CTA_BYTES = 113 << 10  # Half an SM's shared memory, so that two kernels overlap on it.
+_ONE_KERNEL_KNOBS = ("tiling", "batch", "trigger", "early_in_flight", "in_flight", "lead")
+"""A tuning that sets any of these was timed with one kernel, and keeps it."""
 _TRIGGERS = {
-    **{f"{count} unissued": (count, NEVER) for count in (2, 3, 1, 4, 0, 5, 6, 8, 99)},
-    **{f"{count} unconsumed": (NEVER, count) for count in (2, 4, 99)},
+    **{f"{count} unissued": (count, NEVER) for count in (2, 3, 1, 4, 0, 5, 6)},
+    **{f"{count} unconsumed": (NEVER, count) for count in (2, 4)},
 }
 
 
@@ -96,11 +102,21 @@ class Config(Problem):
         return self.step_bytes * 8 // self.format.bits
 
     @property
+    def ring_wraps(self) -> bool:
+        return self.cta_stages > self.stages
+
+    @property
+    def is_light(self) -> bool:
+        """Such kernels take few registers, so that an SM holds three of them and not two."""
+        narrow = min(self.rows, self.columns) <= _NARROW
+        return self.tokens == 1 and narrow and self.cta_stages <= 4
+
+    @property
     def geometry(self) -> Geometry:
         clusters = ceil_div(self.tiles, self.cluster_tiles)
         return Geometry(
             (clusters * self.split, 1, 1),
-            ({40: 800, 48: 672, 56: 608}.get(self.registers, 512) if self.ballast else 320, 1, 1),
+            (32 * (_BALLAST_WARPS[self.registers] if self.ballast else 10), 1, 1),
             self.shared_bytes,
             (self.split, 1, 1) if self.split > 1 else None,
         )
@@ -110,8 +126,9 @@ def takes_gemm(tokens: int, rows: int, columns: int) -> bool:
     """Whether `quantize` and `gemm` do the work, and not one kernel."""
     if not MOST_TOKENS // 4 < tokens <= MOST_TOKENS:
         return tokens > MOST_TOKENS
-    large = tokens > MOST_TOKENS // 2 and min(rows, columns) >= 3072
-    return choose("kernels", {2: True, 1: False} if large else {1: False, 2: True})
+    large = tokens > MOST_TOKENS // 2 and min(rows, columns) >= _WIDE
+    usual = 2 if large and not is_steered(*_ONE_KERNEL_KNOBS) else 1
+    return choose("kernels", {count: count for count in (usual, 1, 2)}) == 2
 
 
 def configure(problem: Problem, sm_count: int) -> Config:
@@ -135,7 +152,7 @@ def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
         yield _sized(config, clusters_held(split, sm_count))
         if tokens >= 16 and split in (4, 8):
             # Without ballast more clusters fit, though some of their CTAs share an SM.
-            yield _sized(replace(config, ballast=False, registers=96), max(1, sm_count // split))
+            yield _sized(replace(config, ballast=False), max(1, sm_count // split))
 
 
 def pacing(config: Config, scheduling: Scheduling, early_weight: bool, early_gain: bool) -> bytes:
@@ -150,13 +167,17 @@ def pacing(config: Config, scheduling: Scheduling, early_weight: bool, early_gai
     else:
         unissued, unconsumed = NEVER, stages - int(overlap_ratio * stages)
     early = scheduling.early_stages(stages) if early_weight else 0
+    # A kernel that widens its rows follows a smaller one, which needs less of the bandwidth.
+    eager = config.ring_wraps and config.rows > config.columns and config.tokens <= 8
     in_flight = (
-        choose("early_in_flight", _depths(config, 2, 3, 1, _MOST_STAGES)),
+        choose("early_in_flight", _depths(config, 3 if eager else 2, 2, 3, 1, _MOST_STAGES)),
         choose("in_flight", _depths(config, 4, 3, _MOST_STAGES)),
     )
-    # A share of the weights, or a raw tensor, leaves no room for a prefetch beyond the ring.
-    lead = choose("lead", {n: n for n in (4, 0, 1, 2, 3, 6, 8)}) if early == stages else 0
-    cycles = cycles_to_read(_STAGE_BYTES * config.geometry.grid[0], _RATE)
+    lead = 0
+    if config.ring_wraps and early == stages:  # A share of the weights ends within the ring.
+        usual = 2 if config.tokens == MOST_TOKENS else 4
+        lead = choose("lead", {count: count for count in (usual, 2, 4, 0, 1, 8)})
+    cycles = cycles_to_read(_STAGE_BYTES * config.geometry.grid[0], _LEAD_RATE)
     return struct.pack(
         "8i",
         early,
@@ -172,13 +193,16 @@ def pacing(config: Config, scheduling: Scheduling, early_weight: bool, early_gai
 def _usual_trigger(config: Config) -> tuple[int, int]:
     """The stages still unissued, or unconsumed, at which the next kernel may start."""
     stages = config.cta_stages
+    if config.is_light:
+        return round(_NARROW_UNISSUED_BYTES / (_STAGE_BYTES * config.geometry.grid[0])), NEVER
     if config.tokens <= 4:
         # The path after the wait is short, so the next kernel needs a head start; the more so as
         # the CTAs of a long kernel drift apart, and the last of them decides.
         return (4 if stages >= 12 else 3), NEVER
     if config.tokens == MOST_TOKENS and stages <= min(4, config.stages):
         return NEVER, stages  # An earlier start would delay this kernel's many activations.
-    return (3 if config.tokens < MOST_TOKENS and stages > _MOST_STAGES else 2), NEVER
+    is_long = stages > (4 if config.tokens == 8 else _MOST_STAGES)
+    return (3 if is_long and config.tokens < MOST_TOKENS else 2), NEVER
 
 
 @functools.lru_cache(maxsize=4096)
@@ -228,6 +252,7 @@ def _sized(config: Config, clusters: int) -> Config:
         batch=max(_batch_sizes(config, stages, panel_steps, most)),
         vectors=1 if one_round else 2,
         shared_bytes=_shared_bytes(config, stages, panel_steps),
+        registers=96 if not config.ballast else 48 if config.is_light else 72,
     )
 
 

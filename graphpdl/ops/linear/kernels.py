@@ -66,7 +66,6 @@ def launch(
                 **result_arguments(y, residual),
                 "tokens": len(rows),
                 "eps": eps,
-                "later": heuristics._LATER,
                 "pacing": heuristics.pacing(config, scheduling, *early),
             },
             scheduling.pdl,

@@ -4,7 +4,6 @@
 // scale; tokens that do not count get none, since their sums are never stored.
 #pragma once
 
-#include <graphpdl/common/metronome.cuh>
 #include <graphpdl/gemm/sm90/schedule.cuh>
 #include <graphpdl/pdl.cuh>
 
@@ -24,10 +23,7 @@ class WeightLoader {
     const float ratio = pacing.overlap_ratio;
     if (ratio == 0) trigger();
     if constexpr (S::kGrouping) wait();
-    const int trigger_stage = ratio > 0 && ratio < 1 ? ratio * schedule.count() * S::kSteps
-                              : pacing.trigger_unissued > 0
-                                  ? most(0, schedule.count() * S::kSteps - pacing.trigger_unissued)
-                                  : -1;
+    const int trigger_stage = ratio > 0 && ratio < 1 ? ratio * schedule.count() * S::kSteps : -1;
 
     RingCursor<S::kStages> at;
     int stage = 0;
@@ -73,8 +69,9 @@ class WeightLoader {
         u8* target = shared_.weights[slot][level] + box * S::kBoxRows * 128;
         if (!S::kPaired || !tile.shares_weights)
           early_copy_box(target, map_, row, byte, filled, S::weight_policy());
-        else if (box == S::rank())
-          early_copy_box_to_pair(target, map_, row, byte, filled, S::weight_policy());
+        else if (box == S::side())
+          early_copy_box_to_pair(target, map_, row, byte, filled, S::rank_of(S::part(), 0),
+                                 S::weight_policy());
       }
       if constexpr (!S::kGrouping) shared_.issued.add_one();
     }

@@ -4,7 +4,6 @@
 // behind. The prefetch goes on at memory's pace, and the ring then catches up from L2.
 #pragma once
 
-#include <graphpdl/common/metronome.cuh>
 #include <graphpdl/gemm/sm90/schedule.cuh>
 
 namespace graphpdl {
@@ -51,7 +50,7 @@ class WeightPrefetcher {
     if (elect_one()) {
 #pragma unroll
       for (int i = 0; i < 2 * S::kBoxes; ++i)
-        if (const int box = i / 2; !S::kPaired || box == S::rank())
+        if (const int box = i / 2; !S::kPaired || box == S::side())
           early_prefetch_box(map_, S::weight_row(tile.across, box * S::kBoxRows),
                              128 * (S::first_k_block(step) + i % 2), S::weight_policy());
     }

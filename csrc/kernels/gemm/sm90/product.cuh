@@ -12,17 +12,6 @@
 
 namespace graphpdl {
 
-// NamedBarrier's operations, for an id that is known only at run time.
-template <int kThreads>
-__device__ __forceinline__ void sync_at_barrier(int id) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
-}
-
-template <int kThreads>
-__device__ __forceinline__ void arrive_at_barrier(int id) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
-}
-
 template <class S>
 class TileProduct {
  public:
@@ -33,14 +22,9 @@ class TileProduct {
       : shared_(shared),
         tokens_(swizzled_rows(shared.tokens[0][0] + strip / 4 * 64 * 128)),
         weights_(swizzled_rows(shared.weights)),
-        row_(16 * strip + threadIdx.x % 32 / 4), warpgroup_(strip / 4) {
-    if (S::kTakeTurns && warpgroup_ == 1) pass_turn();
-  }
-
-  // Takes up the turn that the second warpgroup passed on last.
-  __device__ __forceinline__ void finish() const {
-    if (S::kTakeTurns && warpgroup_ == 0) await_turn();
-  }
+        row_(16 * strip + threadIdx.x % 32 / 4),
+        tile_row_(shared_address(shared.tokens[0][0] + (16 * strip + threadIdx.x % 16) * 128) +
+                  16 * (threadIdx.x % 32 / 16 ^ threadIdx.x % 8)) {}
 
   // Multiplies the next tile's stages, and hands their slots back.
   __device__ __forceinline__ void find_sums(float (&sums)[S::kWidth / 2]) {
@@ -60,11 +44,8 @@ class TileProduct {
   static constexpr int kStagePieces = S::kDepth * S::kPasses, kAhead = S::kBuffers - 1;
   static constexpr int kScales = S::kScaleRun == 1 ? S::kWidth / 4 : S::kRuns;
 
-  // With one buffer the tensor cores wait for the scaling, so its factors are found beforehand.
-  static constexpr bool kFactorsAhead = S::kAheadFactors && S::kBuffers == 1 && kScales <= 16;
-
   struct Scales {
-    float tokens[2], weights[kScales], factors[2][kScales];
+    float tokens[2], weights[kScales];
   };
 
   // Passed by value, since NVRTC keeps an array with very many uses in memory.
@@ -72,6 +53,8 @@ class TileProduct {
     float sums[S::kWidth / 2];
     float partials[S::kBuffers][kPassSums];
     Scales scales[S::kBuffers];
+    Tile tokens[4];  // With kHeldTokens, a K-block's are read from shared memory once for all
+                     // passes.
   };
 
   // Each turn starts one piece and finishes the one kAhead before it.
@@ -100,15 +83,19 @@ class TileProduct {
     const Descriptor b = weights_ + (k_block * S::kWidth + kPass * kPassWidth) * 8;
     float* target =
         S::kScaled ? held.partials[kPiece % S::kBuffers] : held.sums + kPass * kPassSums;
-    if constexpr (S::kTakeTurns) await_turn();
+    if constexpr (S::kHeldTokens && kPass == 0)
+      for (int i = 0; i < 4; ++i)
+        held.tokens[i] = load_tile((tile_row_ ^ 32 * i) + k_block * S::kHeight * 128);
     begin_products();
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      multiply_wide<typename S::Format, kPassWidth>(target, a + 2 * i, b + 2 * i,
-                                                    !S::kScaled || i > 0);
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (S::kHeldTokens)
+        multiply_held<kPassWidth>(target, held.tokens[i], b + 2 * i, i > 0);
+      else
+        multiply_wide<typename S::Format, kPassWidth>(target, a + 2 * i, b + 2 * i,
+                                                      !S::kScaled || i > 0);
+    }
     close_products();
-    if constexpr (S::kTakeTurns) pass_turn();
-    if constexpr (S::kScaled && kFactorsAhead && kPass == 0) find_factors(held.scales[0]);
     if constexpr ((kPiece + 1) % kStagePieces == 0) newest_.advance();
   }
 
@@ -122,13 +109,6 @@ class TileProduct {
     }
   }
 
-  static __device__ __forceinline__ void find_factors(Scales& scales) {
-#pragma unroll
-    for (int i = 0; i < 2 * kScales; ++i)
-      scales.factors[i % 2][i / 2] = scales.tokens[i % 2] * scales.weights[i / 2];
-    pin(scales.factors[0]), pin(scales.factors[1]);
-  }
-
   template <int kPiece>
   static __device__ __forceinline__ void add_scaled(Held& held) {
     auto& partial = held.partials[kPiece % S::kBuffers];
@@ -138,28 +118,26 @@ class TileProduct {
     for (int i = 0; i < kPassSums; ++i) {
       const int at = kPiece % S::kPasses * kPassSums + i;
       const int run = S::kScaleRun == 1 ? at / 4 * 2 + at % 2 : at / 4 * 8 / S::kScaleRun;
-      const float scale = kFactorsAhead ? scales.factors[at / 2 % 2][run] : scales.tokens[at / 2 % 2] * scales.weights[run];
+      const float scale = scales.tokens[at / 2 % 2] * scales.weights[run];
       held.sums[at] = fmaf(partial[i], scale, held.sums[at]);
     }
     pin(held.sums);
   }
-
-  __device__ __forceinline__ void await_turn() const { sync_at_barrier<256>(2 + warpgroup_); }
-  __device__ __forceinline__ void pass_turn() const { arrive_at_barrier<256>(3 - warpgroup_); }
 
   __device__ __forceinline__ void release() {
     Barrier& emptied = shared_.emptied[oldest_.slot];
     emptied.arrive();
     if constexpr (S::kPaired) {
       __syncwarp();
-      if (threadIdx.x % 32 == 0) emptied.arrive_in_cta(1 - S::rank());
+      if (threadIdx.x % 32 == 0) emptied.arrive_in_cta(S::rank_of(S::part(), 1 - S::side()));
     }
     oldest_.advance();
   }
 
   typename S::Shared& shared_;
   const Descriptor tokens_, weights_;
-  const int row_, warpgroup_;
+  const int row_;
+  const u32 tile_row_;  // This lane's part in `load_tile` of the strip's first 32 bytes.
   RingCursor<S::kStages> newest_, oldest_;
 };
 

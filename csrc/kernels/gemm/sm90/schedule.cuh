@@ -29,12 +29,8 @@ class Schedule {
     return true;
   }
 
-  // Whether a dense GEMM has no tile left.
-  __device__ __forceinline__ bool is_done() const { return index_ >= tiles_of(tokens_); }
-
   // How many tiles are left.
   __device__ __forceinline__ int count() const {
-    if constexpr (!S::kGrouping) return ceil_div(tiles_of(tokens_) - index_, clusters());
     Schedule rest = *this;
     int tiles = 0;
     for (CtaTile tile; rest.next(tile);) ++tiles;
@@ -67,7 +63,7 @@ class Schedule {
   static __device__ __forceinline__ CtaTile tile_at(u32 index, int tokens) {
     const u32 top = index / (S::kBand * S::kAcross) * S::kBand, within = index - top * S::kAcross;
     const u32 units = min(S::kBand, units_of(tokens) - top);
-    const u32 first = (top + within % units) * kUnit + (S::kPaired ? S::rank() * S::kHeight : 0);
+    const u32 first = (top + within % units) * kUnit + S::side() * S::kHeight;
     return {0, int(within / units), int(first), tokens, bool(S::kPaired)};
   }
 

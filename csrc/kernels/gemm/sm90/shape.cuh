@@ -5,31 +5,17 @@
 // its warps a strip of 16. A K-block is 128 bytes of a row, a stage of the ring holds kDepth
 // K-blocks of both operands, and kScaleRun adjacent rows of a tile's weights share a scale.
 //
-// A cluster is either kSplit CTAs that share a single tile (split-K), or a pair whose tiles lie one
-// above the other. Each CTA of a pair loads half of the weights for both, by TMA multicast.
+// A cluster is kSplit CTAs that share a single tile (split-K), or a pair whose tiles lie one above
+// the other, or kSplit such pairs. Each CTA of a pair loads half of the weights for both, by TMA
+// multicast.
 #pragma once
 
 #include <graphpdl/common/copy.cuh>
 #include <graphpdl/common/epilogue.cuh>
 #include <graphpdl/common/formats.cuh>
+#include <graphpdl/common/pacing.cuh>
 
 namespace graphpdl {
-
-// A count that one warp keeps and another watches. It orders nothing, so it may only steer hints.
-class Tally {
- public:
-  __device__ __forceinline__ void init() { count_ = 0; }
-  __device__ __forceinline__ void add_one() {
-    asm volatile("red.relaxed.cta.shared.inc.u32 [%0], 0x7fffffff;" ::"r"(shared_address(&count_)));
-  }
-  // By all lanes of a warp together.
-  __device__ __forceinline__ int read() {
-    return uniform(threadIdx.x % 32 == 0 ? atomicOr(&count_, 0) : 0);
-  }
-
- private:
-  u32 count_;
-};
 
 template <class C>
 struct GemmShape : C {
@@ -79,11 +65,14 @@ struct GemmShape : C {
     return row / kTileOutputs * kOutputs + across * kTileOutputs + row % kTileOutputs;
   }
 
-  static __device__ __forceinline__ int rank() { return blockIdx.x % kCluster; }
+  // A CTA's rank in its cluster is made of its part of K and its side of a pair.
+  static __device__ __forceinline__ int part() { return blockIdx.x / kPair % C::kSplit; }
+  static __device__ __forceinline__ int side() { return blockIdx.x % kPair; }
+  static __device__ __forceinline__ int rank_of(int part, int side) { return part * kPair + side; }
 
   // The first K-block in a step.
   static __device__ __forceinline__ int first_k_block(int step) {
-    return ((C::kSplit > 1 ? rank() * kSteps : 0) + step) * C::kDepth;
+    return (part() * kSteps + step) * C::kDepth;
   }
 
   // A step may reach past the last K-block, whose scales it then borrows.
@@ -97,20 +86,19 @@ struct GemmShape : C {
 
   // Whether this CTA finishes a strip; in split-K the others send it their sums through DSMEM.
   static __device__ __forceinline__ bool owns(int strip) {
-    return C::kSplit == 1 || strip % C::kSplit == rank();
+    return C::kSplit == 1 || strip % C::kSplit == part();
   }
 };
 
 // When to load and when to trigger; these change time and never values. Counts are of a CTA's
 // stages, and a grouped GEMM heeds only the ratio.
 struct GemmPacing {
-  int loaded;            // Go to the ring before the wait,
-  int early_cycles;      // with so long between two.
-  int fetched;           // Are in L2 already, from `quantize`.
-  int reach;             // The prefetch into L2 ends here,
-  int lead;              // is at most this far ahead of the ring,
-  int cycles;            // and takes so long for each.
-  int trigger_unissued;  // Trigger once no more than these are still to be issued, if positive.
+  int loaded;        // Go to the ring before the wait,
+  int early_cycles;  // with so long between two.
+  int fetched;       // Are in L2 already, from `quantize`.
+  int reach;         // The prefetch into L2 ends here,
+  int lead;          // is at most this far ahead of the ring,
+  int cycles;        // and takes so long for each.
   float overlap_ratio;
 };
 

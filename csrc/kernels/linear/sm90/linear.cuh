@@ -1,8 +1,9 @@
 // y = activation(norm(x) × weightᵀ + bias) + residual, for a few tokens at memory bandwidth.
 //
 // Before its wait it copies `weight`, `scales` and `gain` to shared memory, as far as `pacing`
-// allows, and prefetches `bias` into L2. A producer warp loads the weights by TMA, eight consumer
-// warps multiply, and one warp finds the norm. linear/sm90/shape.cuh explains the tiling.
+// allows, and prefetches `bias` and more of `weight` into L2. A producer warp loads the weights by
+// TMA, eight consumer warps multiply, and one warp finds the norm. linear/sm90/shape.cuh explains
+// the tiling.
 #pragma once
 
 #include <graphpdl/common/sm90/registers.cuh>
@@ -39,27 +40,6 @@ __device__ __forceinline__ void prefetch_bias(const LinearWork<S>& work, const b
   for (int i = work.first_tile * S::kTileOutputs + 16 * threadIdx.x; i < end;
        i += 16 * kMathThreads)
     for (int half = 0; half < S::kHalves; ++half) early_prefetch(bias + half * S::kOutputs + i);
-}
-
-struct Later {
-  const u8* data[2];
-  int bytes[2];
-  int delay, cycles;
-};
-
-__device__ __forceinline__ void prefetch_later(const Later& later, const Barrier& waited) {
-  Metronome metronome;
-  metronome.rest(later.delay);
-#pragma unroll 1
-  for (int i = 0; i < 2; ++i)
-#pragma unroll 1
-    for (int at = blockIdx.x * 4096; at < later.bytes[i]; at += gridDim.x * 4096) {
-      while (!metronome.is_due() && !__any_sync(~0u, waited.has_passed(0))) __nanosleep(20);
-      metronome.keep_time(later.cycles);
-      if (elect_one())
-        early_prefetch_bytes(later.data[i] + at, least(4096, later.bytes[i] - at), evict_normal_policy());
-      __syncwarp();
-    }
 }
 
 // The eight consumer warps, which prepare the operand, multiply and run the epilogue.
@@ -102,13 +82,13 @@ __device__ __forceinline__ void run_math_warp(typename S::Shared& shared, const 
 }
 
 // Started early, two CTAs of one launch would share an SM and leave another empty. With kBallast
-// a CTA has six more warps, and so takes over half of an SM's registers as it is placed. They
+// a CTA has spare warps, and so takes over half of an SM's registers as it is placed. They
 // exit at once, which frees their registers for the next kernel.
 template <class Config>
 __global__ void __maxnreg__(Config::kRegisters)
     linear(const __grid_constant__ TensorMap weight, const float* scales, const bf16* gain,
            const bf16* bias, const bf16* x, i64 x_stride, const bf16* residual, i64 residual_stride,
-           bf16* y, i64 y_stride, int tokens, float eps, const __grid_constant__ Pacing pacing, const __grid_constant__ Later later) {
+           bf16* y, i64 y_stride, int tokens, float eps, const __grid_constant__ Pacing pacing) {
   using S = LinearShape<Config>;
   using StartBarrier = NamedBarrier<3, kMathThreads + 64>;
   constexpr int kProducerWarp = kMathWarps, kNormWarp = kMathWarps + 1;
@@ -134,7 +114,6 @@ __global__ void __maxnreg__(Config::kRegisters)
   }
   S::kSplit > 1 ? await_cluster() : StartBarrier::sync();
   if (warp == kNormWarp) {
-    if (later.bytes[0]) prefetch_later(later, shared.waited);
     if constexpr (S::kNorm) find_inverse_rms<S>(shared, work.rank, eps);
     return;
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <graphpdl/common/copy.cuh>
-#include <graphpdl/common/metronome.cuh>
+#include <graphpdl/common/pacing.cuh>
 #include <graphpdl/linear/sm90/shape.cuh>
 #include <graphpdl/pdl.cuh>
 

@@ -1,7 +1,7 @@
-// Requests to memory that are spaced by the SM's clock.
+// What keeps a prefetch at the pace of memory, and near the loads that it serves.
 #pragma once
 
-#include <graphpdl/common/numbers.cuh>
+#include <graphpdl/common/barrier.cuh>
 
 namespace graphpdl {
 
@@ -20,6 +20,23 @@ class Metronome {
  private:
   static __device__ __forceinline__ u32 now() { return clock(); }
   u32 due_ = now();
+};
+
+// A count in shared memory that one warp keeps and another watches. It orders nothing, so it may
+// only steer hints.
+class Tally {
+ public:
+  __device__ __forceinline__ void init() { count_ = 0; }
+  __device__ __forceinline__ void add_one() {
+    asm volatile("red.relaxed.cta.shared.inc.u32 [%0], 0x7fffffff;" ::"r"(shared_address(&count_)));
+  }
+  // By all lanes of a warp together.
+  __device__ __forceinline__ int read() {
+    return uniform(threadIdx.x % 32 == 0 ? atomicOr(&count_, 0) : 0);
+  }
+
+ private:
+  u32 count_;
 };
 
 }  // namespace graphpdl
