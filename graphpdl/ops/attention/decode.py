@@ -10,16 +10,17 @@ from graphpdl.ops.attention.write import write_cache
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.device import Gpu
+from graphpdl.runtime.jit.program import Argument
 
 
 def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
-    rows = len(y)
-    fused = call.write_cache and rows <= heuristics.MOST_FUSED_ROWS
+    rows, keys = len(y), min(call.context, call.window)
+    fused = call.write_cache and heuristics.fuses_writes(rows, keys)
     if call.write_cache and not fused:
         write_cache(call, scheduling)
-    plan = heuristics.plan(call.shape, fused, rows, min(call.context, call.window), gpu.sm_count)
+    plan = heuristics.plan(call.shape, fused, rows, keys, gpu.sm_count)
     program = specialised("attention", "attention/decode/attention.cuh", plan.config)
-    common = {
+    common: dict[str, Argument] = {
         "partials": y.new_empty(plan.workspace_bytes // 4, dtype=torch.float32),
         "tickets": y.new_empty(plan.ctas, dtype=torch.int64),
         "y_stride": y.stride(0),
@@ -29,10 +30,16 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
         "split_cost": plan.split_cost,
         "enough_workers": plan.enough_workers,
         "trigger_phase": plan.trigger_phase(scheduling),
+        "brief_keys": plan.config.brief_keys,
     }
     for first in range(0, rows, plan.rows):
         part, its_y = (call, y) if rows == plan.rows else _rows_of(call, y, first, plan.rows)
-        own = {**part.head_arguments(), **part.page_arguments(), "y": its_y, "rows": len(its_y)}
+        own: dict[str, Argument] = {
+            **part.head_arguments(),
+            **part.page_arguments(),
+            "y": its_y,
+            "rows": len(its_y),
+        }
         program.launch(y.device, plan.geometry, common | own, scheduling.pdl)
 
 

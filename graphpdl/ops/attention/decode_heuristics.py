@@ -13,7 +13,7 @@ from graphpdl.runtime.arithmetic import ceil_div
 from graphpdl.runtime.device import CLUSTER_SIZES, clusters_held
 from graphpdl.runtime.jit.program import Geometry
 
-MOST_FUSED_ROWS = 64
+_MOST_FUSED_ROWS = 64
 """Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
 
 # The kernel's own constants.
@@ -30,12 +30,12 @@ _LEAST_BYTES = 32 << 10
 """A CTA with less to read adds more to the merge than it takes off the others."""
 _SPLIT_BYTES = 128 << 10
 """What a CTA reads in the time that merging through global memory takes."""
+_BRIEF_BYTES = 1 << 20
+"""Of a row's cache. So little arrives in time though the next kernel's weights load beside it."""
 _ENOUGH_SMS, _FEWEST_SMS = 0.72, 0.48
 """The shares of the SMs that reach the full bandwidth: with any head, and with 256 bytes of one."""
 _LONG_CHUNKS = 1024
 """Up to here, more CTAs gain less than merging them through global memory costs."""
-_SPLITS = False
-_FORCE = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,10 @@ class Config(Shape):
     @property
     def chunk_bytes(self) -> int:
         return 2 * _CHUNK_KEYS * self.head_bytes
+
+    @property
+    def brief_keys(self) -> int:
+        return _BRIEF_BYTES // (2 * self.kv_heads * self.head_bytes)
 
     @property
     def slice_bytes(self) -> int:
@@ -111,14 +115,19 @@ class Plan:
         return scheduling.trigger_phase
 
 
+def fuses_writes(rows: int, keys: int) -> bool:
+    """Only within one launch, since a row may attend to what any other writes."""
+    return rows <= min(_MOST_FUSED_ROWS, _countable_rows(keys))
+
+
 def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: int) -> Plan:
     """For rows that attend to `keys` tokens at most. Rows up to a power of two share a kernel."""
     chunks = ceil_div(keys, _CHUNK_KEYS)
-    most_rows = MOST_FUSED_ROWS if rows <= MOST_FUSED_ROWS else _MOST_ROWS
+    most_rows = _MOST_FUSED_ROWS if rows <= _MOST_FUSED_ROWS else _MOST_ROWS
     config = _with_ring(Config(**shape, writes=writes, shares=writes and rows > 1))
-    rows = min(rows, most_rows, MOST_CONTEXT // chunks)  # The kernel sums their chunks in 32 bits.
+    rows = min(rows, most_rows, _countable_rows(keys))
     bucket = 1 << (rows - 1).bit_length()
-    cluster, held = _FORCE or _cluster(config, bucket, chunks, sm_count)
+    cluster, held = _cluster(config, bucket, chunks, sm_count)
     held = max(1, min(held, _MOST_WORKERS))
     least_share = cluster * ceil_div(_LEAST_BYTES, config.chunk_bytes)
     split_cost = cluster * ceil_div(_SPLIT_BYTES, config.chunk_bytes)
@@ -128,7 +137,7 @@ def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: in
         config,
         most_rows=most_rows,
         cluster=cluster,
-        splits=pieces > 1 or bucket > held or _SPLITS,
+        splits=pieces > 1 or bucket > held,
         ballast=2 if cluster == 1 and config.size <= 128 else 0,
     )
     enough = math.ceil(_ENOUGH_SMS * sm_count / (config.teams * cluster))
@@ -141,6 +150,11 @@ def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: in
         min(workers, enough),
         is_brief=rows <= workers and chunks <= cluster * config.warps * config.stages,
     )
+
+
+def _countable_rows(keys: int) -> int:
+    """The kernel sums the rows' chunks in 32 bits."""
+    return MOST_CONTEXT // ceil_div(keys, _CHUNK_KEYS)
 
 
 def _cluster(config: Config, rows: int, chunks: int, sm_count: int) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from graphpdl.ops.attention.write import Planning, write_cache
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.arithmetic import ceil_div
-from graphpdl.runtime.device import Gpu
+from graphpdl.runtime.device import Gpu, clusters_held
 from graphpdl.runtime.jit.program import Argument, Geometry
 from graphpdl.runtime.tensor_map import BOX_BYTES, PagedMap
 
@@ -22,7 +22,7 @@ _PARTIAL_EXTRA = 8
 """The floats of a partial after its values: the peak, the total and padding."""
 _BOOKKEEPING_BYTES = 2048
 """Barriers, masks and RoPE's frequencies."""
-_LEAST_MULTICAST_KEYS = 16
+_LEAST_MULTICAST_KEYS = 64
 """Smaller boxes load more slowly by multicast."""
 _QUERIES_TO_HIDE_A_DECODE = 4096
 """A pair of CTAs saves a prompt a twentieth of its time, but one of them idles through a decode."""
@@ -49,7 +49,7 @@ class MergeConfig:
 
 def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
     config = _configured(call)
-    cluster, workers = config.cluster, gpu.sm_count // config.cluster
+    cluster, workers = config.cluster, clusters_held(config.cluster, gpu.sm_count)
     tile_queries = _CTA_QUERIES * cluster
     most_tiles = len(y) * config.group // tile_queries + len(call.block_tables)
     plan = y.new_empty((workers + 1) * _CUT_WORDS + most_tiles * _TILE_WORDS, dtype=torch.int32)

@@ -16,12 +16,13 @@ _PIECE_BYTES = CHUNK_ROWS * 128
 _MOST_PAIRS = 512
 _WARPS = 8
 _REGISTERS = 112  # Leaves enough of an SM's for a CTA of `linear`.
+_LONE_WARPS, _LONE_REGISTERS = 12, 96  # One token's gate_up: more in flight, and room for down.
 _CTA_BYTES = 112 << 10  # Under half an SM's shared memory, so that two kernels overlap on it.
 _LONE_CTA_BYTES = 114 << 10  # Over half, or an early launch puts two CTAs on some SMs.
 _ROWS_PER_EXPERT = 4  # On average. Past that, quantising again in every CTA costs too much.
 _CHEAP_STREAM_BYTES = 640 << 20  # Of all choices. Below, that costs less than sorting them does.
 _ROUTER_THREADS = 512
-_LOGIT_TILES = ((1, 1, 8, 8), (2, 1, 8, 8), (2, 2, 8, 4), (2, 4, 8, 2), (4, 4, 4, 2))
+_LOGIT_TILES = ((1, 1, 8, 8), (2, 1, 16, 4), (2, 2, 8, 4), (2, 4, 8, 2), (4, 4, 4, 2))
 """The last four fields of `LogitsConfig`, from the smallest tile to the largest."""
 
 RUN_ROWS = 32
@@ -29,7 +30,7 @@ TILE_OUTPUTS = 128
 _STAGE_BYTES = 42264  # These two make up the `ExpertRing` of moe/sm90/shape.cuh.
 _OUTPUT_BYTES = 8704
 _EARLY_PIECE_BYTES = 4096
-_EARLY_BYTES = 10 << 20  # Prefetched while the tokens are routed. More holds up the routing.
+_EARLY_BYTES = 24 << 20  # Prefetched while the tokens are routed. L2 would not keep much more.
 _CYCLES_PER_BYTE = 1 / 1600  # Between prefetches: a little under the memory bandwidth.
 
 
@@ -43,11 +44,12 @@ class _Pace:
     """That moe_down may load before its wait."""
     cycles_per_byte: float
     """Between issuing those loads: about an SM's share of the memory bandwidth."""
-    down_lead: int = 24 << 10
+    down_lead: int
+    """The same for moe_down. All of it lets the next layer's weights follow with no gap."""
 
 
-_ONE_TOKEN = _Pace(96 << 10, 96 << 10, 0.065)
-_MORE_TOKENS = _Pace(128 << 10, 144 << 10, 0.08)  # Their CTAs end further apart.
+_ONE_TOKEN = _Pace(96 << 10, 96 << 10, 0.065, 96 << 10)
+_MORE_TOKENS = _Pace(128 << 10, 144 << 10, 0.08, 96 << 10)  # Their CTAs end further apart.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +112,8 @@ class StreamConfig(Routing, Matrices):
     pieces: int
     parts: int
     shared_bytes: int
-    warps: int = _WARPS
-    registers: int = _REGISTERS
+    warps: int
+    registers: int
 
     @property
     def geometry(self) -> Geometry:
@@ -153,6 +155,8 @@ class RouterConfig:
 
 @dataclass(frozen=True)
 class LogitsConfig:
+    """The constants of moe_logits, which does moe_router's work for many tokens."""
+
     kernel: ClassVar[str] = "logits"
     hidden: int
     experts: int
@@ -186,9 +190,11 @@ def plan_stream(matrices: Matrices, routing: Routing, tokens: int, sm_count: int
     most_parts = min(_WARPS, (_CTA_BYTES - buffer_bytes - schedule_bytes) // part_bytes)
     parts = ceil_div(chunks, ceil_div(chunks, most_parts))
     shared_bytes = buffer_bytes + parts * part_bytes + schedule_bytes
-    count = tiles
+    count, warps, registers = tiles, _WARPS, _REGISTERS
     if not matrices.is_down and tiles <= sm_count:
         count, shared_bytes = min(sm_count, tiles * pairs), _LONE_CTA_BYTES
+        if tokens == 1:
+            warps, registers = _LONE_WARPS, _LONE_REGISTERS
     return StreamConfig(
         **vars(matrices),
         **vars(routing),
@@ -197,6 +203,8 @@ def plan_stream(matrices: Matrices, routing: Routing, tokens: int, sm_count: int
         pieces=pieces,
         parts=parts,
         shared_bytes=shared_bytes,
+        warps=warps,
+        registers=registers,
     )
 
 
@@ -247,6 +255,16 @@ def _plan_logits(
         if across * ceil_div(_bucket(tokens), height) <= sm_count:
             break
     return config, Geometry((ceil_div(tokens, height), across, 1), (32 * config.warps, 1, 1))
+
+
+def sort_warps(tokens: int, top_k: int) -> int:
+    """No more than the choices need, so that moe_experts fits beside them and prefetches."""
+    return min(32, max(8, _bucket(_bucket(tokens) * top_k) // 128))
+
+
+def typical_rows(tokens: int, routing: Routing) -> int:
+    """What the grouped GEMM is tiled for, so that a bucket's tokens share its kernels."""
+    return plan_rows(_bucket(tokens), routing)[1]
 
 
 def plan_rows(tokens: int, routing: Routing) -> tuple[int, int]:
