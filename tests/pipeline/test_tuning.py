@@ -23,8 +23,8 @@ def test_every_round_of_the_tuned_bucket_gets_the_settings(tmp_path, caplog):
     (program, _, pacing), (_, pdl, down_pacing) = launches[:2]
     assert "kFold = 2" in program.source
     assert "kFold = 2" not in launches_of(plain, 4)[0][0].source
-    assert struct.unpack("6i", pacing)[4:] == (0, -1)
-    assert (pdl, struct.unpack("6i", down_pacing)[0]) == (False, 0)
+    assert struct.unpack_from("6i", pacing)[4:] == (0, -1)
+    assert (pdl, struct.unpack_from("6i", down_pacing)[0]) == (False, 0)
     assert launches_of(tuned, 1) == launches_of(plain, 1)
     assert not notices(caplog)
 

@@ -53,9 +53,10 @@ def linear(make, tokens, rows, columns, tiling=None, fused=True):
         "residual": noise(tokens, rows // 2),
     }
     x, weight = noise(tokens, columns), make(noise(rows, columns))
-    with steered({"tiling": tiling}) as offered:
+    knob = "tiling" if tokens <= 32 else "tiles"
+    with steered({knob: tiling}) as offered:
         gp.ops.linear(x, weight, **options if fused else {})
-    assert tiling is None or tiling in offered["tiling"], offered
+    assert tiling is None or tiling in offered[knob], offered
 
 
 def dense(make, tokens, rows, columns, sm_count):
@@ -148,6 +149,8 @@ GROUPS = {
         partial(dense, FP8, 250, 200, 1424, sm_count=1),
     ],
     "gemm_clusters": [
+        partial(linear, FP8, 150, 448, 1424, "128x224 paired"),
+        partial(linear, FP8, 150, 96, 1424, "128x48 paired split 2"),
         partial(dense, FP8, 64, 32, 8208, sm_count=8),
         partial(dense, BF16, 500, 40, 720, sm_count=2),
         partial(dense, FP8, 500, 256, 720, sm_count=2),

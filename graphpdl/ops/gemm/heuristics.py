@@ -80,7 +80,7 @@ class Config(Problem):
     burst: int
     band: int
     evict_first: bool
-    held_tokens: bool = False
+    held_tokens: bool
     stages: int = 0
     math_registers: int = 0
     shared_bytes: int = 0
@@ -151,7 +151,7 @@ def plan(
     config = choose("tiles", tilings) if problem.chained else next(iter(tilings.values()))
     if _VARIANT:
         config = _sized(replace(config, stages=0, **_VARIANT))
-        config = replace(config, burst=_VARIANT.get("burst", 4 // config.depth), math_registers=_VARIANT.get("math_registers", config.math_registers))
+        config = replace(config, burst=_VARIANT.get("burst", 4 // config.depth if "depth" in _VARIANT else config.burst), math_registers=_VARIANT.get("math_registers", config.math_registers))
         if config.stages < 3:
             raise LookupError
     return _lay_out(config, _Load(problem.groups, tokens), sm_count)
@@ -213,7 +213,8 @@ def _tiled(
         scale_run=scale_run,
         passes=2 if width > 192 else 1,
         buffers=2 if not problem.token_scales or width <= widest_double else 1,
-        burst=4 // depth,
+        burst=2 if width == 224 and problem.token_scales else 4 // depth,
+        held_tokens=width == 224 and problem.token_scales and scale_run > 1,
         band=_BAND_TOKENS // cluster_tokens,
         evict_first=load.tokens <= cluster_tokens,
     )

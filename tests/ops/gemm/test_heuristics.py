@@ -5,16 +5,20 @@ from hypothesis import strategies as st
 from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.fp8 import Fp8
 from graphpdl.ops.epilogue import ACTIVATIONS, IDENTITY
-from graphpdl.ops.gemm.heuristics import Grouping, Problem, pace, plan
+from graphpdl.ops.gemm.heuristics import Grouping, Problem, plan
+from graphpdl.ops.gemm.pacing import head_start, pace
 from graphpdl.ops.scheduling import Scheduling
 
 
-def problem(rows, columns, grouping=Grouping.NONE, scale_rows=128, swiglu=False, vectors=True):
+def problem(
+    rows, columns, grouping=Grouping.NONE, scale_rows=128, swiglu=False, vectors=True, chained=False
+):
     """A `scale_rows` of 0 stands for bf16."""
     fp8 = scale_rows > 0
     groups = 8 if grouping else 1
     fused = {"factors": False, "bias": False, "residual": not grouping}
     fused["activation"] = ACTIVATIONS["swiglu"] if swiglu else IDENTITY
+    fused["chained"] = chained and not grouping
     format = Fp8 if fp8 else Plain
     return Problem(
         grouping, groups, rows, columns, format, scale_rows, fp8, fp8, **fused, vectors=vectors
@@ -32,6 +36,7 @@ def problem(rows, columns, grouping=Grouping.NONE, scale_rows=128, swiglu=False,
         st.sampled_from([0, 1, 4, 8, 64, 128]),
         st.booleans(),
         st.booleans(),
+        st.booleans(),
     ),
     tokens=st.integers(1, 100_000),
     group_rows=st.sampled_from([64, 128]),
@@ -45,8 +50,8 @@ def test_any_shape_gets_a_launch_that_fits(shape, tokens, group_rows, sm_count):
     assert ctas % config.cluster == 0
     assert chosen.geometry.shared_bytes <= 227 << 10
     if config.split > 1:
-        tiles = -(-tokens // config.height) * -(-shape.rows // config.width)
-        assert ctas == tiles * config.split
+        tiles = -(-tokens // config.cluster_tokens) * -(-shape.rows // config.width)
+        assert ctas == tiles * config.cluster
     if shape.grouping == Grouping.CONTIGUOUS:
         assert group_rows % config.height == 0
 
@@ -60,5 +65,20 @@ def test_only_a_weight_is_loaded_early_and_never_past_the_ring():
     chosen = plan(problem(16384, 4096), 64, 0, 132)
     assert pace(chosen, True, Scheduling(True, None, None)).loaded > 0
     assert pace(chosen, True, Scheduling(True, None, 1)).loaded == chosen.config.stages
-    assert pace(chosen, False, Scheduling(True, None, 1))[:2] == (0, chosen.cta_stages)
-    assert pace(chosen, True, Scheduling(True, -1, -1)) == (0, 0, -1)
+    raw = pace(chosen, False, Scheduling(True, None, 1))
+    assert (raw.loaded, raw.reach, raw.lead) == (0, chosen.cta_stages, chosen.cta_stages)
+    never = pace(chosen, True, Scheduling(True, -1, -1))
+    assert (never.loaded, never.fetched, never.reach, never.overlap_ratio) == (0, 0, 0, -1)
+
+
+@pytest.mark.parametrize("tokens", [33, 256])
+def test_quantize_prefetches_the_start_of_the_weight_unless_told_not_to(tokens):
+    chosen = plan(problem(4096, 14336, chained=True), tokens, 0, 132)
+
+    def head_bytes(scheduling):
+        fetched = pace(chosen, False, scheduling, quantizes=True).fetched
+        return 32 * 256 * head_start(chosen, fetched).pieces
+
+    assert 2e6 < head_bytes(Scheduling()) < 5e6
+    assert head_bytes(Scheduling(prefetch_ratio=-1)) == 0
+    assert pace(chosen, False, Scheduling(), quantizes=True).loaded == 0

@@ -28,6 +28,15 @@ def test_rows_are_gained_and_quantised_and_their_rms_is_found(device, columns):
     torch.testing.assert_close(found.double(), factors, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("columns", [8208, 14336])
+def test_long_rows_without_a_gain_are_quantised_whole(device, columns):
+    x = bf16(5, columns, device=device)
+    rows, _ = quantize_rows(x, Fp8)
+    values, scales = quantized(x)
+    assert torch.equal(rows.values.float().cpu(), values)
+    torch.testing.assert_close(rows.scales.cpu(), scales, rtol=1e-6, atol=0)
+
+
 def test_bf16_rows_are_rounded_once_or_left_where_they_are(device):
     x, gain = bf16(3, 592, device=device), bf16(592, device=device)
     assert torch.equal(quantize_rows(x, Plain, gain)[0].values, x * gain)

@@ -62,8 +62,9 @@ GATE_UP = heuristics.configure(
 
 def pacing(overlap=None, prefetch=None, weight=True, gain=True):
     names = ("early", "early_gain", "early_in_flight", "in_flight", "unissued", "unconsumed")
+    names += ("lead", "cycles")
     values = struct.unpack(
-        "6i", heuristics.pacing(GATE_UP, Scheduling(True, overlap, prefetch), weight, gain)
+        "8i", heuristics.pacing(GATE_UP, Scheduling(True, overlap, prefetch), weight, gain)
     )
     return dict(zip(names, values, strict=True))
 
@@ -73,6 +74,7 @@ def test_the_prefetch_ratio_is_a_share_of_a_ctas_stages(ratio, stages):
     assert GATE_UP.cta_stages == 16
     assert pacing(prefetch=ratio)["early"] == stages
     assert pacing(prefetch=ratio)["early_gain"] == (stages > 0)
+    assert (pacing(prefetch=ratio)["lead"] > 0) == (stages == 16)
 
 
 @pytest.mark.parametrize(
@@ -84,4 +86,5 @@ def test_the_overlap_ratio_is_the_share_done_before_the_trigger(ratio, left):
 
 def test_no_ratio_lets_a_raw_tensor_be_read_early():
     assert pacing(prefetch=1, weight=False)["early"] == 0
+    assert pacing(prefetch=1, weight=False)["lead"] == 0
     assert pacing(prefetch=1, gain=False)["early_gain"] == 0
