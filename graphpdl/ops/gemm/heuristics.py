@@ -81,6 +81,7 @@ class Config(Problem):
     band: int
     evict_first: bool
     held_tokens: bool
+    own_stores: bool
     stages: int = 0
     math_registers: int = 0
     shared_bytes: int = 0
@@ -214,6 +215,7 @@ def _tiled(
         passes=2 if width > 192 else 1,
         buffers=2 if not problem.token_scales or width <= widest_double else 1,
         burst=2 if width == 224 and problem.token_scales else 4 // depth,
+        own_stores=problem.chained,
         held_tokens=width == 224 and problem.token_scales and scale_run > 1,
         band=_BAND_TOKENS // cluster_tokens,
         evict_first=load.tokens <= cluster_tokens,

@@ -20,6 +20,7 @@ _LOADED_BYTES = 40 << 10  # Of a CTA that is not paced. More would hold up the k
 _FETCHED_BYTES = 16 << 10
 _EARLY_RATE = 2500  # Bytes a nanosecond, which leaves the kernel before some bandwidth.
 _RATE = 2700
+_PROMOTED = False
 _LEAD_TOKENS = 128
 
 

@@ -29,6 +29,9 @@ class Schedule {
     return true;
   }
 
+  // Whether a dense GEMM has no tile left.
+  __device__ __forceinline__ bool is_done() const { return index_ >= tiles_of(tokens_); }
+
   // How many tiles are left.
   __device__ __forceinline__ int count() const {
     Schedule rest = *this;
