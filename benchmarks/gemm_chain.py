@@ -1,7 +1,10 @@
-"""The shipped GEMM pipelines beside their peers. Usage: gemm_chain.py [ceiling] [peers] [edges]
+"""The shipped GEMM pipelines beside their peers.
 
-`peers` needs DeepGEMM (the wheel sgl-deep-gemm). It and cuBLASLt run the four bare GEMMs of each
-layer on the pipeline's own weights; ours also do the norms, quantisation, SwiGLU and residuals.
+Usage: gemm_chain.py [ceiling] [peers] [large] [edges]
+
+`peers` (Llama-3.2-1B) and `large` (eight layers of Llama-3.1-8B) need DeepGEMM, which is the wheel
+sgl-deep-gemm. It and cuBLASLt run the four bare GEMMs of each layer on the pipeline's own weights;
+ours also do the norms, quantisation, SwiGLU and residuals.
 """
 
 import sys
@@ -70,18 +73,26 @@ def peers_us(weights: list[gp.Weight], tokens: int) -> tuple[float, float, float
     return deep_gemm_us(False), deep_gemm_us(True), graph_us(cublas)
 
 
-def peers() -> None:
-    pipe = gp.load("gemm_chain")
+def compare(model: str, layers: int, buckets: list[int]) -> None:
+    pipe = gp.load("gemm_chain", dims=MODELS[model] | {"layers": layers, "tokens": buckets})
     weights = [pipe.weights[f"{name}.{i}"] for i in range(pipe.dims["layers"]) for name in GEMMS]
-    print("gemm_chain at Llama-3.2-1B's sizes, µs")
+    print(f"gemm_chain at {model}'s sizes, {layers} layers, µs")
     print("  tokens   plain  programmatic  DeepGEMM  with PDL  cuBLASLt  against DeepGEMM with PDL")
-    for tokens in (4, 8, 16, 32, 64):
+    for tokens in buckets:
         plain, ours = pipeline_us(pipe, tokens, False), pipeline_us(pipe, tokens)
         off, on, cublas = peers_us(weights, tokens)
         print(
             f"  {tokens:6} {plain:7.1f} {ours:13.1f} {off:9.1f} {on:9.1f} {cublas:9.1f}"
             f"  {on / ours:.2f}×"
         )
+
+
+def peers() -> None:
+    compare("Llama-3.2-1B", 16, [4, 8, 16, 32, 64])
+
+
+def large() -> None:
+    compare("Llama-3.1-8B", 8, [8, 16, 32, 64, 128, 256])
 
 
 def without_prefetch(name: str, pipe: gp.Pipeline) -> gp.Pipeline:
@@ -112,6 +123,6 @@ def edges() -> None:
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    for section in (ceiling, peers, edges):
+    for section in (ceiling, peers, large, edges):
         if section.__name__ in sys.argv or len(sys.argv) == 1:
             section()

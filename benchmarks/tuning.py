@@ -16,6 +16,7 @@ from graphpdl.measure.tune.writer import save
 from graphpdl.pipeline.loader import locate
 
 CASES = {
+    **{f"bucket-{n}": ("gemm_chain", "fp8", {"tokens": n}) for n in (1, 2, 4, 8, 16, 32)},
     "llama-fp8": ("llama", "fp8", {}),
     "llama-bf16": ("llama", "bf16", {}),
     "qwen3": ("qwen3", "fp8", {}),
@@ -30,9 +31,10 @@ CASES = {
 
 def compare(case: str, seconds: float) -> None:
     name, precision, dims = CASES[case]
-    options = {"dims": {**dims, "tokens": 1}, "precision": precision}
+    dims = {"tokens": 1, **dims}
+    options = {"dims": dims, "precision": precision}
     pipe = gp.load(name, **options)
-    result = tune(pipe, 1, seconds)
+    result = tune(pipe, dims["tokens"], seconds)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tuned.yaml")
         save(locate(name)[0], path, result.tuning)

@@ -34,7 +34,7 @@ def linear(
     overlap_ratio: float | None = None,
     prefetch_ratio: float | None = None,
 ) -> torch.Tensor:
-    """`activation(rmsnorm(x, norm, eps) @ weight.T + bias) + residual`; up to 32 rows, one kernel.
+    """`activation(rmsnorm(x, norm, eps) @ weight.T + bias) + residual`; for few rows, one kernel.
 
     `x` is bf16 [..., K] and `weight` FP8 or bf16 [N, K]. `activation` is "silu", "gelu",
     "gelu_tanh", "relu", or the gated "swiglu" or "geglu", which take the first N/2 rows as the
