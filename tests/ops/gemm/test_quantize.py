@@ -16,7 +16,7 @@ def quantized(x):
     return torch.cat(values, 1).to(FP8).float(), torch.cat(peaks, 1) / 448
 
 
-@pytest.mark.parametrize("columns", [16, 592, 14336])
+@pytest.mark.parametrize("columns", [16, 592, 4096, 14336])
 def test_rows_are_gained_and_quantised_and_their_rms_is_found(device, columns):
     x, gain = bf16(5, columns + 8, device=device)[:, :columns], bf16(columns, device=device)
     x[0] = 0
