@@ -18,7 +18,6 @@ from graphpdl.runtime.jit.program import Geometry
 _MOST_REGISTERS = 232  # Of a consumer thread, when two warpgroups multiply.
 _WIDTHS = (*range(16, 193, 16), 224, 256)
 _MOST_STAGES = 10
-_VARIANT = None
 _QUANTIZE_BYTES = 3 << 10  # Of shared memory, which two of its CTAs need to start beside a GEMM.
 _MANY_TOKENS = 8192  # From here on, all counts are tiled alike.
 _BAND_TOKENS = 2048  # Of the tiles that run together; their values should stay in L2.
@@ -150,11 +149,6 @@ def plan(
     load = _Load(problem.groups, _coarse(expected))
     tilings = _tilings(problem, load, (64, 128) if expected > 64 else (64,), sm_count)
     config = choose("tiles", tilings) if problem.chained else next(iter(tilings.values()))
-    if _VARIANT:
-        config = _sized(replace(config, stages=0, **_VARIANT))
-        config = replace(config, burst=_VARIANT.get("burst", 4 // config.depth if "depth" in _VARIANT else config.burst), math_registers=_VARIANT.get("math_registers", config.math_registers))
-        if config.stages < 3:
-            raise LookupError
     return _lay_out(config, _Load(problem.groups, tokens), sm_count)
 
 

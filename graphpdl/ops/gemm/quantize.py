@@ -19,7 +19,6 @@ from graphpdl.runtime.tensor_map import TensorMap
 
 _MOST_THREADS = 256
 _THREAD_COLUMNS = 32  # Where a row may be shared among CTAs; more lengthen the path after the wait.
-_REGISTERS = 32
 _NO_HEAD_START = HeadStart()
 
 
@@ -69,7 +68,7 @@ class Quantization:
         span = columns if gain is not None else min(columns, _THREAD_COLUMNS * threads)
         options = gain is not None, sources is not None, scheduling.triggers
         # With 32, two of the largest CTAs can wait beside a GEMM's; but a longer span would spill.
-        registers = _REGISTERS if span == 16 * _MOST_THREADS else 96
+        registers = 32 if span == 16 * _MOST_THREADS else 96
         config = Config(columns, span, threads, type(packed), *options, registers)
         rows = as_rows(self._x, vectors=True)
         specialised("quantize", "gemm/quantize.cuh", config).launch(

@@ -30,7 +30,6 @@ _NARROW = 1024  # Up to this hidden size, latency bounds a layer's time and not 
 _NARROW_UNISSUED_BYTES = 2 << 20
 _BALLAST_WARPS = {72: 16, 48: 21}
 """By the registers of a thread, the warps with which an SM cannot take two CTAs at once."""
-_OVERRIDE = None
 _PROMOTED = False
 _CTA_BYTES = 113 << 10  # Half an SM's shared memory, so that two kernels overlap on it.
 _ONE_KERNEL_KNOBS = ("tiling", "batch", "trigger", "early_in_flight", "in_flight", "lead")
@@ -134,8 +133,7 @@ def takes_gemm(tokens: int, rows: int, columns: int) -> bool:
 
 def configure(problem: Problem, sm_count: int) -> Config:
     """The cheapest way to cut up a problem, by an estimate that depends on its shape alone."""
-    config = choose("batch", _batches(choose("tiling", _tilings(problem, sm_count))))
-    return replace(config, **_OVERRIDE) if _OVERRIDE else config
+    return choose("batch", _batches(choose("tiling", _tilings(problem, sm_count))))
 
 
 def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
