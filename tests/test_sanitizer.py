@@ -28,7 +28,6 @@ VARIANTS = {
     "linear, no ballast": lambda c: not c.kBallast,
     "gemm, split": lambda c: c.kSplit > 1,
     "gemm, paired": lambda c: c.kPaired and c.Format == "Fp8",
-    "gemm, pairs that split": lambda c: c.kPaired and c.kSplit > 1,
     "gemm, two warpgroups": lambda c: c.kHeight == 128 and not c.kPaired,
     "gemm, contiguous": lambda c: c.kGrouping == 1,
     "gemm, masked": lambda c: c.kGrouping == 2,

@@ -27,8 +27,6 @@ class TensorMap:
     box_rows: int
     row_stride: int | None = None
     """In elements, where the rows are not adjacent."""
-    promoted: bool = False
-    """Whether L2 fetches 256 bytes of a row at a time, and not only the box's 128."""
 
     def encode(self) -> bytes:
         tensor = data_of(self.source)
@@ -39,7 +37,6 @@ class TensorMap:
             (tensor.shape[-1] * tensor.itemsize, *sizes),
             tuple(stride * tensor.itemsize for stride in strides),
             (BOX_BYTES, *box),
-            self.promoted,
         )
 
     def _outer_axes(self, tensor: torch.Tensor) -> list[tuple[int, int, int]]:
@@ -59,15 +56,9 @@ class PagedMap(TensorMap):
 
 @functools.lru_cache(maxsize=4096)
 def _encode(
-    gpu: int,
-    address: int,
-    sizes: tuple[int, ...],
-    pitches: tuple[int, ...],
-    box: tuple[int, ...],
-    promoted: bool,
+    gpu: int, address: int, sizes: tuple[int, ...], pitches: tuple[int, ...], box: tuple[int, ...]
 ) -> bytes:
     """In bytes, and from the innermost axis outward."""
-    promotion = driver.CUtensorMapL2promotion
     with on_gpu(gpu):
         descriptor = call(
             driver.cuTensorMapEncodeTiled,
@@ -80,9 +71,7 @@ def _encode(
             [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-            if promoted
-            else promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     return ctypes.string_at(descriptor.getPtr(), _DESCRIPTOR_BYTES)

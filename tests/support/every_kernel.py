@@ -150,7 +150,6 @@ GROUPS = {
     ],
     "gemm_clusters": [
         partial(linear, FP8, 150, 448, 1424, "128x224 paired"),
-        partial(linear, FP8, 150, 96, 1424, "128x48 paired split 2"),
         partial(dense, FP8, 64, 32, 8208, sm_count=8),
         partial(dense, BF16, 500, 40, 720, sm_count=2),
         partial(dense, FP8, 500, 256, 720, sm_count=2),

@@ -40,16 +40,15 @@ __device__ __forceinline__ void early_copy_box(void* target, const TensorMap& ma
       : "memory");
 }
 
-// As early_copy_box, but multicast to the same place and mbarrier in CTA `first` and the next.
+// As early_copy_box, but multicast to the same place and mbarrier in both CTAs of a cluster of two.
 __device__ __forceinline__ void early_copy_box_to_pair(void* target, const TensorMap& map, int row,
-                                                       int byte, Barrier& barrier, int first,
-                                                       u64 policy) {
+                                                       int byte, Barrier& barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
       :
       : "r"(shared_address(target)), "l"(&map), "r"(byte), "r"(row), "r"(barrier.address()),
-        "h"(static_cast<unsigned short>(0b11 << first)), "l"(policy)
+        "h"(static_cast<unsigned short>(0b11)), "l"(policy)
       : "memory");
 }
 

@@ -18,16 +18,8 @@ struct Relu : Ungated {
   static __device__ __forceinline__ float of(float x) { return x < 0 ? 0 : x; }  // Keeps a NaN.
 };
 
-// Flushing subnormals changes no result above -87, and takes half the instructions of `__expf` and
-// `__fdividef`, during which a GEMM's tensor cores stand idle.
-__device__ __forceinline__ float sigmoid(float x) {
-  float value = 1.f + power_of_two(x * -1.44269504f);
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
 struct Silu : Ungated {
-  static __device__ __forceinline__ float of(float x) { return x * sigmoid(x); }
+  static __device__ __forceinline__ float of(float x) { return __fdividef(x, 1.f + __expf(-x)); }
 };
 
 struct Gelu : Ungated {
@@ -40,7 +32,7 @@ struct Gelu : Ungated {
 struct GeluTanh : Ungated {
   static __device__ __forceinline__ float of(float x) {
     const float twice_u = x * fmaf(x * x, 1.59576912f * 0.044715f, 1.59576912f);
-    return x * sigmoid(twice_u);
+    return __fdividef(x, 1.f + __expf(-twice_u));
   }
 };
 

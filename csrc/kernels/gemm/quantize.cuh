@@ -37,7 +37,7 @@ __device__ __forceinline__ void prefetch_head(const TensorMap& weight, const Hea
 
 // `scales` is [K-blocks][scale_pitch]. Eight lanes take 128 columns, two vectors each.
 template <class C>
-__global__ void __maxnreg__(C::kRegisters)
+__global__ void __launch_bounds__(C::kThreads)
     quantize(const bf16* x, i64 x_stride, int x_rows, const int* sources, const bf16* gain,
              float eps, void* values, float* scales, i64 scale_pitch, float* factors,
              const __grid_constant__ TensorMap weight, const __grid_constant__ HeadStart head) {
@@ -54,24 +54,20 @@ __global__ void __maxnreg__(C::kRegisters)
   if constexpr (C::kNorm)
     for (int column = 16 * threadIdx.x; column < C::kColumns; column += kStride)
       early_prefetch(gain + column);
-  // From here on, columns count from this thread's own.
-  x = settled(x + (C::kGather ? 0 : row * x_stride) + own);
-  gain = C::kNorm ? settled(gain + own) : gain;
-  Packed* packed = settled(static_cast<Packed*>(values) + (row * C::kColumns + own) / 8);
-  if constexpr (Format::kScaled) scales = settled(scales + own / 128 * scale_pitch + row);
   prefetch_head<C::kThreads>(weight, head);
   wait();
-  if constexpr (C::kGather) {
-    const u32 source = __ldcg(sources + row);
-    if (source >= x_rows) return;
-    x += source * x_stride;
-  }
+  const u32 source = C::kGather ? __ldcg(sources + row) : row;
+  if (source >= x_rows) return;
+  x += source * x_stride;
+  Packed* packed = static_cast<Packed*>(values) + row * (C::kColumns / 8);
 
   float squares = 0;
 #pragma unroll 1
   for (int first = 0; first < C::kSpan; first += kBatch * kStride) {
-    const auto column = [&](int i, int half) -> u32 { return first + i * kStride + 64 * half; };
-    const auto inside = [&](int i, int half) { return !kRagged || own + column(i, half) < end; };
+    const auto column = [&](int i, int half) -> u32 {
+      return own + first + i * kStride + 64 * half;
+    };
+    const auto inside = [&](int i, int half) { return !kRagged || column(i, half) < end; };
     uint4 loaded[kBatch][2] = {}, gains[kBatch][2] = {};
 #pragma unroll
     for (int v = 0; v < 2 * kBatch; ++v) {
@@ -102,7 +98,7 @@ __global__ void __maxnreg__(C::kRegisters)
         for (int half = 0; half < 2; ++half)
           if (inside(i, half)) packed[column(i, half) / 8] = Format::pack(spans[half], factor);
         if (threadIdx.x % 8 == 0 && inside(i, 0))
-          scales[column(i, 0) / 128 * scale_pitch] = Format::scale_for(peak);
+          scales[column(i, 0) / 128 * scale_pitch + row] = Format::scale_for(peak);
       } else {
 #pragma unroll
         for (int half = 0; half < 2; ++half)

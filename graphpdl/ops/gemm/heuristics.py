@@ -79,8 +79,6 @@ class Config(Problem):
     burst: int
     band: int
     evict_first: bool
-    held_tokens: bool
-    own_stores: bool
     stages: int = 0
     math_registers: int = 0
     shared_bytes: int = 0
@@ -92,7 +90,7 @@ class Config(Problem):
 
     @property
     def cluster(self) -> int:
-        return self.split * (2 if self.paired else 1)
+        return 2 if self.paired else self.split
 
     @property
     def cluster_tokens(self) -> int:
@@ -176,7 +174,6 @@ def _candidates(
         clusters += [(True, 1)]  # Where groups are small, a pair's tiles would seldom share one.
     if not problem.grouping and load.tokens < _MANY_TOKENS:
         clusters += [(False, split) for split in (2, 3, 4)]
-        clusters += [(True, 2)] if problem.chained else []
     widths = [width for width in _WIDTHS if problem.vectors or width <= 128]
     for height, width, (paired, split) in itertools.product(heights, widths, clusters):
         config = _sized(_tiled(problem, load, height, width, paired, split))
@@ -208,9 +205,7 @@ def _tiled(
         scale_run=scale_run,
         passes=2 if width > 192 else 1,
         buffers=2 if not problem.token_scales or width <= widest_double else 1,
-        burst=2 if width == 224 and problem.token_scales else 4 // depth,
-        own_stores=problem.chained,
-        held_tokens=width == 224 and problem.token_scales and scale_run > 1,
+        burst=4 // depth,
         band=_BAND_TOKENS // cluster_tokens,
         evict_first=load.tokens <= cluster_tokens,
     )
@@ -266,7 +261,6 @@ def _nanoseconds(config: Config, load: _Load, sm_count: int) -> float:
     # Fitted to chains of GEMMs, in which `quantize` waits for the last tile's epilogue.
     tail = 0.035 * height * width / config.split
     read_twice = 0.145 * memory if load.tokens > config.cluster_tokens else 0
-    alone += 1e5 * (config.paired and config.split > 1)
     return alone + tail + read_twice + (270 if width < 32 else 0)
 
 

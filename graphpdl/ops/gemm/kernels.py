@@ -81,7 +81,7 @@ def launch(
             "x": _map(values, height if table is not None else min(height, tokens)),
             "x_scales": a.scales,
             **_named_strides("x_", a.scales),
-            "weight": _map(matrix, plan.config.box_rows, pacing._PROMOTED),
+            "weight": _map(matrix, plan.config.box_rows),
             "scales": PartOf(weight, grid.scales) if isinstance(weight, Weight) else grid.scales,
             **_named_strides("", grid.scales),
             "table": table,
@@ -127,9 +127,9 @@ def _as_boxes(matrix: Weight | torch.Tensor) -> Weight | torch.Tensor:
     return rows if rows.stride(0) >= rows.shape[1] else as_dense(rows)
 
 
-def _map(rows: Weight | torch.Tensor, box_rows: int, promoted: bool = False) -> TensorMap:
+def _map(rows: Weight | torch.Tensor, box_rows: int) -> TensorMap:
     spaced = not data_of(rows).is_contiguous()
-    return TensorMap(rows, box_rows, data_of(rows).stride(0) if spaced else None, promoted)
+    return TensorMap(rows, box_rows, data_of(rows).stride(0) if spaced else None)
 
 
 def _has_vectors(rows: torch.Tensor | None) -> bool:

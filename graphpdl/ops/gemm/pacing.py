@@ -19,9 +19,12 @@ _LEAD_BYTES = 6 << 20  # More would push activations out of L2.
 _LOADED_BYTES = 40 << 10  # Of a CTA that is not paced. More would hold up the kernel before it.
 _FETCHED_BYTES = 16 << 10
 _EARLY_RATE = 2500  # Bytes a nanosecond, which leaves the kernel before some bandwidth.
-_RATE = 2700
-_PROMOTED = False
+_LEAD_RATE = 2700
+
+# Prefetching ahead of the ring pays only where the tensor cores, and not memory, set the pace, and
+# where a weight takes long enough for the prefetch to get ahead.
 _LEAD_TOKENS = 128
+_LEAD_WIDTH = 4096  # The least of a weight's rows and columns.
 
 
 class Pacing(NamedTuple):
@@ -66,13 +69,14 @@ def pace(plan: Plan, is_weight: bool, scheduling: Scheduling, quantizes: bool = 
         loaded = min(early, config.stages) if is_weight else 0
         return Pacing(loaded, 0, 0, early * (early > loaded), early, 0, overlap_ratio)
     stage_bytes = 128 * config.depth * config.split * _rows_under_way(plan)
+    leads = plan.tokens > _LEAD_TOKENS and min(config.rows, config.columns) >= _LEAD_WIDTH
     return Pacing(
         loaded=config.stages if is_weight else 0,
         early_cycles=cycles_to_read(stage_bytes, _EARLY_RATE),
         fetched=min(config.steps, round(_HEAD_BYTES / stage_bytes)) if quantizes else 0,
-        reach=plan.cta_stages if plan.tokens > _LEAD_TOKENS else 0,
+        reach=plan.cta_stages if leads else 0,
         lead=ceil_div(_LEAD_BYTES, stage_bytes),
-        cycles=cycles_to_read(stage_bytes, _RATE),
+        cycles=cycles_to_read(stage_bytes, _LEAD_RATE),
         overlap_ratio=overlap_ratio,
     )
 

@@ -31,7 +31,6 @@ class Config:
     norm: bool
     gather: bool
     triggers: bool
-    registers: int
 
 
 class Quantization:
@@ -67,9 +66,7 @@ class Quantization:
         threads = min(_MOST_THREADS, 32 * ceil_div(columns, 16 * 32))
         span = columns if gain is not None else min(columns, _THREAD_COLUMNS * threads)
         options = gain is not None, sources is not None, scheduling.triggers
-        # With 32, two of the largest CTAs can wait beside a GEMM's; but a longer span would spill.
-        registers = 32 if span == 16 * _MOST_THREADS else 96
-        config = Config(columns, span, threads, type(packed), *options, registers)
+        config = Config(columns, span, threads, type(packed), *options)
         rows = as_rows(self._x, vectors=True)
         specialised("quantize", "gemm/quantize.cuh", config).launch(
             rows.device,

@@ -30,7 +30,6 @@ _NARROW = 1024  # Up to this hidden size, latency bounds a layer's time and not 
 _NARROW_UNISSUED_BYTES = 2 << 20
 _BALLAST_WARPS = {72: 16, 48: 21}
 """By the registers of a thread, the warps with which an SM cannot take two CTAs at once."""
-_PROMOTED = False
 _CTA_BYTES = 113 << 10  # Half an SM's shared memory, so that two kernels overlap on it.
 _ONE_KERNEL_KNOBS = ("tiling", "batch", "trigger", "early_in_flight", "in_flight", "lead")
 """A tuning that sets any of these was timed with one kernel, and keeps it."""

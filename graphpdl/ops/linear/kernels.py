@@ -57,7 +57,7 @@ def launch(
             x.device,
             config.geometry,
             {
-                "weight": TensorMap(weight, config.box_rows, None, heuristics._PROMOTED),
+                "weight": TensorMap(weight, config.box_rows),
                 "scales": PartOf(weight, grid.scales),
                 "gain": norm,
                 "bias": bias,

@@ -76,8 +76,8 @@ def test_programmatic_edges_change_no_bit(make, tokens):
     ("tokens", "tiles"),
     [
         (40, "64x48 split 3"),
-        (100, "64x48 paired split 2"),
-        (150, "128x144 paired split 2"),
+        (100, "64x48 paired"),
+        (150, "128x144 split 2"),
         (250, "128x224 paired"),
     ],
 )
@@ -94,7 +94,7 @@ def test_tuned_tiles_are_right(precision, fused, tokens, tiles):
 @pytest.mark.parametrize("tokens", [20, 200])
 def test_a_large_weight_is_right_however_it_is_prefetched(tokens):
     """A CTA has several tiles, and the prefetch into L2 runs ahead across their ends."""
-    oracle = Layer(28672, 3072, "fp8", "cuda", ["norm", "swiglu"])
+    oracle = Layer(28672, 4096, "fp8", "cuda", ["norm", "swiglu"])
     arguments = oracle.arguments(tokens)
     with gp.pdl(True):
         y, *others = (gp.ops.linear(**arguments, prefetch_ratio=r) for r in (None, -1, 0.3, 1))

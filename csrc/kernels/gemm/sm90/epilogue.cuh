@@ -40,6 +40,7 @@ class StripEpilogue {
     } else {
       send_partials(sums);
     }
+    S::ResultsReady::arrive();
   }
 
  private:
@@ -87,11 +88,10 @@ class StripEpilogue {
   }
 
   __device__ __forceinline__ void send_partials(const float (&sums)[S::kWidth / 2]) {
-    const int owner = strip_ % S::kSplit, sender = S::part() - (S::part() > owner);
+    const int owner = strip_ % S::kSplit, sender = S::rank() - (S::rank() > owner);
 #pragma unroll
     for (int i = 0; i < S::kWidth / 2; i += 4)
-      send(&inbox(sender, i / 4), S::rank_of(owner, S::side()),
-           {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]},
+      send(&inbox(sender, i / 4), owner, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]},
            shared_.partials_sent[strip_ / S::kSplit]);
   }
 
@@ -146,15 +146,14 @@ class StripEpilogue {
   u32 residuals_[2 * kOctets];
 };
 
-// Copies those of kRows rows whose bits are set in `chosen`, a Piece to a lane, as far as
-// `outputs`.
-template <class S, class Piece, int kRows, class Row>
-__device__ __forceinline__ void store_pieces(const Row* rows, u32 chosen, int outputs, bf16* y,
-                                             i64 y_stride) {
+// Copies those of 32 rows whose bits are set in `chosen`, a Piece to a lane, as far as `outputs`.
+template <class S, class Piece, class Row>
+__device__ __forceinline__ void store_rows(const Row* rows, u32 chosen, int outputs, bf16* y,
+                                           i64 y_stride) {
   constexpr int kColumns = sizeof(Piece) / sizeof(bf16), kPieces = S::kTileOutputs / kColumns;
   constexpr int kRowLanes = least(32, 2 << log2(most(1, kPieces - 1))),
                 kRowsAtOnce = 32 / kRowLanes;
-  constexpr int kBatch = least(4, kRows / kRowsAtOnce);  // Loads in flight together.
+  constexpr int kBatch = least(4, kRowLanes);  // Loads in flight together.
   const int top = threadIdx.x % 32 / kRowLanes;
 #pragma unroll
   for (int first = 0; first < kPieces; first += kRowLanes) {
@@ -162,7 +161,7 @@ __device__ __forceinline__ void store_pieces(const Row* rows, u32 chosen, int ou
     const u32 wanted = piece < kPieces && piece * kColumns < outputs ? chosen >> top : 0;
     bf16* target = y + top * y_stride + piece * kColumns;
 #pragma unroll 1
-    for (int row = 0; row < kRows && chosen >> row; row += kBatch * kRowsAtOnce) {
+    for (int row = 0; row < 32 && chosen >> row; row += kBatch * kRowsAtOnce) {
       Piece values[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
@@ -175,26 +174,6 @@ __device__ __forceinline__ void store_pieces(const Row* rows, u32 chosen, int ou
   }
 }
 
-template <class S, int kRows, class Row>
-__device__ __forceinline__ void store_rows(const Row* rows, u32 chosen, int outputs, bf16* y,
-                                           i64 y_stride) {
-  if constexpr (S::kVectors)
-    store_pieces<S, uint4, kRows>(rows, chosen, outputs, y, y_stride);
-  else
-    store_pieces<S, bf16, kRows>(rows, chosen, outputs, y, y_stride);
-}
-
-// After a CTA's last tile the consumer warps are free, and each stores its own strip.
-template <class S>
-__device__ __forceinline__ void store_strip(typename S::Shared& shared, const CtaTile& tile,
-                                            int strip, bf16* y, i64 y_stride) {
-  const int top = tile.first + 16 * strip, left = tile.across * S::kTileOutputs;
-  const int rows = S::owns(strip) ? most(0, least(16, tile.end - top)) : 0;
-  __syncwarp();
-  store_rows<S, 16>(shared.results + 16 * strip, (1 << rows) - 1, S::kOutputs - left,
-                    y + top * y_stride + left, y_stride);
-}
-
 // `before_tile` is other work, for the time until a tile's results are ready.
 template <class S, class Work>
 __device__ __forceinline__ void store_results(typename S::Shared& shared, Schedule<S> schedule,
@@ -202,7 +181,6 @@ __device__ __forceinline__ void store_results(typename S::Shared& shared, Schedu
                                               Work before_tile) {
   constexpr int kRuns = S::kHeight / (32 * S::kStoreWarps);
   for (CtaTile tile; schedule.next(tile);) {
-    if (S::kOwnStores && schedule.is_done()) return;
     before_tile();
     const int top = 32 * kRuns * store_warp, left = tile.across * S::kTileOutputs;
     const int outputs = S::kOutputs - left;
@@ -218,7 +196,10 @@ __device__ __forceinline__ void store_results(typename S::Shared& shared, Schedu
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int row = top + 32 * run;
-      store_rows<S, 32>(shared.results + row, chosen[run], outputs, corner, y_stride);
+      if constexpr (S::kVectors)
+        store_rows<S, uint4>(shared.results + row, chosen[run], outputs, corner, y_stride);
+      else
+        store_rows<S, bf16>(shared.results + row, chosen[run], outputs, corner, y_stride);
       corner += 32 * y_stride;
     }
     shared.results_stored.arrive();

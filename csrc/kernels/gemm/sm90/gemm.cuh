@@ -32,8 +32,7 @@ __device__ __forceinline__ void init_gemm_barriers(typename S::Shared& shared) {
 
 template <class S>
 __device__ __forceinline__ void multiply_tiles(typename S::Shared& shared, Schedule<S> schedule,
-                                               int strip, const GemmTerms& terms, bf16* y,
-                                               i64 y_stride) {
+                                               int strip, const GemmTerms& terms) {
   TileProduct<S> product(shared, strip);
   int turn = 0;
   for (CtaTile tile; schedule.next(tile); ++turn) {
@@ -41,10 +40,6 @@ __device__ __forceinline__ void multiply_tiles(typename S::Shared& shared, Sched
     float sums[S::kWidth / 2];
     product.find_sums(sums);
     epilogue.finish(sums, turn);
-    if (S::kOwnStores && schedule.is_done())
-      store_strip<S>(shared, tile, strip, y, y_stride);
-    else
-      S::ResultsReady::arrive();
   }
 }
 
@@ -76,7 +71,7 @@ __global__ void __maxnreg__(GemmShape<Config>::kLaunchRegisters)
     grow_registers<S::kMathRegisters>();
     wait();
     multiply_tiles<S>(shared, schedule, warp,
-                      {weight_scales, factors, bias, residual, residual_stride}, y, y_stride);
+                      {weight_scales, factors, bias, residual, residual_stride});
     return;
   }
   shrink_registers<S::kMoverRegisters>();

@@ -69,9 +69,8 @@ class WeightLoader {
         u8* target = shared_.weights[slot][level] + box * S::kBoxRows * 128;
         if (!S::kPaired || !tile.shares_weights)
           early_copy_box(target, map_, row, byte, filled, S::weight_policy());
-        else if (box == S::side())
-          early_copy_box_to_pair(target, map_, row, byte, filled, S::rank_of(S::part(), 0),
-                                 S::weight_policy());
+        else if (box == S::rank())
+          early_copy_box_to_pair(target, map_, row, byte, filled, S::weight_policy());
       }
       if constexpr (!S::kGrouping) shared_.issued.add_one();
     }

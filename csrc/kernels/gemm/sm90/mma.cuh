@@ -6,7 +6,6 @@
 #pragma once
 
 #include <graphpdl/common/sm90/mma.cuh>
-#include <graphpdl/common/warp_mma.cuh>
 
 namespace graphpdl {
 
@@ -59,19 +58,6 @@ __device__ __forceinline__ void multiply_wide(float* sums, Descriptor a, Descrip
   GRAPHPDL_WIDTH(16); GRAPHPDL_WIDTH(32); GRAPHPDL_WIDTH(48); GRAPHPDL_WIDTH(64);
   GRAPHPDL_WIDTH(80); GRAPHPDL_WIDTH(96); GRAPHPDL_WIDTH(112); GRAPHPDL_WIDTH(128);
   GRAPHPDL_WIDTH(144); GRAPHPDL_WIDTH(160); GRAPHPDL_WIDTH(176); GRAPHPDL_WIDTH(192);
-}
-
-// The same in FP8, with each warp's 16 rows of `a` in registers.
-template <int kWidth>
-__device__ __forceinline__ void multiply_held(float* sums, const Tile& a, Descriptor b, bool add) {
-  static_assert(kWidth == 112);
-  u64 unused = 0, b_bits = b.bits();
-  u32 adds = add;
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0;"
-               "  wgmma.mma_async.sync.aligned.m64n112k32.f32.e4m3.e4m3"
-               "  {" GRAPHPDL_NAMES_112 "}, {%59, %60, %61, %62}, %1, add, 1, 1; }"
-               : "+l"(unused), "+l"(b_bits), "+r"(adds), GRAPHPDL_VALUES_112
-               : "r"(a.quarters[0]), "r"(a.quarters[1]), "r"(a.quarters[2]), "r"(a.quarters[3]));
 }
 // clang-format on
 

@@ -50,7 +50,7 @@ class WeightPrefetcher {
     if (elect_one()) {
 #pragma unroll
       for (int i = 0; i < 2 * S::kBoxes; ++i)
-        if (const int box = i / 2; !S::kPaired || box == S::side())
+        if (const int box = i / 2; !S::kPaired || box == S::rank())
           early_prefetch_box(map_, S::weight_row(tile.across, box * S::kBoxRows),
                              128 * (S::first_k_block(step) + i % 2), S::weight_policy());
     }

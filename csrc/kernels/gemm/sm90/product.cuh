@@ -22,9 +22,7 @@ class TileProduct {
       : shared_(shared),
         tokens_(swizzled_rows(shared.tokens[0][0] + strip / 4 * 64 * 128)),
         weights_(swizzled_rows(shared.weights)),
-        row_(16 * strip + threadIdx.x % 32 / 4),
-        tile_row_(shared_address(shared.tokens[0][0] + (16 * strip + threadIdx.x % 16) * 128) +
-                  16 * (threadIdx.x % 32 / 16 ^ threadIdx.x % 8)) {}
+        row_(16 * strip + threadIdx.x % 32 / 4) {}
 
   // Multiplies the next tile's stages, and hands their slots back.
   __device__ __forceinline__ void find_sums(float (&sums)[S::kWidth / 2]) {
@@ -53,8 +51,6 @@ class TileProduct {
     float sums[S::kWidth / 2];
     float partials[S::kBuffers][kPassSums];
     Scales scales[S::kBuffers];
-    Tile tokens[4];  // With kHeldTokens, a K-block's are read from shared memory once for all
-                     // passes.
   };
 
   // Each turn starts one piece and finishes the one kAhead before it.
@@ -83,18 +79,11 @@ class TileProduct {
     const Descriptor b = weights_ + (k_block * S::kWidth + kPass * kPassWidth) * 8;
     float* target =
         S::kScaled ? held.partials[kPiece % S::kBuffers] : held.sums + kPass * kPassSums;
-    if constexpr (S::kHeldTokens && kPass == 0)
-      for (int i = 0; i < 4; ++i)
-        held.tokens[i] = load_tile((tile_row_ ^ 32 * i) + k_block * S::kHeight * 128);
     begin_products();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (S::kHeldTokens)
-        multiply_held<kPassWidth>(target, held.tokens[i], b + 2 * i, i > 0);
-      else
-        multiply_wide<typename S::Format, kPassWidth>(target, a + 2 * i, b + 2 * i,
-                                                      !S::kScaled || i > 0);
-    }
+    for (int i = 0; i < 4; ++i)
+      multiply_wide<typename S::Format, kPassWidth>(target, a + 2 * i, b + 2 * i,
+                                                    !S::kScaled || i > 0);
     close_products();
     if constexpr ((kPiece + 1) % kStagePieces == 0) newest_.advance();
   }
@@ -129,7 +118,7 @@ class TileProduct {
     emptied.arrive();
     if constexpr (S::kPaired) {
       __syncwarp();
-      if (threadIdx.x % 32 == 0) emptied.arrive_in_cta(S::rank_of(S::part(), 1 - S::side()));
+      if (threadIdx.x % 32 == 0) emptied.arrive_in_cta(1 - S::rank());
     }
     oldest_.advance();
   }
@@ -137,7 +126,6 @@ class TileProduct {
   typename S::Shared& shared_;
   const Descriptor tokens_, weights_;
   const int row_;
-  const u32 tile_row_;  // This lane's part in `load_tile` of the strip's first 32 bytes.
   RingCursor<S::kStages> newest_, oldest_;
 };
 

@@ -29,9 +29,6 @@ class Schedule {
     return true;
   }
 
-  // Whether a dense GEMM has no tile left.
-  __device__ __forceinline__ bool is_done() const { return index_ >= tiles_of(tokens_); }
-
   // How many tiles are left.
   __device__ __forceinline__ int count() const {
     Schedule rest = *this;
@@ -66,7 +63,7 @@ class Schedule {
   static __device__ __forceinline__ CtaTile tile_at(u32 index, int tokens) {
     const u32 top = index / (S::kBand * S::kAcross) * S::kBand, within = index - top * S::kAcross;
     const u32 units = min(S::kBand, units_of(tokens) - top);
-    const u32 first = (top + within % units) * kUnit + S::side() * S::kHeight;
+    const u32 first = (top + within % units) * kUnit + (S::kPaired ? S::rank() * S::kHeight : 0);
     return {0, int(within / units), int(first), tokens, bool(S::kPaired)};
   }
 

@@ -5,9 +5,8 @@
 // its warps a strip of 16. A K-block is 128 bytes of a row, a stage of the ring holds kDepth
 // K-blocks of both operands, and kScaleRun adjacent rows of a tile's weights share a scale.
 //
-// A cluster is kSplit CTAs that share a single tile (split-K), or a pair whose tiles lie one above
-// the other, or kSplit such pairs. Each CTA of a pair loads half of the weights for both, by TMA
-// multicast.
+// A cluster is either kSplit CTAs that share a single tile (split-K), or a pair whose tiles lie one
+// above the other. Each CTA of a pair loads half of the weights for both, by TMA multicast.
 #pragma once
 
 #include <graphpdl/common/copy.cuh>
@@ -65,14 +64,11 @@ struct GemmShape : C {
     return row / kTileOutputs * kOutputs + across * kTileOutputs + row % kTileOutputs;
   }
 
-  // A CTA's rank in its cluster is made of its part of K and its side of a pair.
-  static __device__ __forceinline__ int part() { return blockIdx.x / kPair % C::kSplit; }
-  static __device__ __forceinline__ int side() { return blockIdx.x % kPair; }
-  static __device__ __forceinline__ int rank_of(int part, int side) { return part * kPair + side; }
+  static __device__ __forceinline__ int rank() { return blockIdx.x % kCluster; }
 
   // The first K-block in a step.
   static __device__ __forceinline__ int first_k_block(int step) {
-    return (part() * kSteps + step) * C::kDepth;
+    return ((C::kSplit > 1 ? rank() * kSteps : 0) + step) * C::kDepth;
   }
 
   // A step may reach past the last K-block, whose scales it then borrows.
@@ -86,7 +82,7 @@ struct GemmShape : C {
 
   // Whether this CTA finishes a strip; in split-K the others send it their sums through DSMEM.
   static __device__ __forceinline__ bool owns(int strip) {
-    return C::kSplit == 1 || strip % C::kSplit == part();
+    return C::kSplit == 1 || strip % C::kSplit == rank();
   }
 };
 
