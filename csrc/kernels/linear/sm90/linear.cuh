@@ -1,8 +1,9 @@
 // y = activation(norm(x) × weightᵀ + bias) + residual, for a few tokens at memory bandwidth.
 //
 // Before its wait it copies `weight`, `scales` and `gain` to shared memory, as far as `pacing`
-// allows, and prefetches `bias` into L2. A producer warp loads the weights by TMA, eight consumer
-// warps multiply, and one warp finds the norm. linear/sm90/shape.cuh explains the tiling.
+// allows, and prefetches `bias` and more of `weight` into L2. A producer warp loads the weights by
+// TMA, eight consumer warps multiply, and one warp finds the norm. linear/sm90/shape.cuh explains
+// the tiling.
 #pragma once
 
 #include <graphpdl/common/sm90/registers.cuh>
@@ -81,10 +82,10 @@ __device__ __forceinline__ void run_math_warp(typename S::Shared& shared, const 
 }
 
 // Started early, two CTAs of one launch would share an SM and leave another empty. With kBallast
-// a CTA has six more warps, and so takes over half of an SM's registers as it is placed. They
+// a CTA has spare warps, and so takes over half of an SM's registers as it is placed. They
 // exit at once, which frees their registers for the next kernel.
 template <class Config>
-__global__ void __maxnreg__(Config::kBallast ? 72 : 96)
+__global__ void __maxnreg__(Config::kRegisters)
     linear(const __grid_constant__ TensorMap weight, const float* scales, const bf16* gain,
            const bf16* bias, const bf16* x, i64 x_stride, const bf16* residual, i64 residual_stride,
            bf16* y, i64 y_stride, int tokens, float eps, const __grid_constant__ Pacing pacing) {
