@@ -18,7 +18,7 @@ _OPTIONS = [
     "--show-backtrace=device",
 ]
 _GO_ON = "--destroy-on-device-error=kernel"  # So that one run shows later kernels' faults too.
-_BARRIERS = "--num-cuda-barriers=32"  # Ours are raw PTX, which a tool may undercount.
+_BARRIERS = "--num-cuda-barriers=128"  # Ours are raw PTX, and a cluster has up to about a hundred.
 _TOOLS = {"memcheck": [_GO_ON], "racecheck": [_BARRIERS], "synccheck": [_GO_ON, _BARRIERS]}
 # What differs between reports of one fault: the thread, addresses, counts and signatures.
 _PARTICULARS = re.compile(r"\+?0x[0-9a-f]+| \[\d+ hazards?\]|graphpdl::|<[^<>]*>|\([^()]*\)|/\S*/")
