@@ -17,7 +17,7 @@ RUNS = [
     "moe.py 1 16 64 256",
     "gemm.py",
     "tracing.py",
-    "tuning.py 14",
+    "tuning.py 9",
     "endurance.py",
 ]
 
