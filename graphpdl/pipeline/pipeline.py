@@ -27,6 +27,7 @@ from graphpdl.pipeline.spec.dtypes import name_of
 from graphpdl.pipeline.spec.schema import Declared
 from graphpdl.pipeline.spec.sizes import is_size
 from graphpdl.pipeline.words import choices
+from graphpdl.runtime.arithmetic import next_power_of_two
 
 Inputs = dict[str, torch.Tensor]
 
@@ -151,7 +152,7 @@ class Pipeline:
         ordered = {name: inputs[name] for name in self._inputs}
         if not (given := self._sequences_in(inputs)):
             return self._forms[0], ordered
-        count, starts = 1 << (given - 1).bit_length(), inputs[STARTS].long()
+        count, starts = next_power_of_two(given), inputs[STARTS].long()
         if spare := count - given:
             starts = torch.cat([starts, starts[-1:].expand(spare)])
             ordered[TABLES] = torch.constant_pad_nd(ordered[TABLES], (0, 0, 0, spare))

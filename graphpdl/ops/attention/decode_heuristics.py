@@ -9,7 +9,7 @@ from typing import Any
 
 from graphpdl.ops.attention.call import MOST_CONTEXT, Shape
 from graphpdl.ops.scheduling import Scheduling
-from graphpdl.runtime.arithmetic import ceil_div
+from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
 from graphpdl.runtime.device import CLUSTER_SIZES, clusters_held
 from graphpdl.runtime.jit.program import Geometry
 
@@ -65,7 +65,7 @@ class Config(Shape):
     @property
     def head_bytes(self) -> int:
         """In shared memory."""
-        return max(32, 1 << (self.format.row_bytes(self.size) - 1).bit_length())
+        return max(32, next_power_of_two(self.format.row_bytes(self.size)))
 
     @property
     def chunk_bytes(self) -> int:
@@ -128,7 +128,7 @@ def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: in
     most_rows = _MOST_FUSED_ROWS if rows <= _MOST_FUSED_ROWS else _MOST_ROWS
     config = _with_ring(Config(**shape, writes=writes, shares=writes and rows > 1))
     rows = min(rows, most_rows, _countable_rows(keys))
-    bucket = 1 << (rows - 1).bit_length()
+    bucket = next_power_of_two(rows)
     cluster, held = _cluster(config, bucket, chunks, sm_count)
     held = max(1, min(held, _MOST_WORKERS))
     least_share = cluster * ceil_div(_LEAST_BYTES, config.chunk_bytes)

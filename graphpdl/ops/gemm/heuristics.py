@@ -135,15 +135,13 @@ def plan(
     problem: Problem, tokens: int, group_rows: int, sm_count: int, tiled_for: int | None = None
 ) -> Plan:
     """`group_rows` is a contiguous GEMM's alignment, or the count that a masked one expects."""
+    rows = tiled_for or tokens
     if problem.grouping == Grouping.CONTIGUOUS:
-        rows = tiled_for or tokens
         groups = min(problem.groups, ceil_div(rows, group_rows))
         load = _Load(groups, _coarse(max(rows // groups, group_rows)))
         tilings = _tilings(problem, load, (group_rows,), sm_count)
         return _lay_out(next(iter(tilings.values())), _Load(1, tokens), sm_count)
-    expected = min(group_rows, tokens) if problem.grouping == Grouping.MASKED else tokens
-    # `linear` promises that its powers of two compile all the kernels that it will ever need.
-    expected = 1 << (expected - 1).bit_length() if problem.chained else expected
+    expected = min(group_rows, rows) if problem.grouping == Grouping.MASKED else rows
     load = _Load(problem.groups, _coarse(expected))
     tilings = _tilings(problem, load, (64, 128) if expected > 64 else (64,), sm_count)
     config = choose("tiles", tilings) if problem.chained else next(iter(tilings.values()))

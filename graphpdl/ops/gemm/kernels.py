@@ -28,6 +28,7 @@ class Groups:
     rows: int = 0
     """A contiguous grouped GEMM's alignment, or the rows a masked one expects in a group."""
     tiled_for: int | None = None
+    """The rows that choose the tiles in M's place, so that several values of M share a kernel."""
 
 
 def launch(

@@ -15,7 +15,7 @@ from graphpdl.formats.packed import Format
 from graphpdl.ops.dispatch import choose, is_steered
 from graphpdl.ops.epilogue import Activation
 from graphpdl.ops.scheduling import NEVER, Scheduling, cycles_to_read
-from graphpdl.runtime.arithmetic import ceil_div
+from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
 from graphpdl.runtime.device import CLUSTER_SIZES, clusters_held
 from graphpdl.runtime.jit.program import Geometry
 
@@ -136,7 +136,7 @@ def configure(problem: Problem, sm_count: int) -> Config:
 
 
 def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
-    tokens = 1 << (problem.tokens - 1).bit_length()
+    tokens = next_power_of_two(problem.tokens)
     shape: dict[str, Any] = vars(problem) | {"tokens": tokens}
     for split, fold, row_groups in itertools.product(CLUSTER_SIZES, (1, 2, 4), (1, 2)):
         config = Config(**shape, split=split, fold=fold, row_groups=row_groups, ballast=True)

@@ -10,6 +10,7 @@ from graphpdl.ops.gemm.quantize import Quantization
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
 from graphpdl.ops.linear import heuristics
 from graphpdl.ops.scheduling import Scheduling
+from graphpdl.runtime.arithmetic import next_power_of_two
 from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit.program import PartOf
 from graphpdl.runtime.tensor_map import TensorMap
@@ -29,10 +30,12 @@ def launch(
 ) -> None:
     packed, function = packed_of(weight), activation_named(activation, "linear")
     columns = x.shape[-1]
-    if heuristics.takes_gemm(x.numel() // columns, packed.shape[0], columns):
+    tokens = x.numel() // columns
+    if heuristics.takes_gemm(tokens, packed.shape[0], columns):
         first = Quantization(x.reshape(-1, columns), type(packed), norm, eps)
         epilogue = Epilogue(function, bias, residual, first.factors)
-        gemm.launch(first.packed, weight, gemm.Groups(), epilogue, out, scheduling, first)
+        groups = gemm.Groups(tiled_for=next_power_of_two(tokens))
+        gemm.launch(first.packed, weight, groups, epilogue, out, scheduling, first)
         return
 
     rows, weight, grid = as_rows(x, vectors=True), as_dense(weight), packed.grid()

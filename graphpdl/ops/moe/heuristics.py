@@ -8,7 +8,7 @@ from typing import ClassVar
 from graphpdl.formats.packed import Format
 from graphpdl.ops.epilogue import Activation
 from graphpdl.ops.scheduling import NEVER, Scheduling
-from graphpdl.runtime.arithmetic import ceil_div
+from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
 from graphpdl.runtime.jit.program import Geometry
 
 CHUNK_ROWS = 16
@@ -169,7 +169,7 @@ class LogitsConfig:
 
 def streams(tokens: int, routing: Routing, expert_bytes: int) -> bool:
     """Whether the kernels for a few tokens serve, and else the choices are sorted by expert."""
-    pairs = _bucket(tokens) * routing.top_k
+    pairs = next_power_of_two(tokens) * routing.top_k
     cheap = pairs * expert_bytes * routing.experts <= _CHEAP_STREAM_BYTES * routing.ranked
     rows_per_expert = _ROWS_PER_EXPERT if cheap else 1
     return tokens == 1 or pairs <= min(_MOST_PAIRS, rows_per_expert * routing.ranked)
@@ -177,7 +177,7 @@ def streams(tokens: int, routing: Routing, expert_bytes: int) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def plan_stream(matrices: Matrices, routing: Routing, tokens: int, sm_count: int) -> StreamConfig:
-    tokens = _bucket(tokens)
+    tokens = next_power_of_two(tokens)
     pairs, tiles = tokens * routing.top_k, matrices.rows // CHUNK_ROWS
     row_pieces = ceil_div(matrices.format.row_bytes(matrices.columns), 128)
     # A chunk of over four pieces takes one token at a time, so it suits experts with few tokens.
@@ -237,9 +237,9 @@ def plan_router(
     """More experts to a CTA spare reads of x, and fewer spread the router over more SMs."""
     vectors = ceil_div(hidden, 8 * _ROUTER_THREADS)
     threads = 32 * ceil_div(hidden, 8 * 32 * vectors)
-    cta_experts = max(1, min(2 * _bucket(tokens), 8 // vectors))
+    cta_experts = max(1, min(2 * next_power_of_two(tokens), 8 // vectors))
     across = ceil_div(experts, cta_experts)
-    if tokens > 8 and across * _bucket(tokens) > 2 * sm_count:
+    if tokens > 8 and across * next_power_of_two(tokens) > 2 * sm_count:
         return _plan_logits(tokens, hidden, experts, norm, sm_count)
     config = RouterConfig(hidden, experts, norm, threads, cta_experts)
     return config, Geometry((across, tokens, 1), (threads, 1, 1))
@@ -252,29 +252,28 @@ def _plan_logits(
     for tile in _LOGIT_TILES:
         config = LogitsConfig(hidden, experts, norm, *tile)
         height, across = 8 * config.token_tiles, ceil_div(experts, 16 * config.expert_tiles)
-        if across * ceil_div(_bucket(tokens), height) <= sm_count:
+        if across * ceil_div(next_power_of_two(tokens), height) <= sm_count:
             break
     return config, Geometry((ceil_div(tokens, height), across, 1), (32 * config.warps, 1, 1))
 
 
 def sort_warps(tokens: int, top_k: int) -> int:
     """No more than the choices need, so that moe_experts fits beside them and prefetches."""
-    return min(32, max(8, _bucket(_bucket(tokens) * top_k) // 128))
+    return min(32, max(8, next_power_of_two(next_power_of_two(tokens) * top_k) // 128))
 
 
 def typical_rows(tokens: int, routing: Routing) -> int:
     """What the grouped GEMM is tiled for, so that a bucket's tokens share its kernels."""
-    return plan_rows(_bucket(tokens), routing)[1]
+    return plan_rows(next_power_of_two(tokens), routing)[1]
 
 
 def plan_rows(tokens: int, routing: Routing) -> tuple[int, int]:
     """The alignment of an expert's rows, and the most rows in all. moe_experts takes runs of
     RUN_ROWS, and the grouped GEMM longer ones."""
-    pairs, expected = tokens * routing.top_k, _bucket(tokens) * routing.top_k / routing.ranked
+    pairs, expected = (
+        tokens * routing.top_k,
+        next_power_of_two(tokens) * routing.top_k / routing.ranked,
+    )
     alignment = RUN_ROWS if expected <= RUN_ROWS else 64 if expected < 128 else 128
     padding = min(pairs, routing.experts) * (alignment - 1)
     return alignment, (pairs + padding) // alignment * alignment
-
-
-def _bucket(tokens: int) -> int:
-    return 1 << (tokens - 1).bit_length()
