@@ -90,8 +90,8 @@ class Forward:
 
     def _require_as_rehearsed(self, name: str, result: torch.Tensor, kept: torch.Tensor) -> None:
         """Keeping it would otherwise broadcast or convert it."""
-        found, meant = (f"{name_of(t.dtype)} {list(t.shape[1:])}" for t in (result, kept))
-        if found != meant:
+        if (result.dtype, result.shape[1:]) != (kept.dtype, kept.shape[1:]):
+            found, meant = (f"{name_of(t.dtype)} {list(t.shape[1:])}" for t in (result, kept))
             raise PipelineError(
                 f"{self.plan.spec.name}: a row of {name!r} is {found}, but was {meant} on meta "
                 "tensors; let each registered op's `meta` return the shape and dtype of its result"

@@ -15,7 +15,7 @@ from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.formats.fp8 import FP8
 from graphpdl.pipeline.loading.checkpoint import Checkpoint
 from graphpdl.pipeline.loading.quantization import MODELOPT_FILE
-from graphpdl.pipeline.loading.stored_keys import is_complete, scale_keys, scale_name
+from graphpdl.pipeline.loading.stored_keys import as_stored, is_complete, scale_keys, scale_name
 from graphpdl.pipeline.plan import Call, Plan
 from graphpdl.pipeline.sequences import is_attention
 from graphpdl.pipeline.spec.dtypes import name_of
@@ -170,7 +170,7 @@ def _is_scaled(plan: Plan, given: Tensors) -> bool:
     """Model Optimizer may leave out scales of 1. compressed-tensors always writes them."""
     settings = plan.spec.quantization
     always = settings.get("quant_method") == "compressed-tensors" and _config_declares_fp8(settings)
-    if always and is_complete(plan, given):
+    if always and is_complete(as_stored(plan, given), given):
         return True
     return any(isinstance(key, str) and _SCALE_KEY.search(key) for key in given)
 

@@ -58,8 +58,11 @@ def stacked_experts(weight: Declared) -> Sequence[int]:
 
 
 def is_complete(plan: Plan, given: Tensors) -> bool:
-    """Whether they are files or a model's `state_dict()`, and not a dict by name."""
-    weights = as_stored(plan, given).weights.values()
+    """Whether they are files or a model's `state_dict()`, and not a dict by name.
+
+    The plan is `as_stored`.
+    """
+    weights = plan.weights.values()
     return isinstance(given, Checkpoint) or any(has_keys(weight, given) for weight in weights)
 
 

@@ -59,7 +59,8 @@ def choose_recipes(
 ) -> dict[str, Recipe]:
     """A checkpoint must hold every weight, whereas the seed fills in what a dict of names lacks."""
     given = open_weights(source)
-    plan, complete = as_stored(plan, given), is_complete(plan, given)
+    plan = as_stored(plan, given)
+    complete = is_complete(plan, given)
     if not complete:
         for name in given:
             if name not in plan.weights:
