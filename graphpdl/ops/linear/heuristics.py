@@ -1,4 +1,4 @@
-"""How `linear` divides a shape among CTAs, and when it loads and triggers.
+"""How `linear` divides a shape among CTAs.
 
 The defaults are pure functions of the shape. A tuning may `choose` others among the options.
 """
@@ -6,7 +6,6 @@ The defaults are pure functions of the shape. A tuning may `choose` others among
 import functools
 import itertools
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +13,6 @@ from typing import Any
 from graphpdl.formats.packed import Format
 from graphpdl.ops.dispatch import choose, is_steered
 from graphpdl.ops.epilogue import Activation
-from graphpdl.ops.scheduling import NEVER, Scheduling, cycles_to_read
 from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
 from graphpdl.runtime.device import CLUSTER_SIZES, clusters_held
 from graphpdl.runtime.jit.program import Geometry
@@ -22,21 +20,15 @@ from graphpdl.runtime.jit.program import Geometry
 MOST_TOKENS = 32
 """Beyond this, preparing the rows in every CTA costs more than a launch of their own."""
 
-_STAGE_BYTES = 16 << 10
-_MOST_STAGES = 6
-_LEAD_RATE = 3500  # Bytes a nanosecond of the prefetch into L2: a little more than memory delivers.
+STAGE_BYTES = 16 << 10
+MOST_STAGES = 6
 _WIDE = 3072  # From this hidden size on, a launch of their own pays for half as many rows.
 _NARROW = 1024  # Up to this hidden size, latency bounds a layer's time and not bandwidth.
-_NARROW_UNISSUED_BYTES = 2 << 20
 _BALLAST_WARPS = {72: 16, 48: 21}
 """By the registers of a thread, the warps with which an SM cannot take two CTAs at once."""
 _CTA_BYTES = 113 << 10  # Half an SM's shared memory, so that two kernels overlap on it.
 _ONE_KERNEL_KNOBS = ("tiling", "batch", "trigger", "early_in_flight", "in_flight", "lead")
 """A tuning that sets any of these was timed with one kernel, and keeps it."""
-_TRIGGERS = {
-    **{f"{count} unissued": (count, NEVER) for count in (2, 3, 1, 4, 0, 5, 6)},
-    **{f"{count} unconsumed": (NEVER, count) for count in (2, 4)},
-}
 
 
 @dataclass(frozen=True)
@@ -153,56 +145,6 @@ def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
             yield _sized(replace(config, ballast=False), max(1, sm_count // split))
 
 
-def pacing(config: Config, scheduling: Scheduling, early_weight: bool, early_gain: bool) -> bytes:
-    """The kernel's `Pacing`. Only a `Weight` may be read early, whatever the ratio."""
-    stages, overlap_ratio = config.cta_stages, scheduling.overlap_ratio
-    if overlap_ratio is None:
-        unissued, unconsumed = choose("trigger", {"default": _usual_trigger(config), **_TRIGGERS})
-    elif overlap_ratio == 0:
-        unissued, unconsumed = stages, NEVER
-    elif overlap_ratio == NEVER:
-        unissued, unconsumed = NEVER, NEVER
-    else:
-        unissued, unconsumed = NEVER, stages - int(overlap_ratio * stages)
-    early = scheduling.early_stages(stages) if early_weight else 0
-    # A kernel that widens its rows follows a smaller one, which needs less of the bandwidth.
-    eager = config.ring_wraps and config.rows > config.columns and config.tokens <= 8
-    in_flight = (
-        choose("early_in_flight", _depths(config, 3 if eager else 2, 2, 3, 1, _MOST_STAGES)),
-        choose("in_flight", _depths(config, 4, 3, _MOST_STAGES)),
-    )
-    lead = 0
-    if config.ring_wraps and early == stages:  # A share of the weights ends within the ring.
-        usual = 2 if config.tokens == MOST_TOKENS else 4
-        lead = choose("lead", {count: count for count in (usual, 2, 4, 0, 1, 8)})
-    cycles = cycles_to_read(_STAGE_BYTES * config.geometry.grid[0], _LEAD_RATE)
-    return struct.pack(
-        "8i",
-        early,
-        early_gain and scheduling.prefetches,
-        *in_flight,
-        unissued,
-        unconsumed,
-        lead,
-        cycles,
-    )
-
-
-def _usual_trigger(config: Config) -> tuple[int, int]:
-    """The stages still unissued, or unconsumed, at which the next kernel may start."""
-    stages = config.cta_stages
-    if config.is_light:
-        return round(_NARROW_UNISSUED_BYTES / (_STAGE_BYTES * config.geometry.grid[0])), NEVER
-    if config.tokens <= 4:
-        # The path after the wait is short, so the next kernel needs a head start; the more so as
-        # the CTAs of a long kernel drift apart, and the last of them decides.
-        return (4 if stages >= 12 else 3), NEVER
-    if config.tokens == MOST_TOKENS and stages <= min(4, config.stages):
-        return NEVER, stages  # An earlier start would delay this kernel's many activations.
-    is_long = stages > (4 if config.tokens == 8 else _MOST_STAGES)
-    return (3 if is_long and config.tokens < MOST_TOKENS else 2), NEVER
-
-
 @functools.lru_cache(maxsize=4096)
 def _tilings(problem: Problem, sm_count: int) -> dict[str, Config]:
     return {
@@ -223,15 +165,10 @@ def _batch_sizes(config: Config, stages: int, panel_steps: int, most: int) -> li
     return [n for n in range(1, min(most, stages, 64 // lanes) + 1) if whole % n == 0]
 
 
-def _depths(config: Config, *counts: int) -> dict[int, int]:
-    """No more stages can be in flight than the ring has."""
-    return {depth: depth for depth in (min(count, config.stages) for count in counts)}
-
-
 def _sized(config: Config, clusters: int) -> Config:
     """Deals out the tiles, and fits the ring and the activations into a CTA's shared memory."""
     config = replace(config, cluster_tiles=ceil_div(config.tiles, clusters))
-    ring = min(_MOST_STAGES, config.cta_stages)
+    ring = min(MOST_STAGES, config.cta_stages)
     # A ring of fewer than four stages costs more than loading the activations in panels does.
     for stages in range(ring, min(ring, 4) - 1, -1):
         bare = _shared_bytes(config, stages, 0)
@@ -258,7 +195,7 @@ def _shared_bytes(config: Config, stages: int, panel_steps: int) -> int:
     """The size of `Shared` in linear/sm90/shape.cuh, which the kernel asserts."""
     lanes, pairs = config.fold * config.tokens, ceil_div(config.tokens, 2)
     owners = 1 << config.split.bit_length() - 1
-    ring = stages * (_STAGE_BYTES + 512 + 16)
+    ring = stages * (STAGE_BYTES + 512 + 16)
     operand = panel_steps * 2 // config.row_groups * (128 * (lanes | 1) + 32 * ceil_div(lanes, 8))
     gain = 2 * panel_steps * config.step_columns if config.norm else 0
     partials = 1024 * pairs * config.split // owners
@@ -275,16 +212,16 @@ def _cost_us(config: Config) -> float:
     operand_kb = config.tokens * config.steps * config.step_columns * 2 * reloads / 1024
     exchanged_kb = config.tokens / 2 * (config.split - 1) / config.split
     # One SM's bandwidth is about 27 bytes a nanosecond, and memory's 3130.
-    too_few_ctas = stages * _STAGE_BYTES / 27e3 - config.rows * config.row_bytes / 3130e3
+    too_few_ctas = stages * STAGE_BYTES / 27e3 - config.rows * config.row_bytes / 3130e3
     return (
         0.023 * operand_kb
         + 0.3 * (panels * reloads - 1)
-        + 0.024 * min(stages, _MOST_STAGES) * (0.8 + max(8, config.fold * config.tokens) / 40)
+        + 0.024 * min(stages, MOST_STAGES) * (0.8 + max(8, config.fold * config.tokens) / 40)
         + (0.08 * (tiles - 1) if config.steps == 1 else 0)
         + (0.2 + 0.008 * exchanged_kb) * tiles**0.5
         + (0 if config.split == 1 else 0.1 if config.split == 2 else 0.19 if stages > 4 else 0.24)
         + (0.0107 * stages if config.row_groups > 1 else 0)
-        + 0.08 * (min(stages, _MOST_STAGES) - config.stages)
+        + 0.08 * (min(stages, MOST_STAGES) - config.stages)
         + (0 if config.ballast else 1)
-        + (0.5 * max(0, too_few_ctas) if stages > _MOST_STAGES else 0)
+        + (0.5 * max(0, too_few_ctas) if stages > MOST_STAGES else 0)
     )

@@ -9,6 +9,7 @@ from graphpdl.ops.gemm import kernels as gemm
 from graphpdl.ops.gemm.quantize import Quantization
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
 from graphpdl.ops.linear import heuristics
+from graphpdl.ops.linear.pacing import pacing
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.arithmetic import next_power_of_two
 from graphpdl.runtime.device import Gpu
@@ -69,7 +70,7 @@ def launch(
                 **result_arguments(y, residual),
                 "tokens": len(rows),
                 "eps": eps,
-                "pacing": heuristics.pacing(config, scheduling, *early),
+                "pacing": pacing(config, scheduling, *early),
             },
             scheduling.pdl,
         )

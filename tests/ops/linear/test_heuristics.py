@@ -10,6 +10,7 @@ from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.epilogue import ACTIVATIONS, IDENTITY
 from graphpdl.ops.linear import heuristics
 from graphpdl.ops.linear.heuristics import Problem
+from graphpdl.ops.linear.pacing import pacing as packed_pacing
 from graphpdl.ops.scheduling import Scheduling
 
 
@@ -64,7 +65,7 @@ def pacing(overlap=None, prefetch=None, weight=True, gain=True):
     names = ("early", "early_gain", "early_in_flight", "in_flight", "unissued", "unconsumed")
     names += ("lead", "cycles")
     values = struct.unpack(
-        "8i", heuristics.pacing(GATE_UP, Scheduling(True, overlap, prefetch), weight, gain)
+        "8i", packed_pacing(GATE_UP, Scheduling(True, overlap, prefetch), weight, gain)
     )
     return dict(zip(names, values, strict=True))
 
