@@ -1,5 +1,7 @@
 """The launches of `linear` on Hopper: one for a few tokens, and `quantize` and `gemm` for many."""
 
+from typing import NamedTuple
+
 import torch
 
 from graphpdl.formats.weight import Weight, packed_of
@@ -15,6 +17,24 @@ from graphpdl.runtime.arithmetic import next_power_of_two
 from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit.program import PartOf
 from graphpdl.runtime.tensor_map import TensorMap
+
+Matrix = Weight | torch.Tensor
+Vector = Weight | torch.Tensor | None
+
+
+class Norm(NamedTuple):
+    """`x / rms(x) * (offset + gain) + bias`, where a `centered` one first subtracts x's mean."""
+
+    gain: Vector
+    eps: float
+    bias: Vector = None
+    centered: bool = False
+    offset: float = 0.0
+
+    @property
+    def comes_first(self) -> bool:
+        """Whether it must be finished before the product, which its 1/rms can otherwise follow."""
+        return self.centered or self.bias is not None
 
 
 def launch(
