@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from graphpdl.formats.packed import Format
@@ -44,6 +44,13 @@ class Problem:
     bias: bool
     activation: Activation
     residual: bool
+    _: KW_ONLY
+    second_row: int = 0
+    """Where the rows of a second weight start, if there is one; and below, of a third."""
+    third_row: int = 0
+    centered: bool = False
+    """Whether the norm is a LayerNorm, which has a bias beside its gain."""
+    gain_offset: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -197,7 +204,7 @@ def _shared_bytes(config: Config, stages: int, panel_steps: int) -> int:
     owners = 1 << config.split.bit_length() - 1
     ring = stages * (STAGE_BYTES + 512 + 16)
     operand = panel_steps * 2 // config.row_groups * (128 * (lanes | 1) + 32 * ceil_div(lanes, 8))
-    gain = 2 * panel_steps * config.step_columns if config.norm else 0
+    gain = (4 if config.centered else 2) * panel_steps * config.step_columns if config.norm else 0
     partials = 1024 * pairs * config.split // owners
     squares = 1024 + 8 * pairs * (config.split + 1)
     return ring + operand + gain + partials + squares + 208
