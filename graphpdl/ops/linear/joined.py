@@ -4,17 +4,23 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 
 from graphpdl.formats.weight import packed_of
 from graphpdl.ops.checks import Checks
 from graphpdl.ops.dispatch import target_of, without_autocast
-from graphpdl.ops.epilogue import ACTIVATIONS, Epilogue, activation_named
-from graphpdl.ops.linear import _output_columns, linear
-from graphpdl.ops.linear.kernels import Matrix, Norm, Vector
+from graphpdl.ops.epilogue import ACTIVATIONS, IDENTITY, Activation, Epilogue, activation_named
+from graphpdl.ops.linear import _output_columns, kernels
+from graphpdl.ops.linear.heuristics import MOST_TOKENS
+from graphpdl.ops.linear.kernels import Matrix, Norm, Product, Vector
 from graphpdl.ops.rmsnorm import inverse_rms
+from graphpdl.ops.scheduling import Scheduling
+from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.read_only import data_of
 
 _NAME = "joined_linear"
+_NO_NORM = Norm(None, 0.0)
+_UNGATED = {each.function: each for each in ACTIVATIONS.values() if not each.gated}
 
 
 def joined_linear(
@@ -36,6 +42,9 @@ def joined_linear(
     A gated activation takes two weights, gate and up, or one that holds both. The norm multiplies
     by `norm_offset + norm` and adds `norm_bias`. With `centered` it is a LayerNorm, even if `norm`
     is None.
+
+    For a few tokens, up to three weights of one format are one launch, whose kernel is named
+    `joined_linear`. Anything else takes `linear`'s launches for each weight.
     """
     check = Checks(_NAME)
     columns = check.rows("x", x).shape[-1]
@@ -44,10 +53,13 @@ def joined_linear(
     how = _checked_norm(check, columns, norm, eps, norm_bias, centered, norm_offset)
     if residual is not None:
         check.tensor("residual", residual, shape=shape)
-    check.scheduling(pdl)
-    if target_of(x.device) is None:
-        return reference(x, weights, biases, how, activation, residual)
-    return _apart(x, weights, biases, how, activation, residual, pdl)
+    scheduling, function = check.scheduling(pdl), activation_named(activation, _NAME)
+    if (gpu := target_of(x.device)) is None:
+        return reference(x, weights, biases, how, function, residual)
+    y = x.new_empty(shape)
+    if y.numel():
+        _launch(y, scheduling, gpu, x, weights, biases, how, function, residual)
+    return y
 
 
 @without_autocast
@@ -56,7 +68,7 @@ def reference(
     weights: Sequence[Matrix],
     biases: Sequence[Vector],
     norm: Norm,
-    activation: str | None,
+    activation: Activation,
     residual: torch.Tensor | None,
 ) -> torch.Tensor:
     """It rounds as `linear` does, but a norm that centres or has a bias is finished in bf16."""
@@ -70,49 +82,52 @@ def reference(
         part = packed.operand().pack_rows(rows.float()).dequantize() @ packed.dequantize().T
         part = part if factors is None else part * factors
         parts.append(part if bias is None else part + data_of(bias))
-    y = Epilogue(activation_named(activation, _NAME), residual=residual)(torch.cat(parts, dim=1))
+    y = Epilogue(activation, residual=residual)(torch.cat(parts, dim=1))
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
-def _apart(
+def _launch(
+    y: torch.Tensor,
+    scheduling: Scheduling,
+    gpu: Gpu,
     x: torch.Tensor,
     weights: Sequence[Matrix],
     biases: Sequence[Vector],
     norm: Norm,
-    activation: str | None,
+    activation: Activation,
     residual: torch.Tensor | None,
-    pdl: bool,
-) -> torch.Tensor:
-    """A `linear` for each weight. Gate and up are then rounded before they are multiplied."""
-    gain, eps = norm.gain, norm.eps
-    if norm.comes_first or norm.offset:
-        x, gain = _normalised(x, norm), None
-    if len(weights) == 1:
-        return linear(x, weights[0], biases[0], gain, eps, activation, residual, pdl=pdl)
-    if (function := activation_named(activation, _NAME)).gated:
-        (ungated,) = (
-            name
-            for name, each in ACTIVATIONS.items()
-            if each.function is function.function and not each.gated
-        )
-        gate = linear(x, weights[0], biases[0], gain, eps, ungated, pdl=pdl)
-        up = linear(x, weights[1], biases[1], gain, eps, pdl=pdl)
-        return (
-            gate.mul_(up)
-            if residual is None
-            else torch.addcmul(residual.detach(), gate, up, out=up)
-        )
-    widths = [weight.shape[0] for weight in weights]
-    y = x.new_empty(*x.shape[:-1], sum(widths))
+) -> None:
+    few = x.numel() <= MOST_TOKENS * x.shape[-1]
+    if few and (len(weights) > 1 or not norm.is_plain):
+        if not kernels.takes_norm(norm, x):
+            x, norm = _normalised(x, norm), _NO_NORM
+        if kernels.launch_one(y, scheduling, gpu, x, weights, biases, norm, activation, residual):
+            return
+    if not norm.is_plain:
+        x, norm = _normalised(x, norm), _NO_NORM
+    if activation.gated and len(weights) == 2:
+        # Gate and up are rounded before they are multiplied, as two layers of torch's are.
+        gate = Product(weights[0], biases[0], _UNGATED[activation.function], None, y)
+        up = Product(weights[1], biases[1], IDENTITY, None, torch.empty_like(y))
+        kernels.launch_each([gate, up], scheduling, gpu, x, norm)
+        if residual is None:
+            y.mul_(up.out)
+        else:
+            torch.addcmul(residual.detach(), y, up.out, out=y)
+        return
+    widths = [weight.shape[0] // activation.halves for weight in weights]
     addends = [None] * len(widths) if residual is None else residual.split(widths, dim=-1)
-    for weight, bias, addend, out in zip(
-        weights, biases, addends, y.split(widths, -1), strict=True
-    ):
-        linear(x, weight, bias, gain, eps, activation, addend, out, pdl=pdl)
-    return y
+    parts = zip(weights, biases, addends, y.split(widths, dim=-1), strict=True)
+    products = [
+        Product(w, b, activation, addend, out) for w, b, addend, out in parts if out.numel()
+    ]
+    kernels.launch_each(products, scheduling, gpu, x, norm)
 
 
 def _normalised(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    if norm.centered and not norm.offset and not x.is_cpu:  # One kernel, which works in float32.
+        gain, bias = (v if v is None else data_of(v).detach() for v in (norm.gain, norm.bias))
+        return F.layer_norm(x.detach(), x.shape[-1:], gain, bias, norm.eps).bfloat16()
     wide = x.detach().float()
     if norm.centered:
         wide = wide - wide.mean(dim=-1, keepdim=True)
@@ -154,7 +169,7 @@ def _outputs(
     gated = activation_named(activation, _NAME).gated
     if gated and len(heights) > 1 and heights != [heights[0]] * 2:
         raise check.error(
-            f"{activation} takes a gate and an up weight of as many rows, but weights have {heights}"
+            f"{activation} takes a gate and an up weight of one height, not of {heights} rows"
         )
     return _output_columns(check, columns, torch.Size([sum(heights), columns]), activation)
 

@@ -1,12 +1,15 @@
 """The launches of `linear` on Hopper: one for a few tokens, and `quantize` and `gemm` for many."""
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from graphpdl.formats.packed import ScaleGrid
 from graphpdl.formats.weight import Weight, packed_of
 from graphpdl.ops.dispatch import specialised
-from graphpdl.ops.epilogue import Epilogue, activation_named, result_arguments
+from graphpdl.ops.epilogue import Activation, Epilogue, activation_named, result_arguments
 from graphpdl.ops.gemm import kernels as gemm
 from graphpdl.ops.gemm.quantize import Quantization
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
@@ -15,11 +18,19 @@ from graphpdl.ops.linear.pacing import pacing
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.arithmetic import next_power_of_two
 from graphpdl.runtime.device import Gpu
-from graphpdl.runtime.jit.program import PartOf
+from graphpdl.runtime.jit.program import Argument, PartOf
 from graphpdl.runtime.tensor_map import TensorMap
 
 Matrix = Weight | torch.Tensor
 Vector = Weight | torch.Tensor | None
+
+_PART_NAMES = (
+    ("weight", "scales", "bias"),
+    ("weight_2", "scales_2", "bias_2"),
+    ("weight_3", "scales_3", "bias_3"),
+)
+_NO_PARTS: dict[str, Argument] = dict.fromkeys(itertools.chain(*_PART_NAMES))
+_MOST_CENTERED_VALUES = 32 << 10  # Every CTA reads all of x for a LayerNorm's mean.
 
 
 class Norm(NamedTuple):
@@ -36,61 +47,146 @@ class Norm(NamedTuple):
         """Whether it must be finished before the product, which its 1/rms can otherwise follow."""
         return self.centered or self.bias is not None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether `linear` takes it."""
+        return not (self.comes_first or self.offset)
+
+
+class Product(NamedTuple):
+    """One of several layers that take the same x."""
+
+    weight: Matrix
+    bias: Vector
+    activation: Activation
+    residual: torch.Tensor | None
+    out: torch.Tensor
+
 
 def launch(
     out: torch.Tensor,
     scheduling: Scheduling,
     gpu: Gpu,
     x: torch.Tensor,
-    weight: Weight | torch.Tensor,
-    bias: Weight | torch.Tensor | None,
-    norm: Weight | torch.Tensor | None,
+    weight: Matrix,
+    bias: Vector,
+    norm: Vector,
     eps: float,
     activation: str | None,
     residual: torch.Tensor | None,
 ) -> None:
-    packed, function = packed_of(weight), activation_named(activation, "linear")
+    product = Product(weight, bias, activation_named(activation, "linear"), residual, out)
+    launch_each([product], scheduling, gpu, x, Norm(norm, eps))
+
+
+def launch_each(
+    products: Sequence[Product], scheduling: Scheduling, gpu: Gpu, x: torch.Tensor, norm: Norm
+) -> None:
+    """With a plain norm. Successive GEMMs of one format share their `quantize`."""
     columns = x.shape[-1]
     tokens = x.numel() // columns
-    if heuristics.takes_gemm(tokens, packed.shape[0], columns):
-        first = Quantization(x.reshape(-1, columns), type(packed), norm, eps)
-        epilogue = Epilogue(function, bias, residual, first.factors)
+    rows = None
+    for weight, bias, activation, residual, out in products:
+        packed = packed_of(weight)
+        if not heuristics.takes_gemm(tokens, packed.shape[0], columns):
+            launch_one(out, scheduling, gpu, x, [weight], [bias], norm, activation, residual)
+            continue
+        first = None
+        if rows is None or type(rows.packed) is not packed.operand():
+            first = rows = Quantization(x.reshape(-1, columns), type(packed), norm.gain, norm.eps)
+        epilogue = Epilogue(activation, bias, residual, rows.factors)
         groups = gemm.Groups(tiled_for=next_power_of_two(tokens))
-        gemm.launch(first.packed, weight, groups, epilogue, out, scheduling, first)
-        return
+        gemm.launch(rows.packed, weight, groups, epilogue, out, scheduling, first)
 
-    rows, weight, grid = as_rows(x, vectors=True), as_dense(weight), packed.grid()
-    bias, norm = (None if vector is None else as_dense(vector) for vector in (bias, norm))
-    residual = None if residual is None else as_rows(residual, vectors=False)
+
+def takes_norm(norm: Norm, x: torch.Tensor) -> bool:
+    """Whether `launch_one` applies it."""
+    if not norm.centered:
+        return norm.bias is None
+    return norm.gain is not None and not norm.offset and x.numel() <= _MOST_CENTERED_VALUES
+
+
+def launch_one(
+    out: torch.Tensor,
+    scheduling: Scheduling,
+    gpu: Gpu,
+    x: torch.Tensor,
+    weights: Sequence[Matrix],
+    biases: Sequence[Vector],
+    norm: Norm,
+    activation: Activation,
+    residual: torch.Tensor | None,
+) -> bool:
+    """One kernel for a few tokens. It launches nothing, and says so, if the weights do not join."""
+    parts = [packed_of(weight) for weight in weights]
+    heights, grids = [part.shape[0] for part in parts], [part.grid() for part in parts]
+    scale_rows = _scale_rows(grids, heights)
+    kinds = {(type(part), grid.across) for part, grid in zip(parts, grids, strict=True)}
+    if scale_rows is None or len(kinds) > 1 or len(parts) > len(_PART_NAMES) or 0 in heights:
+        return False
+    second_row, third_row, *_ = *itertools.accumulate(heights[:-1]), 0, 0
     problem = heuristics.Problem(
-        tokens=len(rows),
-        rows=packed.shape[0],
-        columns=columns,
-        format=type(packed),
-        scale_rows=grid.rows,
-        scale_columns=grid.across,
-        norm=norm is not None,
-        bias=bias is not None,
-        activation=function,
+        tokens=x.numel() // x.shape[-1],
+        rows=sum(heights),
+        columns=x.shape[-1],
+        format=type(parts[0]),
+        scale_rows=scale_rows,
+        scale_columns=grids[0].across,
+        norm=norm.gain is not None,
+        bias=any(bias is not None for bias in biases),
+        activation=activation,
         residual=residual is not None,
+        second_row=second_row,
+        third_row=third_row,
+        centered=norm.centered,
+        gain_offset=norm.offset != 0,
     )
     config = heuristics.configure(problem, gpu.sm_count)
-    early = isinstance(weight, Weight), not isinstance(norm, torch.Tensor)
-    with rows_to_write(out, False, [rows, weight, bias, norm], in_place=residual) as y:
-        specialised("linear", "linear/sm90/linear.cuh", config).launch(
+    if not activation.gated and (second_row % config.box_rows or third_row % config.box_rows):
+        return False
+
+    rows, gain = as_rows(x, vectors=True), _dense(norm.gain)
+    residual = None if residual is None else as_rows(residual, vectors=False)
+    inputs: list[Vector] = [rows, gain]
+    kernel, arguments = "linear", {}
+    if second_row or not norm.is_plain:
+        inputs.append(norm_bias := _dense(norm.bias))
+        kernel = "joined_linear"
+        arguments = _NO_PARTS | {"norm_bias": norm_bias, "gain_offset": norm.offset}
+    for names, weight, grid, bias in zip(_PART_NAMES, weights, grids, biases, strict=False):
+        weight, bias = as_dense(weight), _dense(bias)
+        inputs += weight, bias
+        values = TensorMap(weight, config.box_rows), PartOf(weight, grid.scales), bias
+        arguments.update(zip(names, values, strict=True))
+    early_weights = all(isinstance(weight, Weight) for weight in weights)
+    early_gain = not (isinstance(gain, torch.Tensor) or isinstance(norm.bias, torch.Tensor))
+    with rows_to_write(out, False, inputs, in_place=residual) as y:
+        specialised(kernel, "linear/sm90/linear.cuh", config).launch(
             x.device,
             config.geometry,
             {
-                "weight": TensorMap(weight, config.box_rows),
-                "scales": PartOf(weight, grid.scales),
-                "gain": norm,
-                "bias": bias,
+                **arguments,
+                "gain": gain,
                 "x": rows,
                 "x_stride": rows.stride(0),
                 **result_arguments(y, residual),
                 "tokens": len(rows),
-                "eps": eps,
-                "pacing": pacing(config, scheduling, *early),
+                "eps": norm.eps,
+                "pacing": pacing(config, scheduling, early_weights, early_gain),
             },
             scheduling.pdl,
         )
+    return True
+
+
+def _scale_rows(grids: Sequence[ScaleGrid], heights: Sequence[int]) -> int | None:
+    """Rows for one scale to cover that suit every part, if there are such."""
+    if len(grids) == 1 or grids[0].scales is None:
+        return grids[0].rows
+    pairs = list(zip(grids, heights, strict=True))
+    rows = min((grid.rows for grid, height in pairs if grid.rows < height), default=sum(heights))
+    return rows if all(min(rows, h) == min(grid.rows, h) for grid, h in pairs) else None
+
+
+def _dense(vector: Vector) -> Vector:
+    return None if vector is None else as_dense(vector)

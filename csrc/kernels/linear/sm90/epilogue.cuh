@@ -8,6 +8,19 @@ namespace graphpdl {
 
 using PartialsBarrier = NamedBarrier<2, kMathThreads>;  // For the sums that stay in a CTA.
 
+// The bias of the part that holds an output's row, to be indexed by the rows of the whole weight.
+template <class S>
+struct BiasOf {
+  const bf16* rows;
+  bool exists;
+
+  __device__ __forceinline__ BiasOf(Parts<S, bf16> biases, int half, int output) {
+    const int part = S::part_of(half, output);
+    rows = biases[part] - S::first_row(part);
+    exists = S::kParts == 1 || biases[part] != nullptr;
+  }
+};
+
 // Sums travel in *quads*, as wgmma leaves them: two outputs that are 8 apart, by two tokens. Each
 // CTA of the cluster owns an equal share of a tile's quads, and one thread finishes each.
 template <class S>
@@ -27,9 +40,9 @@ class Epilogue {
   }
 
   __device__ __forceinline__ Epilogue(typename S::Shared& shared, const LinearWork<S>& work,
-                                      u32 warp, const bf16* bias, Rows<const bf16> residual,
+                                      u32 warp, Parts<S, bf16> biases, Rows<const bf16> residual,
                                       Rows<bf16> y)
-      : shared_(shared), work_(work), warp_(warp), bias_(bias) {
+      : shared_(shared), work_(work), warp_(warp), biases_(biases) {
     const u32 own_pair = work.rank * kOwnPairs + threadIdx.x / kAdjacent % kOwnPairs;
     output_ = work.first_tile * S::kTileOutputs + own_pair / 8 * 16 + own_pair % 8;
     token_ =
@@ -66,7 +79,7 @@ class Epilogue {
 
   __device__ __forceinline__ void finish(int tile) {
     if (!owns() || warp_ >= kFinishingWarps) return;
-    if constexpr (S::kNorm) shared_.rms_known.await(0);
+    if constexpr (S::kLateNorm) shared_.rms_known.await(0);
     PartialsBarrier::sync();
     if constexpr (S::kSplit > 1) shared_.partials_sent.await(tile);
 #pragma unroll 1
@@ -109,8 +122,12 @@ class Epilogue {
       const int output = tile * S::kTileOutputs + 8 * o, token = round * kRoundTokens;
 #pragma unroll
       for (int half = 0; half < S::kHalves; ++half)
-        if (S::kBias && holds(token, output))
-          addends.bias[half][o] = load_value(bias_ + half * S::kOutputs + output_ + output);
+        if (S::kBias && holds(token, output)) {
+          // Both of a thread's outputs lie in one box.
+          const BiasOf<S> bias(biases_, half, output_ + tile * S::kTileOutputs);
+          if (bias.exists)
+            addends.bias[half][o] = load_value(bias.rows + half * S::kOutputs + output_ + output);
+        }
 #pragma unroll
       for (int t = 0; t < kQuadTokens; ++t)
         if (S::kResidual && holds(token + t, output))
@@ -162,7 +179,7 @@ class Epilogue {
 #pragma unroll
     for (int t = 0; t < kQuadTokens; ++t) {
       const int token = round * kRoundTokens + t;
-      const float norm = S::kNorm ? shared_.inverse_rms[token_ + token] : 1.f;
+      const float norm = S::kLateNorm ? shared_.inverse_rms[token_ + token] : 1.f;
 #pragma unroll
       for (int o = 0; o < 2; ++o) {
         const float value = finish_output<typename S::Activation, S::kBias, S::kResidual>(
@@ -178,7 +195,7 @@ class Epilogue {
   typename S::Shared& shared_;
   const LinearWork<S>& work_;
   const u32 warp_;
-  const bf16* bias_;
+  const Parts<S, bf16> biases_;
   // As a finisher: this thread's first value, and where that lies in the residual and in y.
   int output_, token_;
   Rows<const bf16> residual_{};

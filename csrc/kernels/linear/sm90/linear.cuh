@@ -1,9 +1,10 @@
 // y = activation(norm(x) × weightᵀ + bias) + residual, for a few tokens at memory bandwidth.
 //
-// Before its wait it copies `weight`, `scales` and `gain` to shared memory, as far as `pacing`
-// allows, and prefetches `bias` and more of `weight` into L2. A producer warp loads the weights by
-// TMA, eight consumer warps multiply, and one warp finds the norm. linear/sm90/shape.cuh explains
-// the tiling.
+// Before its wait it copies `weight`, `scales` and the norm's weights to shared memory, as far as
+// `pacing` allows, and prefetches `bias` and more of `weight` into L2. A producer warp loads the
+// weights by TMA, eight consumer warps multiply, and one warp finds the norm. linear/sm90/shape.cuh
+// explains the tiling. `joined_linear` is the same kernel for a weight in parts, and for other
+// norms.
 #pragma once
 
 #include <graphpdl/common/sm90/registers.cuh>
@@ -35,11 +36,13 @@ __device__ __forceinline__ void init_barriers(typename S::Shared& shared, int ra
 
 // Brings this CTA's biases into L2.
 template <class S>
-__device__ __forceinline__ void prefetch_bias(const LinearWork<S>& work, const bf16* bias) {
+__device__ __forceinline__ void prefetch_bias(const LinearWork<S>& work, Parts<S, bf16> biases) {
   const int end = least(S::kOutputs, (work.first_tile + work.tiles) * S::kTileOutputs);
   for (int i = work.first_tile * S::kTileOutputs + 16 * threadIdx.x; i < end;
        i += 16 * kMathThreads)
-    for (int half = 0; half < S::kHalves; ++half) early_prefetch(bias + half * S::kOutputs + i);
+    for (int half = 0; half < S::kHalves; ++half)
+      if (const BiasOf<S> bias(biases, half, i); bias.exists)
+        early_prefetch(bias.rows + half * S::kOutputs + i);
 }
 
 // The eight consumer warps, which prepare the operand, multiply and run the epilogue.
@@ -54,8 +57,8 @@ __device__ __forceinline__ void run_math_warp(typename S::Shared& shared, const 
   if (threadIdx.x == kMathThreads - 1) shared.waited.arrive();
 
   const auto load_panel = [&](int tile, int panel) {
-    operand.load(panel);
-    if (S::kNorm && tile == 0 && panel == S::kPanels - 1) operand.report_squares();
+    operand.load(panel, S::kCentered && tile + panel == 0);
+    if (S::kLateNorm && tile == 0 && panel == S::kPanels - 1) operand.report_squares();
     MathBarrier::sync();
   };
   epilogue.prepare(0);
@@ -84,12 +87,11 @@ __device__ __forceinline__ void run_math_warp(typename S::Shared& shared, const 
 // Started early, two CTAs of one launch would share an SM and leave another empty. With kBallast
 // a CTA has spare warps, and so takes over half of an SM's registers as it is placed. They
 // exit at once, which frees their registers for the next kernel.
-template <class Config>
-__global__ void __maxnreg__(Config::kRegisters)
-    linear(const __grid_constant__ TensorMap weight, const float* scales, const bf16* gain,
-           const bf16* bias, const bf16* x, i64 x_stride, const bf16* residual, i64 residual_stride,
-           bf16* y, i64 y_stride, int tokens, float eps, const __grid_constant__ Pacing pacing) {
-  using S = LinearShape<Config>;
+template <class S>
+__device__ __forceinline__ void run_linear(Parts<S, TensorMap> maps, Parts<S, float> scales,
+                                           NormWeights norm, Parts<S, bf16> biases,
+                                           Rows<const bf16> x, Rows<const bf16> residual,
+                                           Rows<bf16> y, int tokens, const Pacing& pacing) {
   using StartBarrier = NamedBarrier<3, kMathThreads + 64>;
   constexpr int kProducerWarp = kMathWarps, kNormWarp = kMathWarps + 1;
   extern __shared__ __align__(1024) u8 memory[];
@@ -100,10 +102,11 @@ __global__ void __maxnreg__(Config::kRegisters)
 
   if (warp == kProducerWarp) {
     if (pacing.trigger_unissued >= work.stages()) trigger();
-    early_prefetch_map(weight);
+#pragma unroll
+    for (int part = 0; part < S::kParts; ++part) early_prefetch_map(*maps[part]);
     init_barriers<S>(shared, work.rank);
     S::kSplit > 1 ? arrive_at_cluster() : StartBarrier::arrive();
-    WeightStream<S>(shared, work, weight, scales, pacing).run();
+    WeightStream<S>(shared, work, maps, scales, pacing).run();
     if (S::kSplit > 1) await_cluster();
     return;
   }
@@ -114,12 +117,39 @@ __global__ void __maxnreg__(Config::kRegisters)
   }
   S::kSplit > 1 ? await_cluster() : StartBarrier::sync();
   if (warp == kNormWarp) {
-    if constexpr (S::kNorm) find_inverse_rms<S>(shared, work.rank, eps);
+    if constexpr (S::kLateNorm) find_inverse_rms<S>(shared, work.rank, norm.eps);
     return;
   }
-  if (S::kBias && pacing.early) prefetch_bias(work, bias);
-  run_math_warp<S>(shared, work, pacing, {shared, work, {x, x_stride}, gain}, {shared, warp},
-                   {shared, work, warp, bias, {residual, residual_stride}, {y, y_stride}});
+  if (S::kBias && pacing.early) prefetch_bias(work, biases);
+  run_math_warp<S>(shared, work, pacing, {shared, work, x, norm}, {shared, warp},
+                   {shared, work, warp, biases, residual, y});
+}
+
+template <class Config>
+__global__ void __maxnreg__(Config::kRegisters)
+    linear(const __grid_constant__ TensorMap weight, const float* scales, const bf16* gain,
+           const bf16* bias, const bf16* x, i64 x_stride, const bf16* residual, i64 residual_stride,
+           bf16* y, i64 y_stride, int tokens, float eps, const __grid_constant__ Pacing pacing) {
+  run_linear<LinearShape<Config>>({&weight}, {scales}, {gain, nullptr, 0, eps}, {bias},
+                                  {x, x_stride}, {residual, residual_stride}, {y, y_stride}, tokens,
+                                  pacing);
+}
+
+// An entry of its own, so that `linear` has no more parameters to pass. A part's bias may be null.
+template <class Config>
+__global__ void __maxnreg__(Config::kRegisters)
+    joined_linear(const __grid_constant__ TensorMap weight,
+                  const __grid_constant__ TensorMap weight_2,
+                  const __grid_constant__ TensorMap weight_3, const float* scales,
+                  const float* scales_2, const float* scales_3, const bf16* gain,
+                  const bf16* norm_bias, const bf16* bias, const bf16* bias_2, const bf16* bias_3,
+                  const bf16* x, i64 x_stride, const bf16* residual, i64 residual_stride, bf16* y,
+                  i64 y_stride, int tokens, float eps, float gain_offset,
+                  const __grid_constant__ Pacing pacing) {
+  run_linear<LinearShape<Config>>({&weight, &weight_2, &weight_3}, {scales, scales_2, scales_3},
+                                  {gain, norm_bias, gain_offset, eps}, {bias, bias_2, bias_3},
+                                  {x, x_stride}, {residual, residual_stride}, {y, y_stride}, tokens,
+                                  pacing);
 }
 
 }  // namespace graphpdl

@@ -3,12 +3,11 @@
 
 #include <graphpdl/common/copy.cuh>
 #include <graphpdl/common/sm90/mma.cuh>
+#include <graphpdl/linear/sm90/moments.cuh>
 #include <graphpdl/linear/sm90/shape.cuh>
 #include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
-
-using MathBarrier = NamedBarrier<1, kMathThreads>;
 
 // A *team* of adjacent consumer threads takes one K-block of one token at a time, in vectors of
 // eight values. A thread keeps to one token, so that its sum of squares stays in a register.
@@ -16,12 +15,13 @@ template <class S>
 class OperandLoader {
  public:
   __device__ __forceinline__ OperandLoader(typename S::Shared& shared, const LinearWork<S>& work,
-                                           Rows<const bf16> x, const bf16* gain)
+                                           Rows<const bf16> x, NormWeights norm)
       : shared_(shared),
         has_token_(token() < work.tokens),
         first_column_(work.first_k_block(0) * S::kKBlockColumns),
         end_column_(least(S::kColumns, work.first_k_block(S::kSteps) * S::kKBlockColumns)),
-        gain_(gain) {
+        norm_(norm),
+        moments_(x, work.tokens) {
     const int column = first_column_ + k_block() * S::kKBlockColumns + 8 * member();
     const u32 slab = k_block() / S::kFold, lane = k_block() % S::kFold * S::kTokens + token();
     const u32 chunk = slab * 8 * S::kPitch + lane + member() / kChunkVectors * S::kPitch;
@@ -40,18 +40,22 @@ class OperandLoader {
         const int i = first + threadIdx.x,
                   column = first_column_ + panel * S::kPanelColumns + 8 * i;
         if (i < S::kPanelColumns / 8)
-          shared_.gain[i] = column < end_column_ ? early_load_vector(gain_ + column) : uint4{};
+          shared_.gain[i] = column < end_column_ ? early_load_vector(norm_.gain + column) : uint4{};
+        if (S::kCentered && i < S::kPanelColumns / 8)
+          shared_.gain[kBiasIndex + i] =
+              norm_.bias && column < end_column_ ? early_load_vector(norm_.bias + column) : uint4{};
       }
       MathBarrier::sync();
     }
   }
 
   // Fills the operand with a panel. Every consumer thread calls it, and then meets MathBarrier.
-  __device__ __forceinline__ void load(int panel) {
+  __device__ __forceinline__ void load(int panel, bool finds_moments) {
     const int first_column = panel * S::kPanelColumns;
     Vectors queue[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) queue[i] = fetch(i, first_column);
+    if (S::kCentered && finds_moments) row_ = moments_.find(shared_, token(), norm_.eps);
 #pragma unroll 1
     for (int round = 0; round < kRounds; round += kAhead) {
 #pragma unroll
@@ -73,6 +77,7 @@ class OperandLoader {
  private:
   using Operand = typename S::Operand;
   using Packed = typename Operand::Vector;
+  static constexpr int kBiasIndex = S::kPanelColumns / 8;
   static constexpr int kPanelKBlocks = S::kPanelSlabs * S::kFold;
   static constexpr int kChunkVectors = 16 / sizeof(Packed);
   static constexpr int kTeam = S::kKBlockColumns / 8 / S::kVectors;
@@ -81,9 +86,10 @@ class OperandLoader {
   static constexpr int kRounds = ceil_div(kPanelKBlocks, kRoundKBlocks);
   static constexpr bool kRagged =
       S::kSteps % S::kPanelSteps || S::kColumns % (S::kSplit * S::kStepKBlocks * S::kKBlockColumns);
-  // Rounds fetched ahead: as many as the registers hold, beside the sums if those are in use.
+  // Rounds fetched ahead: as many as the registers hold, beside the sums if those are in use,
+  // and beside a LayerNorm's own loads.
   static constexpr int kSpareVectors =
-      (S::kBallast ? 8 : 12) - (S::kPanels > 1 && S::kWidth == 32 ? 4 : 0);
+      (S::kBallast ? 8 : 12) - (S::kPanels > 1 && S::kWidth == 32 ? 4 : 0) - (S::kCentered ? 4 : 0);
   static constexpr int kMostAhead = most(1, kSpareVectors / S::kVectors);
   static constexpr int kAhead = kRounds <= kMostAhead ? kRounds : 1 << log2(kMostAhead);
   static_assert(kRoundSlabs > 0 && kTeam >= kChunkVectors);
@@ -110,6 +116,17 @@ class OperandLoader {
     return vectors;
   }
 
+  // It ends in bf16, as a LayerNorm in a kernel of its own does.
+  __device__ __forceinline__ void apply_layer_norm(float (&v)[8], const float (&gains)[8],
+                                                   const uint4& bias) const {
+    float biases[8];
+    widen(bias, biases);
+#pragma unroll
+    for (int e = 0; e < 8; ++e)
+      v[e] = fmaf((v[e] - row_.mean) * row_.inverse_deviation, gains[e], biases[e]);
+    if constexpr (Operand::kScaled) widen(to_bf16(v), v);
+  }
+
   __device__ __forceinline__ void convert(int round, const Vectors& vectors) {
     float values[S::kVectors][8], peaks[S::kVectors];
 #pragma unroll
@@ -120,8 +137,15 @@ class OperandLoader {
         float gains[8];
         const u32 at = gain_index_ + round * kRoundKBlocks * (S::kKBlockColumns / 8) + kTeam * i;
         widen(shared_.gain[in_panel(round) ? at : 0], gains);
+        if constexpr (S::kCentered) {
+          apply_layer_norm(v, gains, shared_.gain[kBiasIndex + (in_panel(round) ? at : 0)]);
+        } else {
 #pragma unroll
-        for (int e = 0; e < 8; ++e) squares_ = fmaf(v[e], v[e], squares_), v[e] *= gains[e];
+          for (int e = 0; e < 8; ++e) {
+            squares_ = fmaf(v[e], v[e], squares_);
+            v[e] *= S::kGainOffset ? gains[e] + norm_.offset : gains[e];
+          }
+        }
       }
       peaks[i] = S::kNorm ? peak_of(v) : peak_of(vectors.x[i]);
     }
@@ -151,7 +175,9 @@ class OperandLoader {
   typename S::Shared& shared_;
   const bool has_token_;
   const int first_column_, end_column_;  // Of the CTA's part of K.
-  const bf16* gain_;
+  const NormWeights norm_;
+  const MomentFinder<S> moments_;
+  Moments row_{};
   // The rest are of this thread's first vector.
   const bf16* x_;
   int columns_left_;

@@ -11,8 +11,12 @@
 //   kFold       a slab is 64/kFold rows by kFold K-blocks. The tokens' kFold K-blocks become kFold
 //               times as many columns, and only the products on the diagonal are kept.
 // The partial sums meet in shared memory (DSMEM across CTAs) and are added in a fixed order.
+//
+// The weight's rows may lie in up to three *parts*, each a matrix of its own: gate and up, or else
+// any whose rows, but for the last one's, fill whole TMA boxes. The tiling takes no notice of them.
 #pragma once
 
+#include <graphpdl/common/barrier.cuh>
 #include <graphpdl/common/epilogue.cuh>
 #include <graphpdl/common/formats.cuh>
 
@@ -21,6 +25,8 @@ namespace graphpdl {
 constexpr int kMathWarps = 8;
 constexpr int kMathThreads = 32 * kMathWarps;
 constexpr int kSlabBytes = 64 * 128;
+
+using MathBarrier = NamedBarrier<1, kMathThreads>;
 
 template <class Config>
 struct LinearShape : Config {
@@ -54,6 +60,26 @@ struct LinearShape : Config {
       (C::kScaleRows % 16 == 0 && (kHalves == 1 || kOutputs % 16 == 0));
   static constexpr int kSlabScales = kWarpScales ? 4 : 64;
 
+  // An RMSNorm's 1/rms is applied to the sums. A LayerNorm has a bias, so it must come first.
+  static constexpr bool kLateNorm = C::kNorm && !C::kCentered;
+
+  static constexpr int kParts = 1 + (C::kSecondRow > 0) + (C::kThirdRow > 0);
+
+  // The part that holds `row`, which is one of the gates (half 0) or of the up rows (half 1).
+  static __device__ __forceinline__ int part_of(int half, int row) {
+    if constexpr (kParts == 1) return 0;
+    return kHalves == 2 ? half : (row >= C::kSecondRow) + (kParts == 3 && row >= C::kThirdRow);
+  }
+  static __device__ __forceinline__ int first_row(int part) {
+    return part == 0 ? 0 : kParts == 2 || part == 1 ? C::kSecondRow : C::kThirdRow;
+  }
+  static __device__ __forceinline__ int rows_in(int part) {
+    return (part == kParts - 1 ? C::kRows : first_row(part + 1)) - first_row(part);
+  }
+
+  static_assert(kParts == 1 || (kHalves == 2 ? kParts == 2 && C::kSecondRow == kOutputs
+                                             : (C::kSecondRow | C::kThirdRow) % kBoxRows == 0));
+  static_assert(!C::kCentered || (C::kNorm && !C::kGainOffset));
   static_assert(kBoxRows >= 16 && kWidth <= 32 && C::kBatch <= C::kStages);
   static_assert(kSteps % C::kBatch == 0 && C::kPanelSteps % C::kBatch == 0);
 
@@ -62,10 +88,11 @@ struct LinearShape : Config {
     float weight_scales[C::kStages][2 * 64];
     // wgmma reads columns in eights, so the last chunk needs room for what it reads and we ignore.
     uint4 operand[kPanelSlabs * 8 * kPitch + 8];
-    uint4 gain[C::kNorm ? kPanelColumns / 8 : 1];
+    // A LayerNorm's bias follows its gain.
+    uint4 gain[C::kNorm ? (1 + C::kCentered) * kPanelColumns / 8 : 1];
     float4 partials[64 * kTokenPairs * C::kSplit / kOwners];
     float operand_scales[kPanelSlabs * kWidth];
-    float thread_squares[kMathThreads];
+    float thread_squares[kMathThreads];  // Or a LayerNorm's sums.
     float cta_squares[C::kSplit][2 * kTokenPairs];
     float inverse_rms[2 * kTokenPairs];
     Barrier filled[C::kStages], emptied[C::kStages];
@@ -103,6 +130,22 @@ struct Pacing {
   int trigger_unconsumed;  // The same, of those still to be consumed.
   int lead;                // How far a prefetch into L2 may run ahead of a full ring,
   int cycles;              // with so long between two stages.
+};
+
+// An address for each part. They are chosen among, since an array would go to local memory.
+template <class S, class T>
+struct Parts {
+  const T *first, *second, *third;
+  __device__ __forceinline__ const T* operator[](int part) const {
+    return part == 0 ? first : S::kParts == 2 || part == 1 ? second : third;
+  }
+};
+
+// The normalised x is multiplied by `offset + gain`. A LayerNorm then adds `bias`, unless it is
+// null.
+struct NormWeights {
+  const bf16 *gain, *bias;
+  float offset, eps;
 };
 
 // A matrix with adjacent columns.

@@ -16,9 +16,9 @@ class WeightStream {
   static constexpr int kArrivals = 1 + kScaleLanes;
 
   __device__ __forceinline__ WeightStream(typename S::Shared& shared, const LinearWork<S>& work,
-                                          const TensorMap& map, const float* scales,
+                                          Parts<S, TensorMap> maps, Parts<S, float> scales,
                                           const Pacing& pacing)
-      : shared_(shared), work_(work), map_(map), scales_(scales), pacing_(pacing) {}
+      : shared_(shared), work_(work), maps_(maps), scales_(scales), pacing_(pacing) {}
 
   __device__ __forceinline__ void run() {
     const int stages = work_.stages();
@@ -41,15 +41,18 @@ class WeightStream {
 
  private:
   struct Corner {
-    int row, k_block;
+    int part, row, k_block;
   };
 
-  // Where box `box` of slab `slab` of a stage starts in the weight.
+  // Where box `box` of slab `slab` of a stage starts in its part of the weight.
   __device__ __forceinline__ Corner corner(u32 stage, int slab, int box) const {
     const int tile = work_.first_tile + stage / S::kSteps;
     const int row_group = S::kRowGroups == 2 ? slab : 0;
+    const int row =
+        box % S::kHalves * S::kOutputs + tile * S::kTileOutputs + row_group * S::kBoxRows;
+    const int part = S::part_of(box % S::kHalves, row);
     return {
-        box % S::kHalves * S::kOutputs + tile * S::kTileOutputs + row_group * S::kBoxRows,
+        part, row - S::first_row(part),
         work_.first_k_block(stage % S::kSteps) + (slab - row_group) * S::kFold + box / S::kHalves};
   }
 
@@ -62,7 +65,7 @@ class WeightStream {
       for (int i = 0; i < 2 * S::kBoxes; ++i) {
         const int slab = i / S::kBoxes, box = i % S::kBoxes;
         const Corner at = corner(stage, slab, box);
-        early_copy_box(shared_.ring[slot][slab] + box * S::kBoxRows * 128, map_, at.row,
+        early_copy_box(shared_.ring[slot][slab] + box * S::kBoxRows * 128, *maps_[at.part], at.row,
                        at.k_block * 128, filled, evict_first_policy());
       }
     }
@@ -75,16 +78,18 @@ class WeightStream {
     }
   }
 
-  // Rows and K-blocks past the weight's end are zeros, and borrow the last scale.
+  // Rows and K-blocks past a part's end are zeros, and borrow the last scale.
   __device__ __forceinline__ void copy_scales(u32 stage, int slot) {
 #pragma unroll
     for (int first = 0; first < 2 * S::kSlabScales; first += 32) {
       const u32 i = first + threadIdx.x % 32;
       const u32 slab = i / S::kSlabScales, row = i % S::kSlabScales * (64 / S::kSlabScales);
       const Corner at = corner(stage, slab, row / S::kBoxRows);
-      const u32 down = u32(least(at.row + row % S::kBoxRows, S::kRows - 1)) / S::kScaleRows;
-      early_copy_word(&shared_.weight_scales[slot][64 * slab + i % S::kSlabScales],
-                      scales_ + down * S::kScaleColumns + least(at.k_block, S::kScaleColumns - 1));
+      const u32 down =
+          u32(least(at.row + row % S::kBoxRows, S::rows_in(at.part) - 1)) / S::kScaleRows;
+      early_copy_word(
+          &shared_.weight_scales[slot][64 * slab + i % S::kSlabScales],
+          scales_[at.part] + down * S::kScaleColumns + least(at.k_block, S::kScaleColumns - 1));
     }
   }
 
@@ -100,7 +105,7 @@ class WeightStream {
 #pragma unroll
             for (int i = 0; i < 2 * S::kBoxes; ++i) {
               const Corner at = corner(asked_, i / S::kBoxes, i % S::kBoxes);
-              early_prefetch_box(map_, at.row, at.k_block * 128, evict_first_policy());
+              early_prefetch_box(*maps_[at.part], at.row, at.k_block * 128, evict_first_policy());
             }
           __syncwarp();
           if (stages - asked_++ <= pacing_.trigger_unissued) trigger();
@@ -124,8 +129,8 @@ class WeightStream {
 
   typename S::Shared& shared_;
   const LinearWork<S>& work_;
-  const TensorMap& map_;
-  const float* scales_;
+  const Parts<S, TensorMap> maps_;
+  const Parts<S, float> scales_;
   const Pacing& pacing_;
   int asked_ = 0;
   Metronome metronome_;
