@@ -8,6 +8,7 @@ from support.ops import meta
 
 import graphpdl as gp
 from graphpdl.ops.declaration import DECLARED, KERNEL_OPS
+from graphpdl.ops.linear.joined import joined_linear
 from graphpdl.runtime import launches
 from graphpdl.runtime.inspect import sass
 from graphpdl.runtime.inspect.disassembly import disassemble
@@ -32,6 +33,13 @@ def linear(tokens, rows, columns, scales="blocks", fused=False):
         "residual": meta(tokens, rows // 2),
     }
     gp.ops.linear(meta(tokens, columns), weight, **options if fused else {})
+
+
+def joined(tokens, heights, columns, make=gp.Weight.quantize, **options):
+    weights = [make(meta(rows, columns)) for rows in heights]
+    biases, gain = [gp.Weight(meta(rows)) for rows in heights], gp.Weight(meta(columns))
+    norm_bias = gp.Weight(meta(columns)) if "centered" in options else None
+    joined_linear(meta(tokens, columns), weights, biases, gain, norm_bias=norm_bias, **options)
 
 
 def sample(vocab, **options):
@@ -69,6 +77,11 @@ CASES = [
     partial(linear, 2048, 4096, 7168),
     partial(linear, 1, 128256, 2048, scales=None),
     partial(linear, 33, 576, 192, scales=None, fused=True),
+    partial(joined, 1, (2048, 512, 512), 2048),
+    partial(joined, 32, (4096, 512, 512), 2048, make=gp.Weight),
+    partial(joined, 4, (8192, 8192), 2048, activation="geglu", norm_offset=1.0),
+    partial(joined, 1, (4800,), 1600, make=gp.Weight, centered=True),
+    partial(joined, 16, (576, 192), 2048, centered=True),
     partial(sample, 128256),
     partial(sample, 50257),
     partial(sample, 7, temperature=1.0, seed=0),

@@ -18,6 +18,7 @@ from graphpdl.ops import gemm
 from graphpdl.ops.declaration import DECLARED, KERNEL_OPS, noise
 from graphpdl.ops.dispatch import steered
 from graphpdl.ops.gemm.quantize import quantize_rows
+from graphpdl.ops.linear.joined import joined_linear
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.jit.program import Geometry
 
@@ -57,6 +58,12 @@ def linear(make, tokens, rows, columns, tiling=None, fused=True):
     with steered({knob: tiling}) as offered:
         gp.ops.linear(x, weight, **options if fused else {})
     assert tiling is None or tiling in offered[knob], offered
+
+
+def joined(make, tokens, heights, **options):
+    weights = [make(noise(rows, 592)) for rows in heights]
+    biases = [None, *(noise(rows) for rows in heights[1:])]
+    joined_linear(noise(tokens, 592), weights, biases, gp.Weight(noise(592)), **options)
 
 
 def dense(make, tokens, rows, columns, sm_count):
@@ -142,6 +149,11 @@ GROUPS = {
         partial(linear, BF16, 1, 1000, 592, "split 2 fold 1 groups 1"),
         partial(linear, FP8, 8, 1100, 592, "split 6 fold 1 groups 1"),
         partial(linear, BF16, 19, 136, 592, "split 4 fold 1 groups 1 packed"),
+    ],
+    "joined_linear": [
+        partial(joined, row_scaled, 3, (192, 64, 40)),
+        partial(joined, FP8, 1, (200, 200), activation="swiglu", norm_offset=1.0),
+        partial(joined, BF16, 19, (64, 72), centered=True),
     ],
     "gemm": [
         partial(linear, FP8, 70, 1000, 592),

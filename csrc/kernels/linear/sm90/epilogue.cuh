@@ -9,17 +9,12 @@ namespace graphpdl {
 using PartialsBarrier = NamedBarrier<2, kMathThreads>;  // For the sums that stay in a CTA.
 
 // The bias of the part that holds an output's row, to be indexed by the rows of the whole weight.
+// It is null if that part has none.
 template <class S>
-struct BiasOf {
-  const bf16* rows;
-  bool exists;
-
-  __device__ __forceinline__ BiasOf(Parts<S, bf16> biases, int half, int output) {
-    const int part = S::part_of(half, output);
-    rows = biases[part] - S::first_row(part);
-    exists = S::kParts == 1 || biases[part] != nullptr;
-  }
-};
+__device__ __forceinline__ const bf16* bias_of(Parts<S, bf16> biases, int half, int output) {
+  const int part = S::part_of(half, output);
+  return S::kParts == 1 || biases[part] ? biases[part] - S::first_row(part) : nullptr;
+}
 
 // Sums travel in *quads*, as wgmma leaves them: two outputs that are 8 apart, by two tokens. Each
 // CTA of the cluster owns an equal share of a tile's quads, and one thread finishes each.
@@ -50,6 +45,7 @@ class Epilogue {
     y_ = {settled(y.at(token_, output_)), y.stride};
     if constexpr (S::kResidual)
       residual_ = {settled(residual.at(token_, output_)), residual.stride};
+    if constexpr (kSettlesBias) first_bias_ = settled(bias_of(biases, 0, output_));
 
     const u32 group = warp / 4, row = warp % 4 * 16, box = row / S::kBoxRows;
     const u32 row_group = S::kRowGroups == 2 ? group : 0;
@@ -97,6 +93,7 @@ class Epilogue {
   }
 
  private:
+  static constexpr bool kSettlesBias = S::kBias && S::kParts > 1 && S::kHalves == 1;
   static constexpr int kQuadTokens = least(2, S::kTokens);
 
   struct Addends {
@@ -123,10 +120,12 @@ class Epilogue {
 #pragma unroll
       for (int half = 0; half < S::kHalves; ++half)
         if (S::kBias && holds(token, output)) {
-          // Both of a thread's outputs lie in one box.
-          const BiasOf<S> bias(biases_, half, output_ + tile * S::kTileOutputs);
-          if (bias.exists)
-            addends.bias[half][o] = load_value(bias.rows + half * S::kOutputs + output_ + output);
+          // Both of a thread's outputs lie in one box, and so in one part.
+          const bf16* bias = kSettlesBias && tile == 0
+                                 ? first_bias_
+                                 : bias_of(biases_, half, output_ + tile * S::kTileOutputs);
+          if (S::kParts == 1 || bias)
+            addends.bias[half][o] = load_value(bias + half * S::kOutputs + output_ + output);
         }
 #pragma unroll
       for (int t = 0; t < kQuadTokens; ++t)
@@ -198,6 +197,7 @@ class Epilogue {
   const Parts<S, bf16> biases_;
   // As a finisher: this thread's first value, and where that lies in the residual and in y.
   int output_, token_;
+  const bf16* first_bias_ = nullptr;
   Rows<const bf16> residual_{};
   Rows<bf16> y_;
   Addends addends_{};

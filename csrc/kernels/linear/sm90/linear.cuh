@@ -41,8 +41,8 @@ __device__ __forceinline__ void prefetch_bias(const LinearWork<S>& work, Parts<S
   for (int i = work.first_tile * S::kTileOutputs + 16 * threadIdx.x; i < end;
        i += 16 * kMathThreads)
     for (int half = 0; half < S::kHalves; ++half)
-      if (const BiasOf<S> bias(biases, half, i); bias.exists)
-        early_prefetch(bias.rows + half * S::kOutputs + i);
+      if (const bf16* bias = bias_of(biases, half, i); S::kParts == 1 || bias)
+        early_prefetch(bias + half * S::kOutputs + i);
 }
 
 // The eight consumer warps, which prepare the operand, multiply and run the epilogue.

@@ -23,6 +23,7 @@ class MomentFinder {
 
   // Every consumer thread calls it, once, and each for the token that it wants to know of.
   __device__ __forceinline__ Moments find(typename S::Shared& shared, u32 token, float eps) const {
+    __syncwarp();  // Or the compiler moves the caller's loads down, behind all of this.
     const float origin = widen(load_value(row_));
     float sum = 0, squares = 0;
 #pragma unroll 1
