@@ -217,7 +217,7 @@ def _cost_us(config: Config) -> float:
         0.023 * operand_kb
         + 0.3 * (panels * reloads - 1)
         + 0.024 * min(stages, MOST_STAGES) * (0.8 + max(8, config.fold * config.tokens) / 40)
-        + (0.08 * (tiles - 1) if config.steps == 1 else 0)
+        + (0.08 * (tiles - 1) if config.steps <= (1 if config.tokens < 16 else 2) else 0)
         + (0.2 + 0.008 * exchanged_kb) * tiles**0.5
         + (0 if config.split == 1 else 0.1 if config.split == 2 else 0.19 if stages > 4 else 0.24)
         + (0.0107 * stages if config.row_groups > 1 else 0)

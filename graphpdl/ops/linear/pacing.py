@@ -7,7 +7,6 @@ from graphpdl.ops.linear.heuristics import MOST_STAGES, MOST_TOKENS, STAGE_BYTES
 from graphpdl.ops.scheduling import NEVER, Scheduling, cycles_to_read
 
 _LEAD_RATE = 3500  # Bytes a nanosecond of the prefetch into L2: a little more than memory delivers.
-_NARROW_UNISSUED_BYTES = 2 << 20
 _TRIGGERS = {
     **{f"{count} unissued": (count, NEVER) for count in (2, 3, 1, 4, 0, 5, 6)},
     **{f"{count} unconsumed": (NEVER, count) for count in (2, 4)},
@@ -27,7 +26,7 @@ def pacing(config: Config, scheduling: Scheduling, early_weight: bool, early_gai
         unissued, unconsumed = NEVER, stages - int(overlap_ratio * stages)
     early = scheduling.early_stages(stages) if early_weight else 0
     # A kernel that widens its rows follows a smaller one, which needs less of the bandwidth.
-    eager = config.ring_wraps and config.rows > config.columns and config.tokens <= 8
+    eager = config.ring_wraps and config.rows > config.columns and config.tokens <= 2
     in_flight = (
         choose("early_in_flight", _depths(config, 3 if eager else 2, 2, 3, 1, MOST_STAGES)),
         choose("in_flight", _depths(config, 4, 3, MOST_STAGES)),
@@ -53,15 +52,23 @@ def _usual_trigger(config: Config) -> tuple[int, int]:
     """The stages still unissued, or unconsumed, at which the next kernel may start."""
     stages = config.cta_stages
     if config.is_light:
-        return round(_NARROW_UNISSUED_BYTES / (STAGE_BYTES * config.geometry.grid[0])), NEVER
+        return round(_light_head_start(config) / (STAGE_BYTES * config.geometry.grid[0])), NEVER
     if config.tokens <= 4:
         # The path after the wait is short, so the next kernel needs a head start; the more so as
         # the CTAs of a long kernel drift apart, and the last of them decides.
         return (4 if stages >= 12 else 3), NEVER
-    if config.tokens == MOST_TOKENS and stages <= min(4, config.stages):
+    if config.tokens == MOST_TOKENS and stages <= 2:
         return NEVER, stages  # An earlier start would delay this kernel's many activations.
-    is_long = stages > (4 if config.tokens == 8 else MOST_STAGES)
-    return (3 if is_long and config.tokens < MOST_TOKENS else 2), NEVER
+    if stages <= (4 if config.tokens == 8 else MOST_STAGES):
+        return 2, NEVER
+    return (4 if config.tokens == 16 else 3), NEVER
+
+
+def _light_head_start(config: Config) -> int:
+    """The bytes still unissued at a light kernel's trigger: few where latency bounds the layer."""
+    narrow_bytes = config.format.row_bytes(min(config.rows, config.columns))
+    is_small = narrow_bytes < 2048 and config.rows * config.row_bytes < 8 << 20
+    return (2 if is_small else 6) << 20
 
 
 def _depths(config: Config, *counts: int) -> dict[int, int]:
