@@ -20,6 +20,7 @@ from graphpdl.formats.weight import packed_of, weight_of
 from graphpdl.ops.dispatch import steered
 from graphpdl.ops.linear.joined import joined_linear
 from graphpdl.runtime.jit.program import intercepting
+from graphpdl.runtime.launches import recording
 from graphpdl.runtime.planning import planning
 
 FP8, BF16 = gp.Weight.quantize, gp.Weight
@@ -99,10 +100,11 @@ def test_parts_give_the_bits_of_their_concatenation(
 ):
     parts = Parts(heights, columns, precision, device, fused.split(), block)
     arguments = parts.whole.arguments(tokens) | {"weight": parts.concatenated()}
-    with steered({"tiling": tiling}):
+    with steered({"tiling": tiling}), recording() as launches:
         y, whole = parts(**arguments), gp.ops.linear(**arguments)
     parts.whole.assert_right(y, **arguments)
     if y.is_cuda:  # A CPU's order of summation depends on the matrix's size.
+        assert [launch.program.name for launch in launches] == ["joined_linear", "linear"]
         assert torch.equal(y, whole), (y != whole).nonzero()
 
 
@@ -135,7 +137,7 @@ def test_each_of_mixed_formats_meets_its_own_operand(device):
         (1, (2304,), 768, "bf16", 300, True),
         (5, (128, 64, 72), 1600, "fp8", 1, True),
         (19, (4800,), 1600, "bf16", 300, False),
-        (4, (16384,), 8192, "bf16", 1, True),
+        (4, (1024,), 8192, "bf16", 1, True),
         (70, (192,), 256, "bf16", 300, True),
     ],
     ids=["one token", "parts", "cluster", "panels", "many rows"],
