@@ -1,7 +1,8 @@
 """Root-mean-square normalisation."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -27,6 +28,13 @@ class Config:
     vector: int
     """Columns that a thread reads at once."""
     threads: int
+    kept: int = 1
+    """Spans of `vector` columns that a thread keeps in registers."""
+    centres: bool = False
+    offsets: bool = False
+    biased: bool = False
+    early: bool = False
+    """The gain and the bias are `Weight`s, to be read before the wait."""
 
 
 @_op.function
@@ -38,15 +46,20 @@ def rmsnorm(
     out: torch.Tensor | None = None,
     pdl: bool = True,
     overlap_ratio: float | None = None,
+    offset: float = 0.0,
 ) -> torch.Tensor:
-    """`x / sqrt(mean(x²) + eps) * weight` over the last dimension, in float32, rounded once."""
+    """`x / sqrt(mean(x²) + eps) * (offset + weight)` over the last dimension.
+
+    It works in float32, and rounds once.
+    """
     check = Checks("rmsnorm")
     columns = check.rows("x", x).shape[-1]
     check.weight("weight", weight, shape=[columns])
     eps = check.number("eps", eps)
+    offset = check.number("offset", offset, least=-math.inf)
     check.output(out, x.shape)
     scheduling = check.scheduling(pdl, overlap_ratio)
-    return _op.run(x.device, out, scheduling, x=x, weight=weight, eps=eps)
+    return _op.run(x.device, out, scheduling, x=x, weight=weight, eps=eps, offset=offset)
 
 
 @_op.result
@@ -62,20 +75,35 @@ def _launch(
     x: torch.Tensor,
     weight: Weight | torch.Tensor,
     eps: float,
+    offset: float,
 ) -> None:
-    config = configure(x.shape[-1])
-    rows, gain = as_rows(x, config.vector > 1), as_dense(weight)
-    with rows_to_write(out, config.vector > 1, [gain], in_place=rows) as y:
-        specialised("rmsnorm", "rmsnorm.cuh", config).launch(
+    config = replace(configure(x.shape[-1]), offsets=offset != 0)
+    launch_norm("rmsnorm", config, x, out, scheduling, {"gain": weight}, eps=eps, offset=offset)
+
+
+def launch_norm(
+    kernel: str,
+    config: Config,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    scheduling: Scheduling,
+    weights: dict[str, Weight | torch.Tensor | None],
+    **numbers: float,
+) -> None:
+    """Launches a kernel that is built on common/norm.cuh."""
+    rows = as_rows(x, config.vector > 1)
+    dense = {name: None if value is None else as_dense(value) for name, value in weights.items()}
+    with rows_to_write(out, config.vector > 1, dense.values(), in_place=rows) as y:
+        specialised(kernel, f"{kernel}.cuh", config).launch(
             x.device,
             Geometry((len(rows), 1, 1), (config.threads, 1, 1)),
             {
                 "x": rows,
                 "x_stride": rows.stride(0),
-                "gain": gain,
                 "y": y,
                 "y_stride": y.stride(0),
-                "eps": eps,
+                **dense,
+                **numbers,
                 "trigger_phase": scheduling.trigger_phase,
             },
             scheduling.pdl,
@@ -83,8 +111,15 @@ def _launch(
 
 
 @_op.reference
-def reference(x: torch.Tensor, weight: Weight | torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
-    return (x.float() * inverse_rms(x, eps) * data_of(weight).float()).to(x.dtype)
+def reference(
+    x: torch.Tensor, weight: Weight | torch.Tensor, eps: float = 1e-6, offset: float = 0.0
+) -> torch.Tensor:
+    return (x.float() * inverse_rms(x, eps) * gain_of(weight, offset)).to(x.dtype)
+
+
+def gain_of(weight: Weight | torch.Tensor, offset: float) -> torch.Tensor:
+    gain = data_of(weight).float()
+    return gain + offset if offset else gain
 
 
 def inverse_rms(x: torch.Tensor, eps: float) -> torch.Tensor:
@@ -101,3 +136,4 @@ def _examples() -> Iterator[Arguments]:
     for columns in (576, 1001, 14336):
         yield {"x": noise(3, columns), "weight": Weight(noise(columns))}
     yield {"x": noise(2, 3, 64), "weight": noise(64), "eps": 0.1}
+    yield {"x": noise(3, 576), "weight": Weight(noise(576)), "offset": 1.0}

@@ -165,6 +165,18 @@ __device__ __forceinline__ float sum_over_cta(float value) {
   return sum;
 }
 
+// Two such sums, for one barrier.
+template <int kThreads>
+__device__ __forceinline__ float2 sums_over_cta(float2 values) {
+  __shared__ __align__(16) float2 warp_sums[kThreads / 32];
+  values = {sum_over_lanes<32>(values.x), sum_over_lanes<32>(values.y)};
+  if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = values;
+  __syncthreads();
+  float2 sums = {0, 0};
+  for (float2 part : warp_sums) sums.x += part.x, sums.y += part.y;
+  return sums;
+}
+
 // Lane 0's value, which the compiler then knows to be the same in all lanes.
 __device__ __forceinline__ u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 

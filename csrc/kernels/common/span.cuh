@@ -1,7 +1,9 @@
-// Reads and writes for the kernels that work a row at a time. All belong after the wait.
+// Reads and writes for the kernels that work a row at a time. All but `load_weight` belong after
+// the wait.
 #pragma once
 
 #include <graphpdl/common/copy.cuh>
+#include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
 
@@ -15,6 +17,13 @@ struct Span {
       widen(load_vector(source), values);
     else
       values[0] = widen(*source);
+  }
+
+  __device__ __forceinline__ void load_weight(const bf16* weight) {
+    if constexpr (kVector == 8)
+      widen(early_load(reinterpret_cast<const uint4*>(weight)), values);
+    else
+      values[0] = widen(early_load(weight));
   }
 
   __device__ __forceinline__ void store(bf16* target) const {

@@ -1,5 +1,6 @@
 """Attention over a paged KV cache, with QK norm, RoPE and the cache write fused in."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -50,6 +51,12 @@ def attention(
     out: torch.Tensor | None = None,
     pdl: bool = True,
     overlap_ratio: float | None = None,
+    norm_offset: float = 0.0,
+    rope_cos: torch.Tensor | None = None,
+    rope_sin: torch.Tensor | None = None,
+    rope_interleaved: bool = False,
+    write_positions: torch.Tensor | None = None,
+    mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Each row writes its key and value at its position, and attends up to that position.
 
@@ -58,6 +65,10 @@ def attention(
     table for each row, or with `query_starts` (cu_seqlens) for each sequence. Rows of one sequence
     see each other causally. A row whose position is -1, or past its table, writes nothing and
     gives zeros. With `write_cache=False`, `qkv` holds only the queries.
+
+    Without `query_starts`, a row may bring its angles (`rope_cos` and `rope_sin`), its slot
+    (`write_positions`, and `positions` then only names the last key that it attends to), and a
+    `mask` that is False for keys to leave out.
     """
     check = Checks("attention")
     rope, write_cache = check.flag("rope", rope), check.flag("write_cache", write_cache)
@@ -97,6 +108,29 @@ def attention(
                 f"rope_factor is {rope_factor}, but rope_frequencies are used as they are; "
                 "scale them, and omit rope_factor"
             )
+    norm_offset = check.number("norm_offset", norm_offset, least=-math.inf)
+    interleaved = check.flag("rope_interleaved", rope_interleaved) and rope
+    if rope_cos is not None or rope_sin is not None:
+        checks.check_angles(check, rope_cos, rope_sin, rows, size)
+        if not rope or rope_frequencies is not None or formula != _USUAL_ROPE:
+            raise check.error(
+                "rope_cos and rope_sin are used as they are; omit rope=False, rope_frequencies, "
+                "rope_theta and RoPE's scaling"
+            )
+    if write_positions is not None:
+        check.tensor("write_positions", write_positions, INDICES, shape=[rows])
+        if not write_cache:
+            raise check.error("write_positions is given, but write_cache is False; omit it")
+    if mask is not None:
+        check.tensor("mask", mask, [torch.bool], [rows, block_tables.shape[1] * page])
+    by_row = {
+        "rope_cos": rope_cos,
+        "rope_sin": rope_sin,
+        "write_positions": write_positions,
+        "mask": mask,
+    }
+    if query_starts is not None:
+        checks.refuse_with_starts(check, **by_row, rope_interleaved=interleaved or None)
     check.output(out, (rows, heads * size))
     inputs = {
         "qkv": qkv,
@@ -108,6 +142,7 @@ def attention(
         "rope_frequencies": rope_frequencies if rope else None,
         "k_scale": k_scale,
         "v_scale": v_scale,
+        **by_row,
     }
     y = _op.run(
         qkv.device,
@@ -121,6 +156,8 @@ def attention(
         rope=formula if rope else None,
         scale=scale,
         write_cache=write_cache,
+        norm_offset=norm_offset,
+        rope_interleaved=interleaved,
     )
     note_attention(k_cache, positions, block_tables, query_starts, window)
     return y

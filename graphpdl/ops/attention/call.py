@@ -60,6 +60,13 @@ class Call:
     k_scale: Constant | None
     v_scale: Constant | None
     write_cache: bool
+    norm_offset: float = 0.0
+    rope_cos: torch.Tensor | None = None
+    """If given, it and `rope_sin` stand in for `rope`'s angles."""
+    rope_sin: torch.Tensor | None = None
+    rope_interleaved: bool = False
+    write_positions: torch.Tensor | None = None
+    mask: torch.Tensor | None = None
 
     @property
     def heads(self) -> int:

@@ -3,7 +3,7 @@
 import torch
 
 from graphpdl.ops.attention.call import CACHE_FORMATS, MOST_CONTEXT, VECTOR_BYTES, byte_strides
-from graphpdl.ops.checks import FLOAT32, INDICES, Checks
+from graphpdl.ops.checks import BF16, FLOAT32, INDICES, Checks
 from graphpdl.ops.layout import last_offset
 from graphpdl.ops.overlap import overlap
 
@@ -77,6 +77,27 @@ def check_tables(
         )
     if (context := tables.shape[1] * page) > MOST_CONTEXT:
         raise check.error(f"block_tables covers {context} tokens; expected {MOST_CONTEXT} at most")
+
+
+def check_angles(check: Checks, cos: object, sin: object, rows: int, size: int) -> None:
+    if cos is None or sin is None:
+        raise check.error("only one of rope_cos and rope_sin is given; pass both")
+    cos = check.tensor("rope_cos", cos, [*FLOAT32, *BF16])
+    if cos.dim() != 2 or len(cos) != rows or cos.shape[1] not in range(8, size // 2 + 1, 8):
+        raise check.error(
+            f"rope_cos has shape {list(cos.shape)}; expected [{rows}, {size // 2}], with one value "
+            "for each pair of a head, or for partial RoPE a smaller multiple of 8"
+        )
+    check.tensor("rope_sin", sin, [cos.dtype], cos.shape)
+
+
+def refuse_with_starts(check: Checks, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise check.error(
+                f"{name} does not work with query_starts; omit query_starts, and give "
+                "block_tables a row for each row of qkv"
+            )
 
 
 def check_scale(check: Checks, name: str, scale: object, k_cache: torch.Tensor) -> None:

@@ -7,10 +7,12 @@ import torch
 
 from graphpdl.ops.attention.call import Call, Constant
 from graphpdl.ops.attention.rope import rotate
-from graphpdl.ops.rmsnorm import inverse_rms
+from graphpdl.ops.rmsnorm import gain_of, inverse_rms
 from graphpdl.runtime.read_only import data_of
 
 _ROWS_AT_ONCE = 256  # Of one sequence on a CPU, whose scores take rows × context.
+
+_Angles = tuple[torch.Tensor, torch.Tensor]  # Cosines and sines, [rows, pairs].
 
 
 def attend(call: Call) -> torch.Tensor:
@@ -19,27 +21,38 @@ def attend(call: Call) -> torch.Tensor:
     if rows == 0:
         return call.qkv.new_empty(0, call.heads * size)
     tables = call.block_tables.long()
-    owners, real = _owners(call)
-    real &= (call.positions >= 0) & (call.positions < call.context)
-    positions = call.positions.long().where(real, 0)
+    owners, owned = _owners(call)
+
+    def checked(stated: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        valid = owned & (stated >= 0) & (stated < call.context)
+        return stated.long().where(valid, 0), valid
+
+    positions, real = checked(call.positions)
+    own = call.positions if call.write_positions is None else call.write_positions
+    angles = _angles(call, own)
     caches = (call.k_cache, call.k_scale), (call.v_cache, call.v_scale)
 
     heads = call.qkv.unflatten(1, (-1, size))
     if call.write_cache:
         k, v = heads[:, call.heads :].chunk(2, dim=1)
-        page_ids = tables[owners, positions // page]
-        writes = real & (page_ids >= 0) & (page_ids < count)
-        place = page_ids.clamp(0, count - 1), positions % page
-        fresh = _prepared(call, k, call.k_norm, positions), v
+        slots, writes = checked(own)
+        page_ids = tables[owners, slots // page]
+        writes &= (page_ids >= 0) & (page_ids < count)
+        place = page_ids.clamp(0, count - 1), slots % page
+        fresh = _prepared(call, k, call.k_norm, angles), v
         for (cache, scale), values in zip(caches, fresh, strict=True):
             _write_rows(_bits(cache), place, _bits(_stored(values, cache.dtype, scale)), writes)
 
-    queries = _prepared(call, heads[:, : call.heads], call.q_norm, positions)
+    queries = _prepared(call, heads[:, : call.heads], call.q_norm, angles)
     queries = queries.float().unflatten(1, (kv_heads, -1)) * call.scale
     mixed = torch.empty_like(queries)
     for members, pages in _sequences(tables.clamp(0, count - 1), owners, positions // page):
         keys, values = (_read(cache, scale, pages) for cache, scale in caches)
-        mixed[members] = _mix(queries[members], keys, values, positions[members], call.window)
+        ages = positions[members][..., None] - torch.arange(keys.shape[1], device=keys.device)
+        hidden = (ages < 0) | (ages >= call.window)
+        if call.mask is not None:
+            hidden |= ~call.mask[members, : keys.shape[1]]
+        mixed[members] = _mix(queries[members], keys, values, hidden)
     return mixed.flatten(1).where(real[:, None], 0).bfloat16()
 
 
@@ -54,16 +67,27 @@ def _owners(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
     return holds.int().argmax(1), holds.any(1)
 
 
+def _angles(call: Call, positions: torch.Tensor) -> _Angles | None:
+    if call.rope_cos is not None and call.rope_sin is not None:
+        return call.rope_cos, call.rope_sin
+    if call.rope_frequencies is not None:
+        frequencies = data_of(call.rope_frequencies)
+    elif call.rope is not None:
+        frequencies = call.rope.frequencies(call.k_cache.shape[3], positions.device)
+    else:
+        return None
+    angles = positions[:, None].float() * frequencies
+    return angles.cos(), angles.sin()
+
+
 def _prepared(
-    call: Call, heads: torch.Tensor, gain: Constant | None, positions: torch.Tensor
+    call: Call, heads: torch.Tensor, gain: Constant | None, angles: _Angles | None
 ) -> torch.Tensor:
     wide = heads.float()
     if gain is not None:
-        wide = wide * inverse_rms(wide, call.eps) * data_of(gain)
-    if call.rope_frequencies is not None:
-        wide = rotate(wide, positions, data_of(call.rope_frequencies))
-    elif call.rope is not None:
-        wide = rotate(wide, positions, call.rope.frequencies(wide.shape[-1], wide.device))
+        wide = wide * inverse_rms(wide, call.eps) * gain_of(gain, call.norm_offset)
+    if angles is not None:
+        wide = rotate(wide, *angles, call.rope_interleaved)
     return wide.bfloat16()
 
 
@@ -105,20 +129,15 @@ def _sequences(
 
 
 def _mix(
-    queries: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    positions: torch.Tensor,
-    window: int,
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, hidden: torch.Tensor
 ) -> torch.Tensor:
     """Over sequences s, their rows r and tokens t, kv heads h, their groups g, and columns d."""
-    ages = positions[..., None] - torch.arange(keys.shape[1], device=keys.device)
-    hidden = (ages < 0) | (ages >= window)
     scores = torch.einsum("srhgd,sthd->shgrt", queries, keys)
     shares = scores.masked_fill_(hidden[:, None, None], -math.inf).softmax(dim=-1)
     # A share of 0 would not hide a NaN, so it is taken out, and given to the rows that see it.
     mixed = torch.einsum("shgrt,sthd->srhgd", shares, values.nan_to_num(0, 0, 0))
     spoilt = (~hidden).float() @ (values * 0).sum(-1).isnan().float()
+    mixed.masked_fill_(hidden.all(-1)[..., None, None, None], 0)
     return mixed.masked_fill_(spoilt[..., None, None] > 0, math.nan)
 
 

@@ -1,4 +1,4 @@
-"""NeoX RoPE, as the Llama and Qwen families apply it."""
+"""RoPE: its frequencies, and its rotation in torch."""
 
 import math
 import struct
@@ -29,9 +29,15 @@ class Rope:
         return torch.lerp(plain / self.factor, plain, kept.clamp(0, 1)).float()
 
 
-def rotate(heads: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor) -> torch.Tensor:
-    """Rotates float32 [rows, heads, size] in NeoX's pairs, i and i + size/2."""
-    angles = positions[:, None, None].float() * frequencies
-    cos, sin = angles.cos(), angles.sin()
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+def rotate(
+    heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool
+) -> torch.Tensor:
+    """Rotates the first pairs of float32 [rows, heads, size] by angles [rows, pairs].
+
+    A pair is columns 2i and 2i + 1 if `interleaved`, and else NeoX's, i and i + pairs.
+    """
+    pairs, cos, sin = cos.shape[1], cos[:, None].float(), sin[:, None].float()
+    sides, axis = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
+    low, high = heads[..., : 2 * pairs].unflatten(-1, sides).unbind(axis)
+    turned = torch.stack([low * cos - high * sin, high * cos + low * sin], dim=axis)
+    return torch.cat([turned.flatten(-2), heads[..., 2 * pairs :]], dim=-1)
