@@ -138,13 +138,16 @@ class TorchOp:
         return deliver(result, out)
 
     def _schema(self, results: int) -> str:
+        # Parameters that an op gained after `overlap_ratio` keep their defaults, for older callers.
+        later = list(itertools.dropwhile("overlap_ratio".__ne__, self._types))[1:]
         fields = []
         for key, kind in self._types.items():
             if key in self._writes:
                 alias = chr(ord("a") + list(self._writes).index(key))
                 kind = kind.replace("Tensor", f"Tensor({alias}!)")
             forms = _WEIGHT_FIELDS if kind == _WEIGHT else [f"{kind} {{}}"]
-            fields += [form.format(key) for form in forms]
+            default = f"={self._defaults[key]!r}" if key in later else ""
+            fields += [form.format(key) + default for form in forms]
         returns = f"({', '.join(['Tensor'] * results)})" if results else "Tensor"
         return f"({', '.join(fields)}, int revision=0) -> {returns}"
 
@@ -153,7 +156,7 @@ class TorchOp:
         return {
             key: _unflatten_weight(*itertools.islice(values, len(_WEIGHT_FIELDS)), real=real)
             if kind == _WEIGHT
-            else next(values)
+            else next(values, self._defaults.get(key))
             for key, kind in self._types.items()
         }
 
