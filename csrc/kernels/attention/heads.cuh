@@ -28,10 +28,21 @@ __device__ __forceinline__ float2 turn(float angle) {
 
 enum class HeadKind { kQuery, kKey, kValue };
 
+// Cosines and sines that the caller gives, [rows, pairs], in float32 or bf16.
+struct AngleStrides {
+  i64 cos_row, cos_pair, sin_row, sin_pair;
+};
+struct GivenAngles {
+  const void *cos, *sin;
+  AngleStrides strides;
+};
+
 struct HeadRecipe {
   const bf16 *q_gain, *k_gain;
   float eps;
   const float* frequencies;  // The caller's table, or what `find_frequencies` left.
+  float gain_offset;
+  GivenAngles angles;
 };
 
 // Where RoPE's frequencies are. Without a table, the CTA's last threads compute them into `room`,
@@ -41,15 +52,19 @@ __device__ __forceinline__ const float* find_frequencies(const Rope& rope, const
                                                          float* room) {
   if constexpr (C::kRopeTable) return table;
   const int pair = C::kThreads - 1 - threadIdx.x;
-  if (C::kRotates && pair < C::kSize / 2) room[pair] = rope.frequency(pair, C::kSize);
+  if (C::kRotates && !C::kGivenPairs && pair < C::kSize / 2)
+    room[pair] = rope.frequency(pair, C::kSize);
   return room;
 }
 
-// A run of kLanes lanes makes one head. Each holds kPairs adjacent pairs of NeoX RoPE, whose two
-// *sides* are columns i and i + kSize/2.
+// A run of kLanes lanes makes one head. Each holds kPairs adjacent pairs of RoPE, as two *sides*
+// of kPairs adjacent columns. NeoX's pairs have a value in each side; interleaved ones fill the
+// first side, and then the second. With partial RoPE, the last lanes hold what does not turn.
 template <class C, int kPairs>
 class HeadMaker {
   static constexpr int kHalf = C::kSize / 2, kWords = kPairs / 2;
+  static constexpr int kTurned = C::kGivenPairs ? C::kGivenPairs : kHalf;
+  static constexpr int kAngleBytes = C::kWideAngles ? 4 : 2;
   using Side = Run<u32, kWords>;
 
  public:
@@ -63,6 +78,13 @@ class HeadMaker {
   };
   struct Turns {
     float2 by[kPairs];
+  };
+  // Where this lane's given angles begin, and their bits.
+  struct AngleSources {
+    const u8 *cos, *sin;
+  };
+  struct RawTurns {
+    uint2 by[kPairs];
   };
 
   __device__ __forceinline__ explicit HeadMaker(const HeadRecipe& recipe) : recipe_(recipe) {}
@@ -84,11 +106,39 @@ class HeadMaker {
     return raw;
   }
 
-  __device__ __forceinline__ Turns turns_at(int position) const {
+  __device__ __forceinline__ AngleSources angles_of(int row) const {
+    const auto& [cos, sin, strides] = recipe_.angles;
+    const int pair = first_pair() < kTurned ? first_pair() : 0;
+    return {static_cast<const u8*>(cos) +
+                (row * strides.cos_row + pair * strides.cos_pair) * kAngleBytes,
+            static_cast<const u8*>(sin) +
+                (row * strides.sin_row + pair * strides.sin_pair) * kAngleBytes};
+  }
+
+  __device__ __forceinline__ RawTurns load_turns(const AngleSources& sources) const {
+    const auto bits = [](const u8* first, i64 offset) -> u32 {
+      if constexpr (C::kWideAngles) return __ldcg(reinterpret_cast<const u32*>(first) + offset);
+      return __ldcg(reinterpret_cast<const unsigned short*>(first) + offset);
+    };
+    const AngleStrides& strides = recipe_.angles.strides;
+    RawTurns raw{};
+#pragma unroll
+    for (int p = 0; p < kPairs && C::kGivenPairs; ++p)
+      raw.by[p] = {bits(sources.cos, p * strides.cos_pair),
+                   bits(sources.sin, p * strides.sin_pair)};
+    return raw;
+  }
+
+  // The given angles if there are any, and else those of the position.
+  template <class Position>
+  __device__ __forceinline__ Turns turns_at(Position position, const RawTurns& given) const {
+    const auto widened = [](u32 bits) { return __uint_as_float(bits << (32 - 8 * kAngleBytes)); };
     Turns turns{};
 #pragma unroll
     for (int p = 0; p < kPairs && C::kRotates; ++p)
-      turns.by[p] = turn(position * recipe_.frequencies[holds() ? column(0) + p : 0]);
+      turns.by[p] = C::kGivenPairs
+                        ? float2{widened(given.by[p].x), widened(given.by[p].y)}
+                        : turn(position * recipe_.frequencies[holds() ? first_pair() + p : 0]);
     return turns;
   }
 
@@ -100,9 +150,12 @@ class HeadMaker {
     if constexpr (C::kQNorm || C::kKNorm) normalise(v, raw.gains, is_normed(kind));
 #pragma unroll
     for (int p = 0; p < kPairs && C::kRotates; ++p) {
-      const float low = v[0][p], high = v[1][p];
-      v[0][p] = fmaf(low, turns.by[p].x, -high * turns.by[p].y);
-      v[1][p] = fmaf(high, turns.by[p].x, low * turns.by[p].y);
+      if (kTurned < kHalf && first_pair() >= kTurned) continue;
+      float& first = C::kInterleaved ? v[p / kWords][p % kWords * 2] : v[0][p];
+      float& second = C::kInterleaved ? v[p / kWords][p % kWords * 2 + 1] : v[1][p];
+      const float low = first, high = second;
+      first = fmaf(low, turns.by[p].x, -high * turns.by[p].y);
+      second = fmaf(high, turns.by[p].x, low * turns.by[p].y);
     }
     Head head;
 #pragma unroll
@@ -147,17 +200,25 @@ class HeadMaker {
   }
 
  private:
+  static __device__ __forceinline__ int first_pair() { return threadIdx.x % kLanes * kPairs; }
   static __device__ __forceinline__ int column(int side) {
-    return side * kHalf + threadIdx.x % kLanes * kPairs;
+    if (C::kInterleaved) return 2 * first_pair() + side * kPairs;
+    if (kTurned < kHalf && first_pair() >= kTurned)
+      return kTurned + side * (kHalf - kTurned) + first_pair();
+    return side * kTurned + threadIdx.x % kLanes * kPairs;
   }
   static __device__ __forceinline__ bool holds() {
-    return kLanes * kPairs == kHalf || column(0) < kHalf;
+    return kLanes * kPairs == kHalf || first_pair() < kHalf;
   }
   static __device__ __forceinline__ bool is_normed(HeadKind kind) {
     return (C::kQNorm && kind == HeadKind::kQuery) || (C::kKNorm && kind == HeadKind::kKey);
   }
   static __device__ __forceinline__ float at(const Side& side, int i) {
     return __uint_as_float(i % 2 ? side.at[i / 2] & 0xffff0000u : side.at[i / 2] << 16);
+  }
+
+  __device__ __forceinline__ float gain_at(const Side& side, int i) const {
+    return C::kOffsetsGains ? recipe_.gain_offset + at(side, i) : at(side, i);
   }
 
   __device__ __forceinline__ void normalise(float (&v)[2][kPairs], const Head& gains,
@@ -170,7 +231,7 @@ class HeadMaker {
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i) {
       float& value = v[i % 2][i / 2];
-      value = wanted ? value * inverse_rms * at(gains.sides[i % 2], i / 2) : value;
+      value = wanted ? value * inverse_rms * gain_at(gains.sides[i % 2], i / 2) : value;
     }
   }
 

@@ -22,11 +22,14 @@ struct CacheScale {
 
 // The caches, and the tables that lead into them. A *slot* is the offset of one head of one token
 // in either cache; it and the strides count vectors of 16 bytes, which keeps them in 32 bits.
-// C has the constants of `Shape` in ops/attention/call.py.
+// C has the constants of `Shape` in ops/attention/call.py. In a static cache each table has one
+// page, and `table_length` counts its tokens.
 template <class C>
 struct Pages {
   using Id = Index<C::kWideTables>;
   static constexpr int kHeadBytes = C::kSize * C::Format::kBits / 8;
+  static constexpr bool kStatic = C::kPage == 0;
+  static constexpr int kPage = most(C::kPage, 1);
 
   uint4 *keys, *values;
   u32 count, page_stride, token_stride, head_stride;
@@ -40,12 +43,14 @@ struct Pages {
   }
 
   // The position, or -1 if it is padding.
-  __device__ __forceinline__ int checked(Index<C::kWidePositions> position) const {
-    return position >= 0 && position < table_length * C::kPage ? position : -1;
+  template <class Position>
+  __device__ __forceinline__ int checked(Position position) const {
+    return position >= 0 && position < table_length * kPage ? position : -1;
   }
 
   __device__ __forceinline__ const Id* entry(int table, u32 position) const {
-    return tables + i64{table} * table_stride + min(position / C::kPage, table_length - 1);
+    return tables + i64{table} * table_stride +
+           (kStatic ? 0 : min(position / kPage, table_length - 1));
   }
 
   __device__ __forceinline__ Id page_of(int table, u32 position) const {
@@ -56,8 +61,8 @@ struct Pages {
 
   // A page out of range stands for page 0, which is fit for reading only.
   __device__ __forceinline__ u32 slot_in(Id page, u32 position, int kv_head) const {
-    return (holds(page) ? u32(page) : 0) * page_stride + position % C::kPage * token_stride +
-           kv_head * head_stride;
+    return (holds(page) ? u32(page) : 0) * page_stride +
+           (kStatic ? position : position % kPage) * token_stride + kv_head * head_stride;
   }
 };
 

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(Config::kThreads)
                     const float* k_scale, int k_scale_stride, const float* v_scale,
                     int v_scale_stride, const Index<Config::kWideStarts>* starts, int sequences,
                     Cut* plan, int workers, int window, int* checked, bf16* y, i64 y_stride,
-                    bool triggers) {
+                    bool triggers, float norm_offset, const void* rope_cos, const void* rope_sin,
+                    AngleStrides angle_strides) {
   using C = Config;
   using Maker = HeadMaker<C, 8>;
   constexpr int kQueries = C::kKvHeads * C::kGroup, kValues = kQueries + C::kKvHeads;
@@ -59,7 +60,12 @@ __global__ void __launch_bounds__(Config::kThreads)
                        table_length,
                        {k_scale, k_scale_stride},
                        {v_scale, v_scale_stride}};
-  const Maker maker({q_gain, k_gain, eps, find_frequencies<C>(rope, rope_table, frequencies)});
+  const Maker maker({q_gain,
+                     k_gain,
+                     eps,
+                     find_frequencies<C>(rope, rope_table, frequencies),
+                     norm_offset,
+                     {rope_cos, rope_sin, angle_strides}});
   const int row = blockIdx.x - C::kRagged, own = threadIdx.x / Maker::kLanes;
   const auto kind_of = [](int head) { return head < kValues ? HeadKind::kKey : HeadKind::kValue; };
   typename Maker::Raw raw[kBatch];
@@ -88,6 +94,7 @@ __global__ void __launch_bounds__(Config::kThreads)
   }
   const auto stated = __ldcg(positions + i64{row} * position_stride);
   if (C::kWrites) load_batch(kQueries);
+  const auto given = maker.load_turns(maker.angles_of(row));
   if (C::kRagged) found.search<C::kThreads>(starts, sequences, row);
   const int table = !C::kRagged ? row : found.owner < found.count ? found.owner : -1;
   const int position = table < 0 ? -1 : pages.checked(stated);
@@ -99,7 +106,7 @@ __global__ void __launch_bounds__(Config::kThreads)
   }
 
   const auto page = C::kWrites ? pages.page_of(table, position) : 0;
-  const auto turns = maker.turns_at(position);
+  const auto turns = maker.turns_at(position, given);
 #pragma unroll 1
   for (int first = kQueries; first < kEnd; first += kBatch * kAtOnce) {
     if (first > kQueries) load_batch(first);

@@ -179,6 +179,7 @@ def _launch(out: torch.Tensor, scheduling: Scheduling, gpu: Gpu, **operands: Any
         call,
         qkv=as_rows(call.qkv, vectors=True),
         block_tables=as_rows(call.block_tables, vectors=False),
+        mask=None if call.mask is None else as_rows(call.mask, vectors=False),
         query_starts=None if starts is None else starts.contiguous(),
     )
     inputs = [value for value in vars(call).values() if isinstance(value, torch.Tensor | Weight)]
@@ -210,3 +211,12 @@ def _examples() -> Iterator[Arguments]:
     yield paged() | {"window": 20, "rope_frequencies": Weight(torch.rand(32))}
     yield paged() | {"qkv": noise(3, 6 * 64), "write_cache": False, "rope": False}
     yield paged() | {"query_starts": torch.tensor([0, 2, 2, 3]), "q_norm": gain}
+    static = paged() | {
+        "k_cache": noise(3, 2, 70, 64).transpose(1, 2),
+        "v_cache": noise(3, 2, 70, 64).transpose(1, 2),
+        "block_tables": torch.arange(3)[:, None],
+        "write_positions": torch.tensor([20, 69, 70]),
+        "mask": torch.rand(3, 70) < 0.7,
+    }
+    yield static | {"rope_cos": noise(3, 16), "rope_sin": noise(3, 16)}
+    yield static | {"rope_interleaved": True, "k_norm": gain, "norm_offset": 1.0}

@@ -1,6 +1,7 @@
 """A checked call of `attention`, and what all its kernels are told of it."""
 
 import math
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from graphpdl.runtime.read_only import data_of
 
 CACHE_FORMATS: dict[torch.dtype, Format] = {torch.bfloat16: Plain, torch.float8_e4m3fn: Fp8}
 VECTOR_BYTES = 16
+CHUNK_KEYS = 16
 MOST_CONTEXT = 1 << 30
 """It leaves the kernels room to count past a position in 32 bits."""
 
@@ -31,6 +33,7 @@ class Shape:
     kv_heads: int
     group: int
     page: int
+    """0 for a static cache, whose length is then no constant."""
     format: Format
     q_norm: bool
     k_norm: bool
@@ -38,6 +41,14 @@ class Shape:
     rope_table: bool
     wide_positions: bool
     wide_tables: bool
+    offsets_gains: bool
+    interleaved: bool
+    given_pairs: int
+    """The width of `rope_cos`, or 0."""
+    wide_angles: bool
+    given_writes: bool
+    wide_writes: bool
+    masked: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,14 +90,30 @@ class Call:
         return self.block_tables.shape[1] * self.k_cache.shape[1]
 
     @property
+    def by_row(self) -> dict[str, torch.Tensor]:
+        """The optional tensors that are given, and have a row for each of `qkv`."""
+        names = "rope_cos", "rope_sin", "write_positions", "mask"
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @property
+    def is_static(self) -> bool:
+        """Whether each row has one page, for which one kernel serves every length.
+
+        A plain call over whole chunks of keys keeps to the kernel that its page size has anyway.
+        """
+        one_page = self.query_starts is None and self.block_tables.shape[1] == 1
+        return one_page and bool(self.context % CHUNK_KEYS or self.by_row)
+
+    @property
     def shape(self) -> dict[str, Any]:
         """The fields of a `Shape`."""
         _, page, kv_heads, size = self.k_cache.shape
+        cos, writes = self.rope_cos, self.write_positions
         return {
             "size": size,
             "kv_heads": kv_heads,
             "group": self.heads // kv_heads,
-            "page": page,
+            "page": 0 if self.is_static else page,
             "format": CACHE_FORMATS[self.k_cache.dtype],
             "q_norm": self.q_norm is not None,
             "k_norm": self.k_norm is not None,
@@ -94,6 +121,13 @@ class Call:
             "rope_table": self.rope_frequencies is not None,
             "wide_positions": self.positions.dtype == torch.int64,
             "wide_tables": self.block_tables.dtype == torch.int64,
+            "offsets_gains": self.norm_offset != 0,
+            "interleaved": self.rope_interleaved,
+            "given_pairs": 0 if cos is None else cos.shape[1],
+            "wide_angles": cos is not None and cos.dtype == torch.float32,
+            "given_writes": writes is not None,
+            "wide_writes": writes is not None and writes.dtype == torch.int64,
+            "masked": self.mask is not None,
         }
 
     @property
@@ -111,7 +145,7 @@ class Call:
             **dict(zip(("page_stride", "token_stride", "head_stride"), strides, strict=True)),
             "tables": self.block_tables,
             "table_stride": self.block_tables.stride(0),
-            "table_length": self.block_tables.shape[1],
+            "table_length": self.context if self.is_static else self.block_tables.shape[1],
         }
         for name, scale in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
             arguments[name] = _dense(scale)
@@ -120,6 +154,7 @@ class Call:
 
     def head_arguments(self) -> dict[str, Argument]:
         """The rows, and the members of `HeadRecipe` in attention/heads.cuh."""
+        cos, sin = self.rope_cos, self.rope_sin
         return {
             "qkv": self.qkv,
             "qkv_stride": self.qkv.stride(0),
@@ -130,6 +165,12 @@ class Call:
             "eps": self.eps,
             "rope": None if self.rope is None else self.rope.packed(),
             "rope_table": _dense(self.rope_frequencies),
+            "norm_offset": self.norm_offset,
+            "rope_cos": cos,
+            "rope_sin": sin,
+            "angle_strides": None
+            if cos is None or sin is None
+            else struct.pack("4q", *cos.stride(), *sin.stride()),
         }
 
 

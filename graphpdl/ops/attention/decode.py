@@ -1,6 +1,7 @@
 """The launches of a call with a table for each row, which is the form for decode."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -17,9 +18,11 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
     rows, keys = len(y), min(call.context, call.window)
     fused = call.write_cache and heuristics.fuses_writes(rows, keys)
     if call.write_cache and not fused:
-        write_cache(call, scheduling)
+        written = call.positions if call.write_positions is None else call.write_positions
+        write_cache(replace(call, positions=written), scheduling)
     plan = heuristics.plan(call.shape, fused, rows, keys, gpu.sm_count)
     program = specialised("attention", "attention/decode/attention.cuh", plan.config)
+    writes, mask = call.write_positions, call.mask
     common: dict[str, Argument] = {
         "partials": y.new_empty(plan.workspace_bytes // 4, dtype=torch.float32),
         "tickets": y.new_empty(plan.ctas, dtype=torch.int64),
@@ -31,6 +34,8 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
         "enough_workers": plan.enough_workers,
         "trigger_phase": plan.trigger_phase(scheduling),
         "brief_keys": plan.config.brief_keys,
+        "write_stride": 0 if writes is None else writes.stride(0),
+        "mask_stride": 0 if mask is None else mask.stride(0),
     }
     for first in range(0, rows, plan.rows):
         part, its_y = (call, y) if rows == plan.rows else _rows_of(call, y, first, plan.rows)
@@ -39,6 +44,8 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
             **part.page_arguments(),
             "y": its_y,
             "rows": len(its_y),
+            "write_positions": part.write_positions,
+            "mask": part.mask,
         }
         program.launch(y.device, plan.geometry, common | own, scheduling.pdl)
 
@@ -46,4 +53,5 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
 def _rows_of(call: Call, y: torch.Tensor, first: int, count: int) -> tuple[Call, torch.Tensor]:
     rows = slice(first, first + count)
     qkv, positions, tables = call.qkv[rows], call.positions[rows], call.block_tables[rows]
-    return replace(call, qkv=qkv, positions=positions, block_tables=tables), y[rows]
+    others: dict[str, Any] = {name: value[rows] for name, value in call.by_row.items()}
+    return replace(call, qkv=qkv, positions=positions, block_tables=tables, **others), y[rows]

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphpdl.ops.attention.call import MOST_CONTEXT, Shape
+from graphpdl.ops.attention.call import CHUNK_KEYS, MOST_CONTEXT, Shape
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
 from graphpdl.runtime.device import CLUSTER_SIZES, clusters_held
@@ -17,7 +17,6 @@ _MOST_FUSED_ROWS = 64
 """Rows of one sequence redo each other's cache writes; past this the writes get a launch."""
 
 # The kernel's own constants.
-_CHUNK_KEYS = 16
 _CTA_HEADS = 8
 _MOST_WORKERS = 144
 _TRIGGER_AFTER_LOADS = 4
@@ -69,7 +68,7 @@ class Config(Shape):
 
     @property
     def chunk_bytes(self) -> int:
-        return 2 * _CHUNK_KEYS * self.head_bytes
+        return 2 * CHUNK_KEYS * self.head_bytes
 
     @property
     def brief_keys(self) -> int:
@@ -124,7 +123,7 @@ def fuses_writes(rows: int, keys: int) -> bool:
 
 def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: int) -> Plan:
     """For rows that attend to `keys` tokens at most. Rows up to a power of two share a kernel."""
-    chunks = ceil_div(keys, _CHUNK_KEYS)
+    chunks = ceil_div(keys, CHUNK_KEYS)
     most_rows = _MOST_FUSED_ROWS if rows <= _MOST_FUSED_ROWS else _MOST_ROWS
     config = _with_ring(Config(**shape, writes=writes, shares=writes and rows > 1))
     rows = min(rows, most_rows, _countable_rows(keys))
@@ -156,7 +155,7 @@ def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, sm_count: in
 
 def _countable_rows(keys: int) -> int:
     """The kernel sums the rows' chunks in 32 bits."""
-    return MOST_CONTEXT // ceil_div(keys, _CHUNK_KEYS)
+    return MOST_CONTEXT // ceil_div(keys, CHUNK_KEYS)
 
 
 def _cluster(config: Config, rows: int, chunks: int, sm_count: int) -> tuple[int, int]:
@@ -186,6 +185,7 @@ def _with_shared_bytes(config: Config) -> Config:
     size, heads = config.size, config.cta_heads
     cached = config.warps * config.stages * config.chunk_bytes + 2 * config.head_bytes
     partials, queries = config.warps * heads * (size + 4) * 4, heads * (size + 8) * 2
-    schedule = 4 * (2 * config.most_rows + _MOST_WORKERS) + 80
+    row_words = 2 + (config.writes and config.given_writes)
+    schedule = 4 * (row_words * config.most_rows + _MOST_WORKERS) + 80
     inbox = config.cluster * config.slice_bytes if config.cluster > 1 else 0
     return replace(config, shared_bytes=cached + partials + queries + 2 * size + schedule + inbox)

@@ -1,8 +1,9 @@
 // Decode attention over a paged KV cache, with QK norm, RoPE and the cache write.
 //
-// Before its wait it guesses the positions and its first pages, makes its schedule from them, and
-// prefetches into L2. After the wait it starts those loads at once, reads the guesses again beside
-// them, and starts over if one was wrong. attention/decode/shape.cuh explains how work is cut up.
+// Before its wait it guesses the positions, and its first chunks' pages and mask, makes its
+// schedule from them, and prefetches into L2. After the wait it starts those loads at once, reads
+// the guesses again beside them, and starts over if one was wrong. attention/decode/shape.cuh
+// explains how work is cut up.
 #pragma once
 
 #include <graphpdl/attention/decode/loader.cuh>
@@ -27,7 +28,9 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
               const float* k_scale, int k_scale_stride, const float* v_scale, int v_scale_stride,
               void* partials, u64* tickets, bf16* y, i64 y_stride, int rows, int window,
               float scale, int least_share, int split_cost, int enough_workers, int trigger_phase,
-              int brief_keys) {
+              int brief_keys, float norm_offset, const void* rope_cos, const void* rope_sin,
+              AngleStrides angle_strides, const Index<Config::kWideWrites>* write_positions,
+              i64 write_stride, const u8* mask, i64 mask_stride) {
   using S = DecodeShape<Config>;
   using Loader = ChunkLoader<S>;
   extern __shared__ __align__(128) u8 memory[];
@@ -48,11 +51,13 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
                        {k_scale, k_scale_stride},
                        {v_scale, v_scale_stride}};
   RowSchedule<S> schedule(shared, pages, positions, position_stride, rows, window,
-                          {least_share, split_cost, enough_workers});
-  const HeadRecipe recipe{q_gain, k_gain, eps,
-                          find_frequencies<S>(rope, rope_table, shared.frequencies)};
+                          {least_share, split_cost, enough_workers},
+                          {write_positions, write_stride});
+  const HeadRecipe recipe{q_gain,      k_gain,
+                          eps,         find_frequencies<S>(rope, rope_table, shared.frequencies),
+                          norm_offset, {rope_cos, rope_sin, angle_strides}};
   RowHeads<S> heads(shared, schedule, pages, recipe, qkv, qkv_stride, warp);
-  Loader loader(schedule, pages, shared.rings[warp], warp);
+  Loader loader(schedule, pages, shared.rings[warp], warp, {mask, mask_stride});
   Merger<S> merger(shared, schedule, partials, tickets, y, y_stride, warp);
   const auto trigger_after_loads = [&] {
     if (trigger_phase == kAfterLoads && loader.has_found_all()) trigger();
@@ -105,13 +110,14 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
     const int next_row = schedule.row_after(segment.row);
     heads.write_cache(segment);
     if (next_row != schedule.kNoRow) heads.load(heads.sources_of(next_row));
-    OnlineSoftmax<S> softmax(shared, segment);
+    OnlineSoftmax<S> softmax(shared, segment, schedule.own_key_of(segment));
     int key = segment.begin + skipped;
 #pragma unroll 1
     for (; key < segment.end; key += S::kRoundKeys, stage = (stage + 1u) % S::kStages) {
       const auto& chunk = shared.rings[warp][stage];
       trigger_after_loads();
       const auto refill = loader.advance();
+      softmax.show(refill.shown);
       await_copies<Loader::kInFlight>();
       const auto scores = softmax.score(chunk, key);
       loader.refill_keys(stage, refill);

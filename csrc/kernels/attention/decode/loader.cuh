@@ -15,18 +15,20 @@ class ChunkLoader {
   static constexpr u32 kExists = 1 << kChunkKeys;
 
   // One chunk: this lane's key and its page, and a bit for each key to read, with kExists.
+  // `shown` is the mask at this lane's key. Like the page, it is asked for a turn ahead of its use.
   struct Fetch {
     int key;
     Id page;
     u32 wanted;
+    u32 shown;
   };
 
  public:
   static constexpr int kInFlight = 2 * S::kStages - 1;
 
   __device__ __forceinline__ ChunkLoader(const RowSchedule<S>& schedule, const Pages<S>& pages,
-                                         typename S::Chunk* ring, int warp)
-      : schedule_(schedule), pages_(pages), ring_(ring), warp_(warp) {}
+                                         typename S::Chunk* ring, int warp, ByRow<u8> mask)
+      : schedule_(schedule), pages_(pages), ring_(ring), warp_(warp), mask_(mask) {}
 
   // Finds the chunks that first fill the ring.
   template <bool kGuess>
@@ -37,11 +39,15 @@ class ChunkLoader {
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage) {
       entries_[stage] = settled(entry());
+      if constexpr (S::kMasked) mask_entries_[stage] = settled(mask_entry());
       first_[stage] = take<kGuess>();
     }
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage)
       slots_[stage] = settled(slot_of(first_[stage]));
+#pragma unroll
+    for (int stage = 0; stage < S::kStages && S::kMasked; ++stage)
+      shown_[stage] = apply_mask(first_[stage]);
   }
 
   // Sends them to L2: each key from one lane of a pair, and its value from the other.
@@ -60,6 +66,7 @@ class ChunkLoader {
 
   struct Reading {
     Id pages[S::kStages];
+    u32 shown[S::kStages];
   };
 
   __device__ __forceinline__ Reading read_again() const {
@@ -67,6 +74,9 @@ class ChunkLoader {
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage)
       reading.pages[stage] = first_[stage].wanted ? __ldcg(entries_[stage]) : 0;
+#pragma unroll
+    for (int stage = 0; stage < S::kStages && S::kMasked; ++stage)
+      reading.shown[stage] = first_[stage].wanted ? __ldcg(mask_entries_[stage]) : 0;
     return reading;
   }
 
@@ -75,11 +85,15 @@ class ChunkLoader {
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage)
       stale |= reading.pages[stage] != first_[stage].page;
+#pragma unroll
+    for (int stage = 0; stage < S::kStages && S::kMasked; ++stage)
+      stale |= reading.shown[stage] != first_[stage].shown;
     return stale;
   }
 
   struct Refill {
     u32 slot, wanted;
+    u32 shown;  // The mask's bits for the chunk that the refill replaces.
   };
 
   __device__ __forceinline__ void look_ahead() { next_ = take<false>(); }
@@ -87,7 +101,13 @@ class ChunkLoader {
   // The chunk for this turn's refills. The next one's page is asked for ahead of them, since loads
   // return in order, and it would otherwise come only with their data.
   __device__ __forceinline__ Refill advance() {
-    const Refill refill{slot_of(next_), next_.wanted};
+    const u32 shown = S::kMasked ? shown_[0] : 0;
+    if constexpr (S::kMasked) {
+#pragma unroll
+      for (int stage = 1; stage < S::kStages; ++stage) shown_[stage - 1] = shown_[stage];
+      shown_[S::kStages - 1] = apply_mask(next_);
+    }
+    const Refill refill{slot_of(next_), next_.wanted, shown};
     look_ahead();
     return refill;
   }
@@ -117,12 +137,24 @@ class ChunkLoader {
   __device__ __forceinline__ const Id* entry() const {
     return pages_.entry(max(segment_.row, 0), own_key());
   }
+  __device__ __forceinline__ const u8* mask_entry() const {
+    return mask_.of(max(segment_.row, 0)) + min(key_ + S::lane() % kChunkKeys, segment_.position);
+  }
+
+  // Leaves a chunk's hidden keys unread, and returns a bit for each that is shown.
+  static __device__ __forceinline__ u32 apply_mask(Fetch& fetch) {
+    const u32 shown = __ballot_sync(~0u, fetch.shown);
+    fetch.wanted &= shown | kExists;
+    return shown;
+  }
 
   template <bool kGuess>
   __device__ __forceinline__ Fetch take() {
     if (has_found_all()) return {};
-    const u32 wanted = segment_.keys_before(segment_.position + !S::kWrites, key_);
-    const Fetch fetch{own_key(), read_index<kGuess>(entry()), wanted | kExists};
+    constexpr bool kReadsLast = !S::kWrites || S::kWritesApart;
+    const u32 wanted = segment_.keys_before(segment_.position + kReadsLast, key_);
+    Fetch fetch{own_key(), read_index<kGuess>(entry()), wanted | kExists};
+    if constexpr (S::kMasked) fetch.shown = read_index<kGuess>(mask_entry());
     key_ += S::kRoundKeys;
     settle();
     return fetch;
@@ -165,11 +197,14 @@ class ChunkLoader {
   const Pages<S>& pages_;
   typename S::Chunk* const ring_;
   const int warp_;
+  const ByRow<u8> mask_;
   Segment segment_;
   int key_;
   Fetch first_[S::kStages], next_;
   const Id* entries_[S::kStages];
+  const u8* mask_entries_[S::kStages];
   u32 slots_[S::kStages];
+  u32 shown_[S::kStages];  // For the chunks in the ring, from the oldest on.
 };
 
 }  // namespace graphpdl

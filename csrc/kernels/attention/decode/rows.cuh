@@ -14,6 +14,9 @@ class RowHeads {
   static constexpr bool kFits = HeadMaker<S, kPairs>::kLanes <= least(32, S::kThreads / kHeads);
   using Maker = HeadMaker<S, kFits<2> ? 2 : kFits<4> ? 4 : 8>;
   static_assert(kHeads * Maker::kLanes <= S::kThreads);
+  // Computed angles follow the write position as it is given, whether in range or not.
+  static constexpr bool kTurnsAtWrite = S::kGivenWrites && S::kRotates && !S::kGivenPairs;
+  static constexpr bool kRedoes = S::kShares || S::kWritesApart;
 
  public:
   __device__ __forceinline__ RowHeads(typename S::Shared& shared, const RowSchedule<S>& schedule,
@@ -33,16 +36,26 @@ class RowHeads {
   struct Sources {
     const bf16* head;
     const typename Pages<S>::Id* entry;
+    typename Maker::AngleSources angles;
+    const typename S::WritePosition* write;
   };
 
   __device__ __forceinline__ Sources sources_of(int row) const {
     row = max(row, 0);
-    return {settled(source_of(row, own_head())),
-            settled(pages_.entry(row, shared_.positions[row]))};
+    Sources sources{settled(source_of(row, own_head())),
+                    settled(pages_.entry(row, schedule_.write_of(row)))};
+    if constexpr (S::kGivenPairs > 0) {
+      const auto angles = maker_.angles_of(row);
+      sources.angles = {settled(angles.cos), settled(angles.sin)};
+    }
+    if constexpr (kTurnsAtWrite) sources.write = settled(schedule_.writes.of(row));
+    return sources;
   }
 
   __device__ __forceinline__ void load(const Sources& sources) {
     if (makes_heads()) raw_ = maker_.load(sources.head, kind_of(own_head()));
+    if (S::kGivenPairs && makes_heads()) turns_ = maker_.load_turns(sources.angles);
+    if (kTurnsAtWrite && makes_heads()) write_ = __ldcg(sources.write);
     if (writes_cache()) page_ = __ldcg(sources.entry);
   }
 
@@ -50,7 +63,10 @@ class RowHeads {
   __device__ __forceinline__ void finish(int row, float2 scales) const {
     if (row == RowSchedule<S>::kNoRow || !makes_heads()) return;
     const int head = own_head();
-    const auto made = maker_.finish(raw_, kind_of(head), maker_.turns_at(shared_.positions[row]));
+    const auto made =
+        maker_.finish(raw_, kind_of(head),
+                      kTurnsAtWrite ? maker_.turns_at(write_, turns_)
+                                    : maker_.turns_at(shared_.positions[row], turns_));
     if (head < S::kCtaHeads)
       Maker::template store<S::kFp8>(made, shared_.queries[head]);
     else if (head < kHeads)
@@ -61,7 +77,9 @@ class RowHeads {
   __device__ __forceinline__ void write_cache(const Segment& segment) const {
     constexpr int kVectors = S::kVectors;
     if (!writes_cache() || segment.end <= segment.position || !pages_.holds(page_)) return;
-    const u32 slot = pages_.slot_in(page_, segment.position, S::kv_head());
+    const int position = S::kWritesApart ? schedule_.write_of(segment.row) : segment.position;
+    if (S::kWritesApart && position < 0) return;
+    const u32 slot = pages_.slot_in(page_, position, S::kv_head());
     for (int i = S::lane(); i < 2 * kVectors; i += 32)
       pages_.cache(i < kVectors)[slot + i % kVectors] = shared_.own[i / kVectors][i % kVectors];
   }
@@ -71,21 +89,22 @@ class RowHeads {
   __device__ __forceinline__ bool follows_other_rows() const {
     constexpr int kOthers = 64;
     const int other = threadIdx.x % kOthers;
-    return S::kShares && is_followed(other, threadIdx.x / kOthers, S::kThreads / kOthers);
+    return kRedoes && is_followed(other, threadIdx.x / kOthers, S::kThreads / kOthers);
   }
 
   // CTAs cannot wait for each other, so each writes for itself the keys and values that it needs
   // from other rows. They all write the same bits.
   __device__ __forceinline__ void redo_writes_of_other_rows(float2 scales) const {
 #pragma unroll 1
-    for (int other = warp_; S::kShares && other < schedule_.rows; other += S::kWarps) {
+    for (int other = warp_; kRedoes && other < schedule_.rows; other += S::kWarps) {
       if (!__any_sync(~0u, is_followed(other, S::lane(), 32))) continue;
-      const int position = shared_.positions[other];
+      const int position = schedule_.write_of(other);
+      const auto given = maker_.load_turns(maker_.angles_of(other));
       const u32 slot = pages_.slot_in(pages_.page_of(other, position), position, S::kv_head());
 #pragma unroll 1
       for (int head = S::kCtaHeads; head < kHeads; ++head) {
         const auto raw = maker_.load(source_of(other, head), kind_of(head));
-        const auto made = maker_.finish(raw, kind_of(head), maker_.turns_at(position));
+        const auto made = maker_.finish(raw, kind_of(head), maker_.turns_at(position, given));
         if (S::lane() >= Maker::kLanes) continue;
         Maker::store_cached(made, pages_.cache(head == S::kCtaHeads) + slot,
                             scale_of(head, scales));
@@ -120,14 +139,19 @@ class RowHeads {
   }
 
   // Whether row `other` writes a key that one of this worker's rows sees, of every `step`th.
+  // A row that attends to nothing has no worker, so its write falls to the first.
   __device__ __forceinline__ bool is_followed(int other, int offset, int step) const {
-    const int position = other < schedule_.rows ? shared_.positions[other] : -1;
+    const int position = other < schedule_.rows ? schedule_.write_of(other) : -1;
     const int first = schedule_.first_row(), last = schedule_.last_row();
-    bool followed = false;
+    bool followed = S::kWritesApart && S::worker() == 0 && position >= 0 &&
+                    shared_.positions[other] < 0 && pages_.holds(pages_.page_of(other, position));
 #pragma unroll 1
-    for (int base = first; base != RowSchedule<S>::kNoRow && base <= last; base += step) {
+    for (int base = first; S::kShares && base != RowSchedule<S>::kNoRow && base <= last;
+         base += step) {
       const int row = min(base + offset, last);
-      const bool earlier = position >= 0 && position < shared_.positions[row];
+      // No two rows write one slot, so rows that write at one position need no look at their pages.
+      const bool earlier = position >= 0 && position < shared_.positions[row] + S::kWritesApart &&
+                           (!S::kWritesApart || position != schedule_.write_of(row));
       const auto its_page = earlier ? pages_.page_of(other, position) : -1;
       const auto page = earlier ? pages_.page_of(row, position) : -1;
       followed |= pages_.holds(page) & (page == its_page);
@@ -143,6 +167,8 @@ class RowHeads {
   const i64 qkv_stride_;
   const int warp_;
   typename Maker::Raw raw_{};
+  typename Maker::RawTurns turns_{};
+  typename S::WritePosition write_ = 0;
   typename Pages<S>::Id page_ = 0;
 };
 

@@ -33,8 +33,10 @@ class RowSchedule {
 
   __device__ __forceinline__ RowSchedule(typename S::Shared& shared, const Pages<S>& pages,
                                          const typename S::Position* positions, int stride,
-                                         int rows, int window, ScheduleCosts costs)
+                                         int rows, int window, ScheduleCosts costs,
+                                         ByRow<typename S::WritePosition> writes)
       : rows(rows),
+        writes(writes),
         shared_(shared),
         pages_(pages),
         positions_(positions),
@@ -43,13 +45,17 @@ class RowSchedule {
         costs_(costs) {}
 
   const int rows;
+  const ByRow<typename S::WritePosition> writes;
 
   // The whole CTA calls it.
   template <bool kGuess>
   __device__ __forceinline__ void make() {
 #pragma unroll 1
-    for (int row = threadIdx.x; row < rows; row += S::kThreads)
-      shared_.positions[row] = pages_.checked(read_index<kGuess>(positions_ + row * stride_));
+    for (int row = threadIdx.x; row < rows; row += S::kThreads) {
+      const auto position = read_index<kGuess>(positions_ + row * stride_);
+      if (S::kWritesApart) write_of(row) = pages_.checked(read_index<kGuess>(writes.of(row)));
+      shared_.positions[row] = pages_.checked(position);
+    }
     __syncthreads();
     whole_ = !S::kSplits || (rows <= S::workers() && are_rows_even());
     if (whole_) return;
@@ -67,7 +73,9 @@ class RowSchedule {
   // This thread's share of the positions, read again.
   struct Reading {
     typename S::Position positions[ceil_div(S::kMostRows, S::kThreads)];
+    typename S::WritePosition write;
   };
+  static_assert(!S::kWritesApart || S::kMostRows <= S::kThreads);
 
   __device__ __forceinline__ Reading read_again() const {
     Reading reading;
@@ -75,6 +83,7 @@ class RowSchedule {
 #pragma unroll
     for (auto& position : reading.positions)
       position = row < rows ? __ldcg(positions_ + row * stride_) : 0, row += S::kThreads;
+    if (S::kWritesApart) reading.write = threadIdx.x < rows ? __ldcg(writes.of(threadIdx.x)) : 0;
     return reading;
   }
 
@@ -84,7 +93,21 @@ class RowSchedule {
 #pragma unroll
     for (const auto position : reading.positions)
       stale |= row < rows && pages_.checked(position) != shared_.positions[row], row += S::kThreads;
+    if (S::kWritesApart)
+      stale |= threadIdx.x < rows && pages_.checked(reading.write) != write_of(threadIdx.x);
     return stale;
+  }
+
+  // The position that a row writes, or -1.
+  __device__ __forceinline__ int& write_of(int row) const {
+    return shared_.positions[S::kWritesApart * S::kMostRows + row];
+  }
+
+  // The same if it is among the keys that the row attends to, and else -1. A whole warp calls it.
+  __device__ __forceinline__ int own_key_of(const Segment& segment) const {
+    if (!S::kWritesApart) return segment.position;
+    const int key = write_of(segment.row);
+    return uniform(key >= segment.oldest && key <= segment.position ? key : -1);
   }
 
   // Whether each row has a worker of its own. shared.starts and shared.bounds are then unused.

@@ -30,7 +30,10 @@ template <class Config>
 struct DecodeShape : Config {
   using C = Config;
   using Position = Index<C::kWidePositions>;
+  using WritePosition = Index<C::kWideWrites>;
   static constexpr bool kFp8 = kIs<typename C::Format, Fp8>;
+  // A row writes elsewhere than at its position, which is the last key that it sees.
+  static constexpr bool kWritesApart = C::kWrites && C::kGivenWrites;
   static constexpr int kThreads = 32 * C::kWarps;
   static constexpr int kCtaHeads = least(C::kGroup, 8);
   static constexpr int kGroupTeams = ceil_div(C::kGroup, 8);
@@ -72,7 +75,8 @@ struct DecodeShape : Config {
     Partials partials[C::kWarps];
     bf16 queries[kCtaHeads][C::kSize + 8];  // In half precision if the cache is FP8.
     float frequencies[C::kSize / 2];
-    int positions[C::kMostRows], starts[C::kMostRows + 1], bounds[kMostWorkers + 1];
+    int positions[(1 + kWritesApart) * C::kMostRows];  // And then the write positions.
+    int starts[C::kMostRows + 1], bounds[kMostWorkers + 1];
     int share, first_row, last_row;
     Split splits[2];  // Of the first segment's row and the last one's.
     bool merges[2];
@@ -95,6 +99,15 @@ struct DecodeShape : Config {
     return (warp * C::kCluster + rank()) * kChunkKeys;
   }
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+};
+
+// A tensor with a value, or a run of them, for each row.
+template <class T>
+struct ByRow {
+  const T* values;
+  i64 stride;
+
+  __device__ __forceinline__ const T* of(int row) const { return values + row * stride; }
 };
 
 // An index, read after the wait or else guessed before it.

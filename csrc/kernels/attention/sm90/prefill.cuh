@@ -33,7 +33,8 @@ __global__ void __maxnreg__(168)
                       const Index<Config::kWideTables>* tables, int table_stride, int table_length,
                       const float* k_scale, int k_scale_stride, const float* v_scale,
                       int v_scale_stride, Cut* plan, int window, float scale,
-                      PartialQuery<Config::kSize>* partials, bf16* y, i64 y_stride, bool triggers) {
+                      PartialQuery<Config::kSize>* partials, bf16* y, i64 y_stride, bool triggers,
+                      float norm_offset) {
   using S = PrefillShape<Config>;
   extern __shared__ __align__(1024) u8 memory[];
   // Through `uniform`, or the compiler would find this address afresh at every use.
@@ -47,7 +48,7 @@ __global__ void __maxnreg__(168)
   if (warp == 0) init_prefill_barriers<S>(shared);
   if (producer == 0) early_prefetch_map(k_cache), early_prefetch_map(v_cache);
   const HeadRecipe recipe{q_gain, nullptr, eps,
-                          find_frequencies<S>(rope, rope_table, shared.frequencies)};
+                          find_frequencies<S>(rope, rope_table, shared.frequencies), norm_offset};
   __syncthreads();
   if constexpr (S::kCluster > 1) arrive_at_cluster(), await_cluster();
 
