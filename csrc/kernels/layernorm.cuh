@@ -12,8 +12,7 @@ template <class C>
 __global__ void __launch_bounds__(C::kThreads)
     layernorm(const bf16* x, i64 x_stride, const bf16* gain, const bf16* bias, bf16* y,
               i64 y_stride, float eps, int trigger_phase) {
-  normalise_row<C>(x + blockIdx.x * x_stride, gain, bias, y + blockIdx.x * y_stride, eps, 0,
-                   trigger_phase);
+  normalise_row<C>(x, x_stride, gain, bias, y, y_stride, eps, 0, trigger_phase);
 }
 
 }  // namespace graphpdl

@@ -72,10 +72,13 @@ struct Affine {
 };
 
 template <class C>
-__device__ __forceinline__ void normalise_row(const bf16* x, const bf16* gain, const bf16* bias,
-                                              bf16* y, float eps, float offset, int trigger_phase) {
+__device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const bf16* gain,
+                                              const bf16* bias, bf16* y, i64 y_stride, float eps,
+                                              float offset, int trigger_phase) {
   constexpr int kStride = C::kThreads * C::kVector;
   const int first = threadIdx.x * C::kVector;
+  x += blockIdx.x * x_stride;
+  y += blockIdx.x * y_stride;
   // A thread's first kKept spans stay in registers; those of a longer row are read again.
   Span<C::kVector> spans[C::kKept];
   Affine<C> affines[C::kKept];

@@ -116,8 +116,8 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
     for (; key < segment.end; key += S::kRoundKeys, stage = (stage + 1u) % S::kStages) {
       const auto& chunk = shared.rings[warp][stage];
       trigger_after_loads();
+      if constexpr (S::kMasked) softmax.show(loader.shown());
       const auto refill = loader.advance();
-      softmax.show(refill.shown);
       await_copies<Loader::kInFlight>();
       const auto scores = softmax.score(chunk, key);
       loader.refill_keys(stage, refill);

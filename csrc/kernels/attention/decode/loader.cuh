@@ -15,12 +15,10 @@ class ChunkLoader {
   static constexpr u32 kExists = 1 << kChunkKeys;
 
   // One chunk: this lane's key and its page, and a bit for each key to read, with kExists.
-  // `shown` is the mask at this lane's key. Like the page, it is asked for a turn ahead of its use.
   struct Fetch {
     int key;
     Id page;
     u32 wanted;
-    u32 shown;
   };
 
  public:
@@ -39,7 +37,8 @@ class ChunkLoader {
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage) {
       entries_[stage] = settled(entry());
-      if constexpr (S::kMasked) mask_entries_[stage] = settled(mask_entry());
+      if constexpr (S::kMasked)
+        mask_entries_[stage] = settled(mask_entry()), first_masks_[stage] = read_mask<kGuess>();
       first_[stage] = take<kGuess>();
     }
 #pragma unroll
@@ -47,7 +46,7 @@ class ChunkLoader {
       slots_[stage] = settled(slot_of(first_[stage]));
 #pragma unroll
     for (int stage = 0; stage < S::kStages && S::kMasked; ++stage)
-      shown_[stage] = apply_mask(first_[stage]);
+      shown_[stage] = apply_mask(first_[stage], first_masks_[stage]);
   }
 
   // Sends them to L2: each key from one lane of a pair, and its value from the other.
@@ -87,27 +86,31 @@ class ChunkLoader {
       stale |= reading.pages[stage] != first_[stage].page;
 #pragma unroll
     for (int stage = 0; stage < S::kStages && S::kMasked; ++stage)
-      stale |= reading.shown[stage] != first_[stage].shown;
+      stale |= reading.shown[stage] != first_masks_[stage];
     return stale;
   }
 
   struct Refill {
     u32 slot, wanted;
-    u32 shown;  // The mask's bits for the chunk that the refill replaces.
   };
 
-  __device__ __forceinline__ void look_ahead() { next_ = take<false>(); }
+  __device__ __forceinline__ void look_ahead() {
+    if constexpr (S::kMasked) next_mask_ = read_mask<false>();
+    next_ = take<false>();
+  }
 
-  // The chunk for this turn's refills. The next one's page is asked for ahead of them, since loads
-  // return in order, and it would otherwise come only with their data.
+  // The mask's bits for the oldest chunk in the ring, until `advance`.
+  __device__ __forceinline__ u32 shown() const { return shown_[0]; }
+
+  // The chunk for this turn's refills. The next one's page and mask are asked for ahead of them,
+  // since loads return in order, and they would otherwise come only with their data.
   __device__ __forceinline__ Refill advance() {
-    const u32 shown = S::kMasked ? shown_[0] : 0;
     if constexpr (S::kMasked) {
 #pragma unroll
       for (int stage = 1; stage < S::kStages; ++stage) shown_[stage - 1] = shown_[stage];
-      shown_[S::kStages - 1] = apply_mask(next_);
+      shown_[S::kStages - 1] = apply_mask(next_, next_mask_);
     }
-    const Refill refill{slot_of(next_), next_.wanted, shown};
+    const Refill refill{slot_of(next_), next_.wanted};
     look_ahead();
     return refill;
   }
@@ -141,9 +144,15 @@ class ChunkLoader {
     return mask_.of(max(segment_.row, 0)) + min(key_ + S::lane() % kChunkKeys, segment_.position);
   }
 
+  // The mask at this lane's key of the chunk that `take` gives next.
+  template <bool kGuess>
+  __device__ __forceinline__ u32 read_mask() const {
+    return has_found_all() ? 0 : read_index<kGuess>(mask_entry());
+  }
+
   // Leaves a chunk's hidden keys unread, and returns a bit for each that is shown.
-  static __device__ __forceinline__ u32 apply_mask(Fetch& fetch) {
-    const u32 shown = __ballot_sync(~0u, fetch.shown);
+  static __device__ __forceinline__ u32 apply_mask(Fetch& fetch, u32 mask) {
+    const u32 shown = __ballot_sync(~0u, mask);
     fetch.wanted &= shown | kExists;
     return shown;
   }
@@ -153,8 +162,7 @@ class ChunkLoader {
     if (has_found_all()) return {};
     constexpr bool kReadsLast = !S::kWrites || S::kWritesApart;
     const u32 wanted = segment_.keys_before(segment_.position + kReadsLast, key_);
-    Fetch fetch{own_key(), read_index<kGuess>(entry()), wanted | kExists};
-    if constexpr (S::kMasked) fetch.shown = read_index<kGuess>(mask_entry());
+    const Fetch fetch{own_key(), read_index<kGuess>(entry()), wanted | kExists};
     key_ += S::kRoundKeys;
     settle();
     return fetch;
@@ -204,6 +212,7 @@ class ChunkLoader {
   const Id* entries_[S::kStages];
   const u8* mask_entries_[S::kStages];
   u32 slots_[S::kStages];
+  u32 first_masks_[S::kStages], next_mask_;
   u32 shown_[S::kStages];  // For the chunks in the ring, from the oldest on.
 };
 

@@ -63,10 +63,7 @@ class RowHeads {
   __device__ __forceinline__ void finish(int row, float2 scales) const {
     if (row == RowSchedule<S>::kNoRow || !makes_heads()) return;
     const int head = own_head();
-    const auto made =
-        maker_.finish(raw_, kind_of(head),
-                      kTurnsAtWrite ? maker_.turns_at(write_, turns_)
-                                    : maker_.turns_at(shared_.positions[row], turns_));
+    const auto made = maker_.finish(raw_, kind_of(head), turns_of(row));
     if (head < S::kCtaHeads)
       Maker::template store<S::kFp8>(made, shared_.queries[head]);
     else if (head < kHeads)
@@ -123,6 +120,11 @@ class RowHeads {
     return head == S::kCtaHeads ? scales.x : scales.y;
   }
 
+  __device__ __forceinline__ typename Maker::Turns turns_of(int row) const {
+    if constexpr (kTurnsAtWrite) return maker_.turns_at(write_, turns_);
+    return maker_.turns_at(shared_.positions[row], turns_);
+  }
+
   __device__ __forceinline__ bool makes_heads() const {
     return 32 * warp_ < kHeads * Maker::kLanes;
   }
@@ -143,15 +145,19 @@ class RowHeads {
   __device__ __forceinline__ bool is_followed(int other, int offset, int step) const {
     const int position = other < schedule_.rows ? schedule_.write_of(other) : -1;
     const int first = schedule_.first_row(), last = schedule_.last_row();
-    bool followed = S::kWritesApart && S::worker() == 0 && position >= 0 &&
-                    shared_.positions[other] < 0 && pages_.holds(pages_.page_of(other, position));
+    bool followed = false;
+    if constexpr (S::kWritesApart) {
+      followed = S::worker() == 0 && position >= 0 && shared_.positions[other] < 0 &&
+                 pages_.holds(pages_.page_of(other, position));
+      if (!S::kShares) return followed;
+    }
 #pragma unroll 1
-    for (int base = first; S::kShares && base != RowSchedule<S>::kNoRow && base <= last;
-         base += step) {
+    for (int base = first; base != RowSchedule<S>::kNoRow && base <= last; base += step) {
       const int row = min(base + offset, last);
       // No two rows write one slot, so rows that write at one position need no look at their pages.
-      const bool earlier = position >= 0 && position < shared_.positions[row] + S::kWritesApart &&
-                           (!S::kWritesApart || position != schedule_.write_of(row));
+      const bool earlier = S::kWritesApart ? position >= 0 && position <= shared_.positions[row] &&
+                                                 position != schedule_.write_of(row)
+                                           : position >= 0 && position < shared_.positions[row];
       const auto its_page = earlier ? pages_.page_of(other, position) : -1;
       const auto page = earlier ? pages_.page_of(row, position) : -1;
       followed |= pages_.holds(page) & (page == its_page);

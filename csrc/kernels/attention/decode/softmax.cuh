@@ -36,9 +36,7 @@ class OnlineSoftmax {
 
   // The mask's bits for the next chunk, whose hidden values are zeros. Until a key is seen, hidden
   // ones get shares of 1. The first peak fades those to nothing, and without one they give zeros.
-  __device__ __forceinline__ void show(u32 keys) {
-    if (S::kMasked) shown_ = keys;
-  }
+  __device__ __forceinline__ void show(u32 keys) { shown_ = keys; }
 
   __device__ __forceinline__ Scores score(const typename S::Chunk& chunk, int first_key) const {
     const u32 keys = address_of(chunk.keys, 0, first_key, S::lane() % 16, S::lane() / 16);
