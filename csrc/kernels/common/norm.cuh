@@ -54,23 +54,6 @@ class RowMoments {
   float mean_, factor_;  // The mean is counted from the pivot.
 };
 
-// The gains and biases of one span.
-template <class C>
-struct Affine {
-  Span<C::kVector> gains, biases;
-
-  template <bool kEarly = false>
-  __device__ __forceinline__ void load(const bf16* gain, const bf16* bias, int column) {
-    kEarly ? gains.load_weight(gain + column) : gains.load(gain + column);
-    if (C::kBiased) kEarly ? biases.load_weight(bias + column) : biases.load(bias + column);
-  }
-
-  __device__ __forceinline__ float of(float value, int i, float offset) const {
-    const float gain = C::kOffsets ? offset + gains.values[i] : gains.values[i];
-    return C::kBiased ? fmaf(value, gain, biases.values[i]) : value * gain;
-  }
-};
-
 template <class C>
 __device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const bf16* gain,
                                               const bf16* bias, bf16* y, i64 y_stride, float eps,
@@ -80,8 +63,11 @@ __device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const
   x += blockIdx.x * x_stride;
   y += blockIdx.x * y_stride;
   // A thread's first kKept spans stay in registers; those of a longer row are read again.
-  Span<C::kVector> spans[C::kKept];
-  Affine<C> affines[C::kKept];
+  Span<C::kVector> spans[C::kKept], gains[C::kKept], biases[C::kKept];
+  const auto load_affine = [&](int k, int column) {
+    gains[k].load(gain + column);
+    if constexpr (C::kBiased) biases[k].load(bias + column);
+  };
   const auto for_each_kept = [&](auto action) {
 #pragma unroll
     for (int k = 0; k < C::kKept; ++k)
@@ -90,7 +76,10 @@ __device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const
 
   if (trigger_phase == 0) trigger();
   if constexpr (C::kEarly)
-    for_each_kept([&](int k, int column) { affines[k].template load<true>(gain, bias, column); });
+    for_each_kept([&](int k, int column) {
+      gains[k].load_weight(gain + column);
+      if constexpr (C::kBiased) biases[k].load_weight(bias + column);
+    });
   for (int column = first + C::kEarly * C::kKept * kStride; column < C::kColumns;
        column += kStride) {
     early_prefetch(gain + column);
@@ -101,7 +90,7 @@ __device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const
 
   for_each_kept([&](int k, int column) {
     spans[k].load(x + column);
-    if (!C::kEarly) affines[k].load(gain, bias, column);
+    if (!C::kEarly) load_affine(k, column);
   });
   RowMoments<C> moments(x);
 #pragma unroll 4
@@ -118,8 +107,12 @@ __device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const
   if (trigger_phase == 2) trigger();
 
   const auto store = [&](int k, int column) {
-    for (int i = 0; i < C::kVector; ++i)
-      spans[k].values[i] = affines[k].of(moments.normalised(spans[k].values[i]), i, offset);
+    for (int i = 0; i < C::kVector; ++i) {
+      float& value = spans[k].values[i];
+      const float factor = C::kOffsets ? offset + gains[k].values[i] : gains[k].values[i];
+      value = moments.normalised(value) * factor;
+      if constexpr (C::kBiased) value += biases[k].values[i];
+    }
     spans[k].store(y + column);
   };
   constexpr int kLast = C::kKept - 1;  // Its registers serve the later spans too.
@@ -127,7 +120,7 @@ __device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const
   for (int k = 0; k < kLast; ++k) store(k, first + k * kStride);
   const int last = first + kLast * kStride;
   for (int column = last; column < C::kColumns; column += kStride) {
-    if (column > last) spans[kLast].load(x + column), affines[kLast].load(gain, bias, column);
+    if (column > last) spans[kLast].load(x + column), load_affine(kLast, column);
     store(kLast, column);
   }
   if (trigger_phase == 3) trigger();

@@ -5,6 +5,19 @@
 
 namespace graphpdl {
 
+// What a warp keeps of the mask. Without one it is empty, which leaves the kernel as it would be.
+template <class S, bool = S::kMasked>
+struct RingMask {
+  ByRow<u8> rows;
+  const u8* entries[S::kStages];  // Of this lane's key in the chunks that first fill the ring.
+  u32 first[S::kStages], next;    // Those, and the same for the next chunk.
+  u32 shown[S::kStages];          // A bit for each key in the ring, from the oldest chunk on.
+};
+template <class S>
+struct RingMask<S, false> {
+  __device__ __forceinline__ RingMask(ByRow<u8>) {}
+};
+
 // Keys, and then values, are one group of copies each, also past the last chunk. So the oldest in
 // the ring have landed when kInFlight groups are left. Keys that a row must not read become zeros.
 template <class S>
@@ -26,7 +39,7 @@ class ChunkLoader {
 
   __device__ __forceinline__ ChunkLoader(const RowSchedule<S>& schedule, const Pages<S>& pages,
                                          typename S::Chunk* ring, int warp, ByRow<u8> mask)
-      : schedule_(schedule), pages_(pages), ring_(ring), warp_(warp), mask_(mask) {}
+      : schedule_(schedule), pages_(pages), ring_(ring), warp_(warp), mask_{mask} {}
 
   // Finds the chunks that first fill the ring.
   template <bool kGuess>
@@ -38,15 +51,17 @@ class ChunkLoader {
     for (int stage = 0; stage < S::kStages; ++stage) {
       entries_[stage] = settled(entry());
       if constexpr (S::kMasked)
-        mask_entries_[stage] = settled(mask_entry()), first_masks_[stage] = read_mask<kGuess>();
+        mask_.entries[stage] = settled(mask_entry()), mask_.first[stage] = read_mask<kGuess>();
       first_[stage] = take<kGuess>();
     }
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage)
       slots_[stage] = settled(slot_of(first_[stage]));
+    if constexpr (S::kMasked) {
 #pragma unroll
-    for (int stage = 0; stage < S::kStages && S::kMasked; ++stage)
-      shown_[stage] = apply_mask(first_[stage], first_masks_[stage]);
+      for (int stage = 0; stage < S::kStages; ++stage)
+        mask_.shown[stage] = apply_mask(first_[stage], mask_.first[stage]);
+    }
   }
 
   // Sends them to L2: each key from one lane of a pair, and its value from the other.
@@ -73,9 +88,11 @@ class ChunkLoader {
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage)
       reading.pages[stage] = first_[stage].wanted ? __ldcg(entries_[stage]) : 0;
+    if constexpr (S::kMasked) {
 #pragma unroll
-    for (int stage = 0; stage < S::kStages && S::kMasked; ++stage)
-      reading.shown[stage] = first_[stage].wanted ? __ldcg(mask_entries_[stage]) : 0;
+      for (int stage = 0; stage < S::kStages; ++stage)
+        reading.shown[stage] = first_[stage].wanted ? __ldcg(mask_.entries[stage]) : 0;
+    }
     return reading;
   }
 
@@ -84,9 +101,11 @@ class ChunkLoader {
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage)
       stale |= reading.pages[stage] != first_[stage].page;
+    if constexpr (S::kMasked) {
 #pragma unroll
-    for (int stage = 0; stage < S::kStages && S::kMasked; ++stage)
-      stale |= reading.shown[stage] != first_masks_[stage];
+      for (int stage = 0; stage < S::kStages; ++stage)
+        stale |= reading.shown[stage] != mask_.first[stage];
+    }
     return stale;
   }
 
@@ -95,20 +114,20 @@ class ChunkLoader {
   };
 
   __device__ __forceinline__ void look_ahead() {
-    if constexpr (S::kMasked) next_mask_ = read_mask<false>();
+    if constexpr (S::kMasked) mask_.next = read_mask<false>();
     next_ = take<false>();
   }
 
   // The mask's bits for the oldest chunk in the ring, until `advance`.
-  __device__ __forceinline__ u32 shown() const { return shown_[0]; }
+  __device__ __forceinline__ u32 shown() const { return mask_.shown[0]; }
 
   // The chunk for this turn's refills. The next one's page and mask are asked for ahead of them,
   // since loads return in order, and they would otherwise come only with their data.
   __device__ __forceinline__ Refill advance() {
     if constexpr (S::kMasked) {
 #pragma unroll
-      for (int stage = 1; stage < S::kStages; ++stage) shown_[stage - 1] = shown_[stage];
-      shown_[S::kStages - 1] = apply_mask(next_, next_mask_);
+      for (int stage = 1; stage < S::kStages; ++stage) mask_.shown[stage - 1] = mask_.shown[stage];
+      mask_.shown[S::kStages - 1] = apply_mask(next_, mask_.next);
     }
     const Refill refill{slot_of(next_), next_.wanted};
     look_ahead();
@@ -141,7 +160,8 @@ class ChunkLoader {
     return pages_.entry(max(segment_.row, 0), own_key());
   }
   __device__ __forceinline__ const u8* mask_entry() const {
-    return mask_.of(max(segment_.row, 0)) + min(key_ + S::lane() % kChunkKeys, segment_.position);
+    return mask_.rows.of(max(segment_.row, 0)) +
+           min(key_ + S::lane() % kChunkKeys, segment_.position);
   }
 
   // The mask at this lane's key of the chunk that `take` gives next.
@@ -205,15 +225,12 @@ class ChunkLoader {
   const Pages<S>& pages_;
   typename S::Chunk* const ring_;
   const int warp_;
-  const ByRow<u8> mask_;
   Segment segment_;
   int key_;
   Fetch first_[S::kStages], next_;
   const Id* entries_[S::kStages];
-  const u8* mask_entries_[S::kStages];
   u32 slots_[S::kStages];
-  u32 first_masks_[S::kStages], next_mask_;
-  u32 shown_[S::kStages];  // For the chunks in the ring, from the oldest on.
+  [[no_unique_address]] RingMask<S> mask_;
 };
 
 }  // namespace graphpdl
