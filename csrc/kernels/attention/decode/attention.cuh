@@ -110,7 +110,8 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
     const int next_row = schedule.row_after(segment.row);
     heads.write_cache(segment);
     if (next_row != schedule.kNoRow) heads.load(heads.sources_of(next_row));
-    OnlineSoftmax<S> softmax(shared, segment, schedule.own_key_of(segment));
+    OnlineSoftmax<S> softmax(shared, segment);
+    if constexpr (S::kWritesApart) softmax.place_own(schedule.own_key_of(segment));
     int key = segment.begin + skipped;
 #pragma unroll 1
     for (; key < segment.end; key += S::kRoundKeys, stage = (stage + 1u) % S::kStages) {

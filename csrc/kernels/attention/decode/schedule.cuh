@@ -105,7 +105,6 @@ class RowSchedule {
 
   // The same if it is among the keys that the row attends to, and else -1. A whole warp calls it.
   __device__ __forceinline__ int own_key_of(const Segment& segment) const {
-    if (!S::kWritesApart) return segment.position;
     const int key = write_of(segment.row);
     return uniform(key >= segment.oldest && key <= segment.position ? key : -1);
   }

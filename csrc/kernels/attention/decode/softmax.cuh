@@ -22,9 +22,8 @@ class OnlineSoftmax {
   };
 
   // The row's heads must be in shared memory.
-  __device__ __forceinline__ OnlineSoftmax(const typename S::Shared& shared, const Segment& segment,
-                                           int own_key)
-      : shared_(shared), segment_(segment), own_key_(own_key) {
+  __device__ __forceinline__ OnlineSoftmax(const typename S::Shared& shared, const Segment& segment)
+      : shared_(shared), segment_(segment) {
     const u32* query =
         reinterpret_cast<const u32*>(shared.queries[least(S::lane() / 4, S::kCtaHeads - 1)]);
     const int quarter = S::lane() % 4;
@@ -33,6 +32,9 @@ class OnlineSoftmax {
       queries_[t] = S::kFp8 ? reinterpret_cast<const uint2*>(query)[4 * t + quarter]
                             : uint2{query[8 * t + quarter], query[8 * t + 4 + quarter]};
   }
+
+  // Which key is the row's own, if that is not the last.
+  __device__ __forceinline__ void place_own(int key) { own_key_ = key; }
 
   // The mask's bits for the next chunk, whose hidden values are zeros. Until a key is seen, hidden
   // ones get shares of 1. The first peak fades those to nothing, and without one they give zeros.
@@ -54,8 +56,8 @@ class OnlineSoftmax {
 
   // Each key's share, scaled to the peak, in the form that `add_values` multiplies by.
   __device__ __forceinline__ uint2 weigh(Scores raw, int first_key, float scale) {
-    const u32 seen =
-        (segment_.keys_before(segment_.position + 1, first_key) & shown_) >> S::lane() / 4;
+    u32 seen = segment_.keys_before(segment_.position + 1, first_key) >> S::lane() / 4;
+    if constexpr (S::kMasked) seen &= shown_ >> S::lane() / 4;
     float (&scores)[4] = raw.at;
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = seen >> i / 2 * 8 & 1 ? scores[i] * scale : kNoScore;
@@ -121,7 +123,8 @@ class OnlineSoftmax {
   // Of the first or second vector of a key or a value. The row's own is not in the chunk.
   __device__ __forceinline__ u32 address_of(const typename S::Head* cached, int own, int first_key,
                                             int key, int vector) const {
-    if (S::kWrites && first_key + key == own_key_ && (!S::kMasked || shown_ >> key & 1))
+    if (S::kWrites && first_key + key == (S::kWritesApart ? own_key_ : segment_.position) &&
+        (!S::kMasked || shown_ >> key & 1))
       return shared_address(shared_.own[own] + vector);
     return shared_address(cached[key] + vector) ^ S::swizzle(key);
   }
@@ -148,10 +151,10 @@ class OnlineSoftmax {
 
   const typename S::Shared& shared_;
   const Segment segment_;
-  const int own_key_;
-  u32 shown_ = ~0u;
   uint2 queries_[kTiles];
   float sums_[kTiles][4] = {}, peaks_[2] = {kNoScore, kNoScore}, totals_[2] = {};
+  int own_key_;
+  u32 shown_;
 };
 
 }  // namespace graphpdl
