@@ -33,6 +33,13 @@ class OnlineSoftmax {
                             : uint2{query[8 * t + quarter], query[8 * t + 4 + quarter]};
   }
 
+  // Which key is the row's own, if that is not the last.
+  __device__ __forceinline__ void place_own(int key) { own_key_ = key; }
+
+  // The mask's bits for the next chunk, whose hidden values are zeros. Until a key is seen, hidden
+  // ones get shares of 1. The first peak fades those to nothing, and without one they give zeros.
+  __device__ __forceinline__ void show(u32 keys) { shown_ = keys; }
+
   __device__ __forceinline__ Scores score(const typename S::Chunk& chunk, int first_key) const {
     const u32 keys = address_of(chunk.keys, 0, first_key, S::lane() % 16, S::lane() / 16);
     float halves[2][4] = {};
@@ -49,7 +56,8 @@ class OnlineSoftmax {
 
   // Each key's share, scaled to the peak, in the form that `add_values` multiplies by.
   __device__ __forceinline__ uint2 weigh(Scores raw, int first_key, float scale) {
-    const u32 seen = segment_.keys_before(segment_.position + 1, first_key) >> S::lane() / 4;
+    u32 seen = segment_.keys_before(segment_.position + 1, first_key) >> S::lane() / 4;
+    if constexpr (S::kMasked) seen &= shown_ >> S::lane() / 4;
     float (&scores)[4] = raw.at;
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = seen >> i / 2 * 8 & 1 ? scores[i] * scale : kNoScore;
@@ -115,7 +123,8 @@ class OnlineSoftmax {
   // Of the first or second vector of a key or a value. The row's own is not in the chunk.
   __device__ __forceinline__ u32 address_of(const typename S::Head* cached, int own, int first_key,
                                             int key, int vector) const {
-    if (S::kWrites && first_key + key == segment_.position)
+    if (S::kWrites && first_key + key == (S::kWritesApart ? own_key_ : segment_.position) &&
+        (!S::kMasked || shown_ >> key & 1))
       return shared_address(shared_.own[own] + vector);
     return shared_address(cached[key] + vector) ^ S::swizzle(key);
   }
@@ -144,6 +153,8 @@ class OnlineSoftmax {
   const Segment segment_;
   uint2 queries_[kTiles];
   float sums_[kTiles][4] = {}, peaks_[2] = {kNoScore, kNoScore}, totals_[2] = {};
+  int own_key_;
+  u32 shown_;
 };
 
 }  // namespace graphpdl
