@@ -19,22 +19,35 @@ class Edge:
     programmatic: bool
     def __init__(self, source: int, target: int, programmatic: bool) -> None: ...
 
+class Launch:
+    def __init__(
+        self,
+        context: int,
+        function: int,
+        grid: Sequence[int],
+        block: Sequence[int],
+        shared_bytes: int,
+        cluster: Sequence[int] | None,
+        cooperative: bool,
+        may_start_early: bool,
+        arguments: Sequence[bytes],
+        slots: Sequence[tuple[int, int, bool]],
+        /,
+    ) -> None: ...
+    def launch(self, stream: int, /) -> int: ...
+    def relaunch(self, stream: int, addresses: Sequence[int], /) -> None: ...
+
+class CallReader:
+    def __init__(
+        self, exchange: object, tensor_types: tuple[type, ...], weight_type: type, /
+    ) -> None: ...
+    def read(
+        self, args: tuple[object, ...], kwargs: dict[str, object], /
+    ) -> tuple[bytes, list[int]] | None: ...
+
 def exchange_pdl(enabled: bool, /) -> bool: ...
 def get_pdl() -> bool: ...
 def sm_limit(stream: int, /) -> int: ...
-def launch(
-    context: int,
-    function: int,
-    stream: int,
-    grid: Sequence[int],
-    block: Sequence[int],
-    shared_bytes: int,
-    cluster: Sequence[int] | None,
-    cooperative: bool,
-    may_start_early: bool,
-    arguments: Sequence[bytes],
-    /,
-) -> int: ...
 def read_nodes(graph: int, /) -> list[Node]: ...
 def read_edges(graph: int, /) -> list[Edge]: ...
 def count_captured(stream: int, /) -> int: ...

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <string_view>
 
 #include "driver.h"
@@ -31,6 +32,33 @@ std::vector<CUlaunchAttribute> attributes_of(const Launch& request) {
   return attributes;
 }
 
+void enqueue(const Launch& request, CUstream stream) {
+  std::vector<CUlaunchAttribute> attributes = attributes_of(request);
+  std::vector<void*> parameters;
+  parameters.reserve(request.arguments.size());
+  for (const std::string& bytes : request.arguments)
+    parameters.push_back(const_cast<char*>(bytes.data()));
+  const CUlaunchConfig config{request.grid[0],      request.grid[1],
+                              request.grid[2],      request.block[0],
+                              request.block[1],     request.block[2],
+                              request.shared_bytes, stream,
+                              attributes.data(),    static_cast<unsigned>(attributes.size())};
+  GRAPHPDL_CALL(cuLaunchKernelEx, &config, request.function, parameters.data(), nullptr);
+}
+
+void point_at(uintptr_t address, std::string& bytes, bool is_tensor_map) {
+  if (bytes.size() != (is_tensor_map ? sizeof(CUtensorMap) : sizeof address))
+    throw std::invalid_argument("a slot's parameter is neither a pointer nor a tensor map");
+  if (!is_tensor_map) {
+    std::memcpy(bytes.data(), &address, sizeof address);
+    return;
+  }
+  CUtensorMap map;  // The driver wants it aligned, which a string is not.
+  std::memcpy(&map, bytes.data(), sizeof map);
+  GRAPHPDL_CALL(cuTensorMapReplaceAddress, &map, reinterpret_cast<void*>(address));
+  std::memcpy(bytes.data(), &map, sizeof map);
+}
+
 // Right after a captured launch, the stream depends on that launch's node alone.
 CUgraphNode newest_node(CUstream stream) {
   CUstreamCaptureStatus status;
@@ -56,19 +84,17 @@ unsigned sm_limit(CUstream stream) {
   return resource.sm.smCount;
 }
 
-CUgraphNode launch(const Launch& request) {
-  std::vector<CUlaunchAttribute> attributes = attributes_of(request);
-  std::vector<void*> parameters;
-  for (const std::string& bytes : request.arguments)
-    parameters.push_back(const_cast<char*>(bytes.data()));
-  const CUlaunchConfig config{request.grid[0],      request.grid[1],
-                              request.grid[2],      request.block[0],
-                              request.block[1],     request.block[2],
-                              request.shared_bytes, request.stream,
-                              attributes.data(),    static_cast<unsigned>(attributes.size())};
+CUgraphNode launch(const Launch& request, CUstream stream) {
   const ContextScope scope(request.context);
-  GRAPHPDL_CALL(cuLaunchKernelEx, &config, request.function, parameters.data(), nullptr);
-  return newest_node(request.stream);
+  enqueue(request, stream);
+  return newest_node(stream);
+}
+
+void relaunch(Launch request, CUstream stream, const std::vector<uintptr_t>& addresses) {
+  const ContextScope scope(request.context);
+  for (const Slot& slot : request.slots)
+    point_at(addresses.at(slot.address), request.arguments.at(slot.parameter), slot.is_tensor_map);
+  enqueue(request, stream);
 }
 
 }  // namespace graphpdl

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "call_reader.h"
 #include "driver.h"
 #include "graph.h"
 #include "launch.h"
@@ -19,13 +20,31 @@ Handle as(uintptr_t value) {
   return reinterpret_cast<Handle>(value);
 }
 
-uintptr_t launch_kernel(uintptr_t context, uintptr_t function, uintptr_t stream, Extent grid,
-                        Extent block, unsigned shared_bytes, std::optional<Extent> cluster,
-                        bool cooperative, bool may_start_early,
-                        std::vector<std::string> arguments) {
-  return reinterpret_cast<uintptr_t>(
-      launch({as<CUcontext>(context), as<CUfunction>(function), as<CUstream>(stream), grid, block,
-              shared_bytes, cluster, cooperative, may_start_early, std::move(arguments)}));
+Launch make_launch(uintptr_t context, uintptr_t function, Extent grid, Extent block,
+                   unsigned shared_bytes, std::optional<Extent> cluster, bool cooperative,
+                   bool may_start_early, std::vector<std::string> arguments,
+                   const std::vector<std::tuple<size_t, size_t, bool>>& slots) {
+  Launch request{as<CUcontext>(context),
+                 as<CUfunction>(function),
+                 grid,
+                 block,
+                 shared_bytes,
+                 cluster,
+                 cooperative,
+                 may_start_early,
+                 std::move(arguments),
+                 {}};
+  for (const auto& [parameter, address, is_tensor_map] : slots)
+    request.slots.push_back({parameter, address, is_tensor_map});
+  return request;
+}
+
+uintptr_t launch_on(const Launch& request, uintptr_t stream) {
+  return reinterpret_cast<uintptr_t>(launch(request, as<CUstream>(stream)));
+}
+
+void relaunch_on(const Launch& request, uintptr_t stream, const std::vector<uintptr_t>& addresses) {
+  relaunch(request, as<CUstream>(stream), addresses);
 }
 
 }  // namespace
@@ -37,7 +56,14 @@ PYBIND11_MODULE(_core, module) {
   module.def("exchange_pdl", &exchange_pdl);
   module.def("get_pdl", &get_pdl);
   module.def("sm_limit", [](uintptr_t stream) { return sm_limit(as<CUstream>(stream)); });
-  module.def("launch", &launch_kernel, py::call_guard<py::gil_scoped_release>());
+
+  py::class_<Launch>(module, "Launch")
+      .def(py::init(&make_launch))
+      .def("launch", &launch_on, py::call_guard<py::gil_scoped_release>())
+      .def("relaunch", &relaunch_on, py::call_guard<py::gil_scoped_release>());
+  py::class_<CallReader>(module, "CallReader")
+      .def(py::init<py::capsule, py::tuple, py::type>())
+      .def("read", &CallReader::read);
 
   py::class_<Node>(module, "Node")
       .def_readonly("handle", &Node::handle)

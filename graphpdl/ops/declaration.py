@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from graphpdl.ops.dispatch import deliver, target_of
+from graphpdl.ops.kept import call_or_repeat
 from graphpdl.ops.library import TorchOp
 from graphpdl.ops.scheduling import Scheduling
 
@@ -32,10 +33,13 @@ class KernelOp:
     """An op that launches kernels. Each method but `run` and `example_calls` decorates a part.
 
     The parts take their arguments by name. `writes` names those that the op changes, besides `out`.
+    With `keeps_launches` eager calls are cheap; `call_or_repeat` says what that asks of an op.
     """
 
-    def __init__(self, writes: Sequence[str] = ()) -> None:
-        self.writes = tuple(writes)
+    def __init__(self, writes: Sequence[str] = (), *, keeps_launches: bool = False) -> None:
+        if writes and keeps_launches:
+            raise TypeError("an op that writes its arguments cannot keep its launches")
+        self.writes, self._keeps_launches = tuple(writes), keeps_launches
         self._parts: dict[str, Callable[..., Any]] = {}
 
     def function(self, function: Callable[P, T]) -> Callable[P, T]:
@@ -45,10 +49,13 @@ class KernelOp:
         is a tuple with a tensor or None for each.
         """
         torch_op = TorchOp(function, self.writes, self._parts)
+        keeps_launches = self._keeps_launches
 
         def op(*args: P.args, **kwargs: P.kwargs) -> T:
             if torch.compiler.is_dynamo_compiling():
                 return torch_op.trace(args, kwargs)
+            if keeps_launches:
+                return call_or_repeat(function, args, kwargs)
             return function(*args, **kwargs)
 
         # torch.compile keeps its cache, and its limit on recompiling, with a function's code.

@@ -59,6 +59,10 @@ def is_steered(*knobs: str) -> bool:
     return steering is not None and any(knob in steering.settings for knob in knobs)
 
 
+def has_steering() -> bool:
+    return _steering.get() is not None
+
+
 def target_of(device: torch.device) -> Gpu | None:
     """The GPU to launch for (or, on meta tensors, to plan for); None where the reference runs."""
     if device.type == "meta":

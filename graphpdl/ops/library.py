@@ -4,16 +4,17 @@ Eager calls never meet the dispatcher. A compiled graph calls the op again with 
 its checks run then.
 """
 
+import functools
 import inspect
 import itertools
 import typing
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from graphpdl.formats import FORMATS, as_packed
 from graphpdl.formats.packed import Packed
@@ -30,7 +31,17 @@ _TYPES = {torch.Tensor: "Tensor", float: "float", int: "SymInt", bool: "bool", s
 _REVISION = 2
 """Ends each traced call. Raising it keeps torch from reusing code that it compiled wrongly."""
 
-_aliases = WeakIdKeyDictionary()
+
+class _Alias(NamedTuple):
+    weight: Weight
+    place: list[object]
+    writes: list[int]
+    owner: weakref.ref[torch.Tensor]
+    """Removes the alias when its tensor goes."""
+
+
+_aliases: dict[int, _Alias] = {}
+"""By a tensor's id. Each call of an accelerated layer looks here, and weak keys are slow."""
 
 
 @dataclass(frozen=True)
@@ -46,23 +57,31 @@ def as_weight(
     It is made, which synchronises, whenever this tensor object is new, has moved or was written.
     So a copy that a compiler made on the way is never read before it is complete.
     """
-    packed = as_packed(tensor, scales) if format is None else FORMATS[format](tensor, scales)
     if torch.compiler.is_dynamo_compiling():
-        return _TracedWeight(packed)
-    parts = [tensor] if scales is None else [tensor, scales]
-    place = [(part.data_ptr(), part.shape, part.stride(), part.dtype) for part in parts]
-    writes = [version_of(part) for part in parts if not part.is_inference()]
-    weight, its_place, its_writes = _aliases.get(tensor, (None, None, None))
+        return _TracedWeight(_packed(tensor, scales, format))
+    place: list[object] = []
+    writes = []
+    for part in (tensor,) if scales is None else (tensor, scales):
+        place += part.data_ptr(), part.shape, part.stride(), part.dtype
+        if not part.is_inference():
+            writes.append(version_of(part))
+    alias = _aliases.get(id(tensor))
     # A replay starts after all earlier work, so a write before a capture needs no synchronising.
-    if place != its_place or (writes != its_writes and not is_capturing()):
-        weight = weight_of(packed)
-        _aliases[tensor] = weight, place, writes
+    if alias is not None and place == alias.place and (writes == alias.writes or is_capturing()):
+        return alias.weight
+    weight = weight_of(_packed(tensor, scales, format))
+    owner = weakref.ref(tensor, functools.partial(_aliases.pop, id(tensor)))
+    _aliases[id(tensor)] = _Alias(weight, place, writes, owner)
     return weight
+
+
+def _packed(tensor: torch.Tensor, scales: torch.Tensor | None, format: str | None) -> Packed:
+    return as_packed(tensor, scales) if format is None else FORMATS[format](tensor, scales)
 
 
 def forget(tensor: torch.Tensor) -> None:
     """Let go of the memory that `as_weight` holds for a tensor that is about to move."""
-    _aliases.pop(tensor, None)
+    _aliases.pop(id(tensor), None)
 
 
 _WEIGHT_FIELDS = ("Tensor? {}", "Tensor? {}_scales", "str? {}_format")

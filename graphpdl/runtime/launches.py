@@ -93,6 +93,11 @@ def has_experts(launches: Iterable[Launch]) -> bool:
     return any(len(weight.shape) == 3 for launch in launches for weight in launch.weights)
 
 
+def is_observed() -> bool:
+    """Whether this thread's launches, or its choices of experts, are being collected."""
+    return _record.get() is not None or _choices.get() is not None
+
+
 def current_record() -> list[Launch] | None:
     return _record.get()
 

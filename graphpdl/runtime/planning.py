@@ -15,7 +15,7 @@ from graphpdl.runtime.torch_private import (
     writes_arguments,
 )
 
-_ALLOCATIONS = frozenset(
+ALLOCATIONS = frozenset(
     {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 )
 _COPIES = frozenset({"clone", "copy_", "_to_copy"})
@@ -51,7 +51,7 @@ class _TorchOps(DispatchMode):
         result = func(*args, **kwargs)
         name = func.__name__.partition(".")[0]
         given, made = _tensors((args, kwargs)), _tensors(result)
-        if name not in _ALLOCATIONS and _does_work(func, given, made):
+        if name not in ALLOCATIONS and _does_work(func, given, made):
             if name in _COPIES and _is_flat_copy(given[-1], made[0]):
                 plan_foreign("memcpy", "memcpy")
             else:

@@ -93,6 +93,19 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
 
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+"""Those that this thread is in, fake tensors' and tracers' among them."""
+
+
+def call_in_mode(mode: DispatchMode, function: Callable[[], Any]) -> Any:
+    """`with mode` also saves and restores process-wide flags, which threads can leave set."""
+    _python_dispatch._push_mode(mode)
+    try:
+        return function()
+    finally:
+        _python_dispatch._pop_mode()
+
+
 def is_dynamo_imported() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -55,9 +55,10 @@ class RMSNorm(Swapped):
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
         (x,) = (*args, *kwargs.values())  # Each model has its own name for it.
-        if not x.dtype == self.weight.dtype == torch.bfloat16:
+        weight = self.weight
+        if not x.dtype == weight.dtype == torch.bfloat16:
             return super().forward(*args, **kwargs)
-        return ops.rmsnorm(x, as_weight(self.weight), self._eps)
+        return ops.rmsnorm(x, as_weight(weight), self._eps)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Any of its numbers may be the epsilon, so after a change it is recognised anew."""
@@ -78,9 +79,10 @@ class Bf16Linear(Swapped):
         cls._take_over(layer)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not input.dtype == self.weight.dtype == torch.bfloat16:
+        weight = self.weight
+        if not input.dtype == weight.dtype == torch.bfloat16:
             return super().forward(input)
-        return ops.linear(input, as_weight(self.weight), _bias(self.bias))
+        return ops.linear(input, as_weight(weight), _bias(self.bias))
 
 
 class _Fp8Linear(Swapped):
@@ -92,8 +94,10 @@ class _Fp8Linear(Swapped):
         return getattr(self, self._names[0]), getattr(self, self._names[1])
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight = as_weight(*self._operands())
-        return ops.linear(input.bfloat16(), weight, _bias(self.bias)).to(input.dtype)
+        weight, bias = as_weight(*self._operands()), _bias(self.bias)
+        if input.dtype == torch.bfloat16:  # Casts that change nothing still cost microseconds.
+            return ops.linear(input, weight, bias)
+        return ops.linear(input.bfloat16(), weight, bias).to(input.dtype)
 
     def converting(self, convert: _Convert) -> _Convert:
         values, scales = self._operands()

@@ -15,7 +15,7 @@ from graphpdl.ops.linear import kernels
 COLUMN_MULTIPLE = 16
 """TMA reads rows that start on 16-byte boundaries."""
 
-_op = KernelOp()
+_op = KernelOp(keeps_launches=True)
 _op.hopper(kernels.launch)
 
 

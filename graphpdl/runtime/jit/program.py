@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver
@@ -22,8 +22,9 @@ from graphpdl.runtime.jit.compiler import (
     Binary,
 )
 from graphpdl.runtime.jit.source import KernelSource
-from graphpdl.runtime.read_only import ReadOnly
+from graphpdl.runtime.read_only import ReadOnly, data_of
 from graphpdl.runtime.tensor_map import TensorMap
+from graphpdl.runtime.torch_private import current_stream_handle
 
 Extent = tuple[int, int, int]
 
@@ -38,6 +39,14 @@ class PartOf:
 
 Argument = torch.Tensor | ReadOnly | TensorMap | PartOf | int | float | bytes | None
 """Tensors and weights become addresses, None a null one, and bytes are passed as they are."""
+
+
+class Slot(NamedTuple):
+    """A kernel's parameter that takes one of a call's addresses, both by their numbers."""
+
+    parameter: int
+    address: int
+    is_tensor_map: bool
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,10 @@ def intercepting(interceptor: Callable[[Call], None] | None) -> Iterator[None]:
         _interceptor.reset(token)
 
 
+def is_intercepted() -> bool:
+    return _interceptor.get() is not None
+
+
 @dataclass(frozen=True)
 class _Loaded:
     function: int
@@ -112,8 +125,8 @@ class Program(KernelSource):
         record = launches.current_record()
         node = 0
         if device.type != "meta":
-            early = pdl and self.waits and record is None
-            node = self._enqueue(device, geometry, arguments, early)
+            request = self.packed(device, geometry, arguments, pdl and record is None)
+            node = request.launch(current_stream_handle(device.index))
         if record is not None:
             weights = tuple(
                 dict.fromkeys(w for w in memory_of(arguments) if isinstance(w, ReadOnly))
@@ -141,6 +154,30 @@ class Program(KernelSource):
                 self._loaded[device.index] = _Loaded(int(function), binary, has_pdl)
             return self._loaded[device.index]
 
+    def packed(
+        self,
+        device: torch.device,
+        geometry: Geometry,
+        arguments: Sequence[Argument],
+        pdl: bool,
+        slots: Sequence[Slot] = (),
+    ) -> _core.Launch:
+        """A launch as bytes. It holds no tensor, and reads the flag each time that it is made."""
+        loaded = self.load(device)
+        pairs = zip(arguments, loaded.binary.parameters, strict=True)
+        return _core.Launch(
+            primary_context(device.index),
+            loaded.function,
+            geometry.grid,
+            geometry.block,
+            geometry.shared_bytes,
+            geometry.cluster,
+            geometry.cooperative,
+            pdl and self.waits and loaded.has_pdl,
+            [_pack(argument, parameter.size) for argument, parameter in pairs],
+            slots,
+        )
+
     def _in_order(self, arguments: dict[str, Argument]) -> list[Argument]:
         names = self.parameter_names
         ordered = [arguments[name] for name in names if name in arguments]
@@ -152,29 +189,19 @@ class Program(KernelSource):
             f"{self.name}: the launch {' and '.join(faults)}; expected {', '.join(names)}"
         )
 
-    def _enqueue(
-        self, device: torch.device, geometry: Geometry, arguments: Sequence[Argument], early: bool
-    ) -> int:
-        loaded = self.load(device)
-        pairs = zip(arguments, loaded.binary.parameters, strict=True)
-        return _core.launch(
-            primary_context(device.index),
-            loaded.function,
-            torch.cuda.current_stream(device).cuda_stream,
-            geometry.grid,
-            geometry.block,
-            geometry.shared_bytes,
-            geometry.cluster,
-            geometry.cooperative,
-            early and loaded.has_pdl,
-            [_pack(argument, parameter.size) for argument, parameter in pairs],
-        )
-
 
 def memory_of(arguments: Sequence[Argument]) -> list[torch.Tensor | ReadOnly]:
     """The tensors and weights that the arguments give a kernel access to."""
     sources = (a.source if isinstance(a, TensorMap | PartOf) else a for a in arguments)
     return [source for source in sources if isinstance(source, torch.Tensor | ReadOnly)]
+
+
+def pointee_of(argument: Argument) -> torch.Tensor | None:
+    """The tensor whose address an argument passes, bare or in a tensor map."""
+    if isinstance(argument, PartOf):
+        return argument.part
+    source = argument.source if isinstance(argument, TensorMap) else argument
+    return data_of(source) if isinstance(source, torch.Tensor | ReadOnly) else None
 
 
 @functools.cache
