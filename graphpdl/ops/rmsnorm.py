@@ -18,7 +18,7 @@ from graphpdl.runtime.read_only import data_of
 
 _MOST_THREADS = 512
 
-_op = KernelOp()
+_op = KernelOp(keeps_launches=True)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from graphpdl.runtime.read_only import data_of
 _FLOATS = (torch.float32, torch.bfloat16)
 _NO_RANKING = ("softmax", None, 1, None, 1)
 
-_op = KernelOp()
+_op = KernelOp(keeps_launches=True)
 _op.hopper(kernels.launch)
 
 
