@@ -14,6 +14,7 @@ RUNS = [
     "sample.py 1 32",
     "one_rank.py",
     "wrap.py",
+    "eager.py",
     "moe.py 1 16 64 256",
     "gemm.py",
     "tracing.py",

@@ -39,7 +39,7 @@ class KernelOp:
     def __init__(self, writes: Sequence[str] = (), *, keeps_launches: bool = False) -> None:
         if writes and keeps_launches:
             raise TypeError("an op that writes its arguments cannot keep its launches")
-        self.writes, self._keeps_launches = tuple(writes), keeps_launches
+        self.writes, self.keeps_launches = tuple(writes), keeps_launches
         self._parts: dict[str, Callable[..., Any]] = {}
 
     def function(self, function: Callable[P, T]) -> Callable[P, T]:
@@ -49,12 +49,11 @@ class KernelOp:
         is a tuple with a tensor or None for each.
         """
         torch_op = TorchOp(function, self.writes, self._parts)
-        keeps_launches = self._keeps_launches
 
         def op(*args: P.args, **kwargs: P.kwargs) -> T:
             if torch.compiler.is_dynamo_compiling():
                 return torch_op.trace(args, kwargs)
-            if keeps_launches:
+            if self.keeps_launches:
                 return call_or_repeat(function, args, kwargs)
             return function(*args, **kwargs)
 

@@ -4,7 +4,7 @@ import pytest
 
 import graphpdl as gp
 from graphpdl.models import forward
-from graphpdl.ops import dispatch
+from graphpdl.ops import dispatch, kept
 from graphpdl.pipeline import as_step, precompile
 from graphpdl.runtime.shipped import PIPELINES
 
@@ -23,6 +23,11 @@ DIMS = {
     "qwen3_moe": MODEL | EXPERTS,
     "mixtral": MODEL | EXPERTS,
 }
+
+
+@pytest.fixture(autouse=True)
+def _without_hoppers_launches(monkeypatch):
+    monkeypatch.setattr(kept, "_kept", {})
 
 
 @pytest.mark.parametrize("name", PIPELINES)

@@ -150,6 +150,14 @@ class Noting(private.DispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def test_a_call_in_a_mode_is_seen_and_counted_and_leaves_the_mode():
+    mode, x = Noting(), torch.ones(1)
+    assert private.call_in_mode(mode, lambda: (-x, private.count_dispatch_modes()))[1] == 1
+    with pytest.raises(ZeroDivisionError):
+        private.call_in_mode(mode, lambda: 1 / 0)
+    assert (mode.seen, private.count_dispatch_modes()) == ([(["self"], False)], 0)
+
+
 def test_a_dispatch_mode_sees_operators_and_their_schemas():
     x = torch.ones(1)
     with Noting() as mode:
