@@ -14,7 +14,7 @@ from wrap import LLAMA_3_2_1B, cpu_us
 import graphpdl as gp
 
 HIDDEN = LLAMA_3_2_1B["hidden_size"]
-PROMPT, NEW_TOKENS = 8, 32
+NEW_TOKENS = 32
 
 
 def medians(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
@@ -50,7 +50,7 @@ def generate() -> None:
     for precision in ("bf16", "fp8"):
         models[f"accelerate {precision}"] = model = copy.deepcopy(plain)
         gp.accelerate(model, precision)
-    ids = torch.randint(3, 1000, (1, PROMPT), device="cuda")
+    ids = torch.tensor([[7]], device="cuda")  # A longer prompt would double the kernels to compile.
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
 
     def token_ms(model: torch.nn.Module) -> float:
