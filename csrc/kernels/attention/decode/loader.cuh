@@ -5,17 +5,13 @@
 
 namespace graphpdl {
 
-// What a warp keeps of the mask. Without one it is empty, which leaves the kernel as it would be.
-template <class S, bool = S::kMasked>
+// What a warp keeps of the mask.
+template <class S>
 struct RingMask {
   ByRow<u8> rows;
   const u8* entries[S::kStages];  // Of this lane's key in the chunks that first fill the ring.
   u32 first[S::kStages], next;    // Those, and the same for the next chunk.
   u32 shown[S::kStages];          // A bit for each key in the ring, from the oldest chunk on.
-};
-template <class S>
-struct RingMask<S, false> {
-  __device__ __forceinline__ RingMask(ByRow<u8>) {}
 };
 
 // Keys, and then values, are one group of copies each, also past the last chunk. So the oldest in
@@ -80,7 +76,7 @@ class ChunkLoader {
 
   struct Reading {
     Id pages[S::kStages];
-    u32 shown[S::kStages];
+    [[no_unique_address]] Maybe<S::kMasked, u32[S::kStages]> shown;
   };
 
   __device__ __forceinline__ Reading read_again() const {
@@ -230,7 +226,7 @@ class ChunkLoader {
   Fetch first_[S::kStages], next_;
   const Id* entries_[S::kStages];
   u32 slots_[S::kStages];
-  [[no_unique_address]] RingMask<S> mask_;
+  [[no_unique_address]] Maybe<S::kMasked, RingMask<S>> mask_;
 };
 
 }  // namespace graphpdl

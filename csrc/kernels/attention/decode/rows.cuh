@@ -143,7 +143,8 @@ class RowHeads {
   // Whether row `other` writes a key that one of this worker's rows sees, of every `step`th.
   // A row that attends to nothing has no worker, so its write falls to the first.
   __device__ __forceinline__ bool is_followed(int other, int offset, int step) const {
-    const int position = other < schedule_.rows ? schedule_.write_of(other) : -1;
+    const int position =
+        other < schedule_.rows ? shared_.positions[S::kWritesApart * S::kMostRows + other] : -1;
     const int first = schedule_.first_row(), last = schedule_.last_row();
     bool followed = false;
     if constexpr (S::kWritesApart) {

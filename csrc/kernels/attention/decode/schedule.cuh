@@ -73,7 +73,7 @@ class RowSchedule {
   // This thread's share of the positions, read again.
   struct Reading {
     typename S::Position positions[ceil_div(S::kMostRows, S::kThreads)];
-    typename S::WritePosition write;
+    [[no_unique_address]] Maybe<S::kWritesApart, typename S::WritePosition> write;
   };
   static_assert(!S::kWritesApart || S::kMostRows <= S::kThreads);
 
@@ -83,7 +83,8 @@ class RowSchedule {
 #pragma unroll
     for (auto& position : reading.positions)
       position = row < rows ? __ldcg(positions_ + row * stride_) : 0, row += S::kThreads;
-    if (S::kWritesApart) reading.write = threadIdx.x < rows ? __ldcg(writes.of(threadIdx.x)) : 0;
+    if constexpr (S::kWritesApart)
+      reading.write = threadIdx.x < rows ? __ldcg(writes.of(threadIdx.x)) : 0;
     return reading;
   }
 
@@ -93,7 +94,7 @@ class RowSchedule {
 #pragma unroll
     for (const auto position : reading.positions)
       stale |= row < rows && pages_.checked(position) != shared_.positions[row], row += S::kThreads;
-    if (S::kWritesApart)
+    if constexpr (S::kWritesApart)
       stale |= threadIdx.x < rows && pages_.checked(reading.write) != write_of(threadIdx.x);
     return stale;
   }

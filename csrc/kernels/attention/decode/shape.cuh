@@ -101,6 +101,21 @@ struct DecodeShape : Config {
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 };
 
+// For a member that only some kernels have. An unused one would change how the others are compiled.
+struct Nothing {
+  __device__ __forceinline__ Nothing(auto...) {}
+};
+template <bool kPresent, class T>
+struct MaybeOf {
+  using Type = T;
+};
+template <class T>
+struct MaybeOf<false, T> {
+  using Type = Nothing;
+};
+template <bool kPresent, class T>
+using Maybe = typename MaybeOf<kPresent, T>::Type;
+
 // A tensor with a value, or a run of them, for each row.
 template <class T>
 struct ByRow {
