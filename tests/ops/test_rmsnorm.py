@@ -43,6 +43,11 @@ def test_eps_goes_under_the_root(operands, scale):
     assert_right(gp.ops.rmsnorm(x * scale, gain, 1e-5), x * scale, gain, 1e-5)
 
 
+def test_the_offset_is_added_to_the_weight_before_any_rounding(operands):
+    x, gain = operands[0], operands[1].data / 100
+    assert_right(gp.ops.rmsnorm(x, gain, offset=1.0), x, exact(gain) + 1)
+
+
 def test_a_row_of_zeros_or_nan_keeps_to_itself(operands):
     x, gain = operands
     x[0], x[1, 7] = 0, torch.nan
@@ -144,6 +149,7 @@ def test_a_replay_copies_back_a_write_that_changed_nothing_at_first():
         ({"x": bf16(2, 16).to_sparse()}, "expected a dense tensor"),
         ({"weight": bf16(8)}, r"weight has shape \[8\]; expected \[16\]"),
         ({"weight": bf16(16, device="meta")}, "weight is on meta but x is on cpu"),
+        ({"offset": None}, "offset is None"),
         ({"eps": -1}, "eps is -1"),
         ({"eps": "1e-6"}, "eps is '1e-6'"),
         ({"eps": float("nan")}, "eps is nan"),

@@ -23,7 +23,7 @@ struct Span {
     if constexpr (kVector == 8)
       widen(early_load(reinterpret_cast<const uint4*>(weight)), values);
     else
-      values[0] = widen(early_load(weight));
+      values[0] = widen({early_load(&weight->bits)});
   }
 
   __device__ __forceinline__ void store(bf16* target) const {
