@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from graphpdl.graph.wrap import Step as Step
     from graphpdl.graph.wrap import wrap as wrap
     from graphpdl.integrations.accelerate import accelerate as accelerate
+    from graphpdl.integrations.backend import explain as explain
     from graphpdl.measure.check import check as check
     from graphpdl.measure.latency import measure as measure
     from graphpdl.measure.trace.record import trace as trace
@@ -42,6 +43,7 @@ _HOMES = {
     "check": "measure.check",
     "declare_waits": "runtime.declared",
     "accelerate": "integrations.accelerate",
+    "explain": "integrations.backend",
     "get_pdl": "runtime.flag",
     "load": "pipeline",
     "pdl": "runtime.flag",

@@ -120,11 +120,14 @@ class Weight(ReadOnly):
         vars(self).update(state)
 
     def _hold(self, packed: Packed) -> None:
+        self._share(packed)
+        _synchronize(self.device)
+
+    def _share(self, packed: Packed) -> None:
         packed.grid()
         _require_shareable(packed.values)
         _require_shareable_scales(packed)
         self._format, self._tensors = packed.name, packed.map(torch.Tensor.detach).tensors
-        _synchronize(self.device)
 
     def _unchecked(self) -> Packed:
         return FORMATS[self._format](*self._tensors)
@@ -135,6 +138,13 @@ def weight_of(packed: Packed) -> Weight:
     _refuse_in_capture("making")
     weight = object.__new__(Weight)
     weight._hold(packed)
+    return weight
+
+
+def borrowed(packed: Packed) -> Weight:
+    """As `weight_of`, for a caller that knows that all writes to it have ended. It does not wait."""
+    weight = object.__new__(Weight)
+    weight._share(packed)
     return weight
 
 

@@ -23,7 +23,7 @@ from graphpdl.graph.work import Work
 from graphpdl.runtime.declared import declares_wait
 from graphpdl.runtime.device import gpu_of, is_capturing, resolve
 from graphpdl.runtime.driver import call
-from graphpdl.runtime.launches import Launch, recording
+from graphpdl.runtime.launches import Launch, noting_remarks, recording
 from graphpdl.runtime.ranks import Ranks
 from graphpdl.runtime.torch_private import current_stream_handle
 
@@ -43,8 +43,9 @@ class Captured:
         launches: list[Launch],
         memory: list[torch.UntypedStorage],
         ranks: Ranks,
+        notes: tuple[str, ...] = (),
     ) -> None:
-        self.launches = launches
+        self.launches, self.notes = launches, notes
         self.ranks = ranks
         """Those that must replay it together."""
         self._watchdog = watchdog_of(ranks) if ranks.count > 1 else None
@@ -92,7 +93,7 @@ class Captured:
             )
             for edge in edges
         )
-        return GraphView(tuple(nodes.values()), tuple(shown), planned=False)
+        return GraphView(tuple(nodes.values()), tuple(shown), False, self.notes)
 
     def close(self) -> None:
         """Destroy the graph, as dropping the last reference also does."""
@@ -149,14 +150,14 @@ def capture(
             on_failure.callback(retire, graph, arena)
             try:
                 with _capturing(graph, arena, generators), recording() as launches:  # noqa: SIM117
-                    with guarded(device, work) as guard:
+                    with guarded(device, work) as guard, noting_remarks() as remarks:
                         result = fn()
                 _require_all_captured(graph, launches)
             except Exception as error:
                 if isinstance(error, CaptureError) or _is_about_capture(error):
                     raise explain(error, origin or fn) from error
                 raise
-            captured = Captured(graph, arena, launches, guard.survivors(), guard.ranks)
+            captured = Captured(graph, arena, launches, guard.survivors(), guard.ranks, (*remarks,))
             on_failure.pop_all()
             on_failure.callback(captured.close)
             if work is None:

@@ -26,14 +26,14 @@ class Node:
     """One of "kernel", "memcpy", "memset", "event" and so on."""
     name: str
     label: str | None = None
-    """The name of the pipeline step that launched it."""
+    """The name of the pipeline step that launched it, or the source line of compiled code."""
     symbol: str | None = None
     grid: tuple[int, ...] | None = None
     block: tuple[int, ...] | None = None
     shared_bytes: int | None = None
 
     def __str__(self) -> str:
-        return "".join(map(_visible, _title(self)))
+        return visible(_title(self))
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class GraphView:
     edges: tuple[Edge, ...]
     planned: bool
     """True if nothing was captured, and this is the graph that Hopper would get."""
+    notes: tuple[str, ...] = ()
+    """What `backend="graphpdl"` left to Inductor, where, and why."""
 
     def to_dict(self) -> dict[str, Any]:
         """The graph as JSON data, in which edges give their ends by index."""
@@ -62,6 +64,7 @@ class GraphView:
                 {**vars(edge), "source": edge.source.index, "target": edge.target.index}
                 for edge in self.edges
             ],
+            **({"notes": list(self.notes)} if self.notes else {}),
         }
 
     def to_dot(self) -> str:
@@ -69,6 +72,9 @@ class GraphView:
         lines = ["digraph step {", "  node [shape=box];"]
         if self.planned:
             lines.append('  label="planned for Hopper; nothing was captured";')
+        elif self.notes:
+            text = "\n".join(self.notes)
+            lines.append(f"  label={_quoted(text)};")
         lines += [f"  n{node.index} [label={_quoted(_title(node))}];" for node in self.nodes]
         lines += [
             f"  n{edge.source.index} -> n{edge.target.index} "
@@ -104,6 +110,10 @@ def short_name(symbol: str) -> str:
     while removed:
         name, removed = re.subn(r"<[^<>]*>", "", name)
     return re.split(r"::| ", name.partition("(")[0])[-1] or symbol
+
+
+def visible(text: str) -> str:
+    return "".join(map(_visible, text))
 
 
 def _title(node: Node) -> str:

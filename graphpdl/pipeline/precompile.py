@@ -1,8 +1,6 @@
 """Compiling the kernels that a plan will launch, side by side and ahead of its first run."""
 
-import os
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -12,8 +10,7 @@ from graphpdl.pipeline.execute import at_bucket
 from graphpdl.pipeline.plan import Plan
 from graphpdl.pipeline.rehearse import rehearse
 from graphpdl.runtime.device import gpu_of, runs_kernels
-
-_MOST_THREADS = 16  # NVRTC takes a few hundred MB in each.
+from graphpdl.runtime.jit.ahead import compiling_ahead
 
 
 def precompile(
@@ -27,8 +24,5 @@ def precompile(
         return
     with steered({}, gpu_of(device)):
         found = [rehearse(at_bucket(plan, rows), metas, rows).programs for plan, rows in runs]
-    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
-    try:
-        list(threads.map(lambda program: program.binary(device), set().union(*found)))
-    finally:
-        threads.shutdown(cancel_futures=True)
+    with compiling_ahead(set().union(*found), device):
+        pass

@@ -18,7 +18,7 @@ class Launch:
 
     program: KernelSource
     label: str | None
-    """The name of the pipeline step that made it."""
+    """The name of the pipeline step that made it, or the source line of compiled code."""
     pdl: bool
     """False if the call opted out of starting early."""
     weights: tuple[ReadOnly, ...]
@@ -45,6 +45,7 @@ class Chosen:
 
 _choices: ContextVar[list[Chosen] | None] = ContextVar("choices", default=None)
 _record: ContextVar[list[Launch] | None] = ContextVar("record", default=None)
+_remarks: ContextVar[dict[str, None] | None] = ContextVar("remarks", default=None)
 _label: ContextVar[str | None] = ContextVar("label", default=None)
 
 
@@ -87,6 +88,22 @@ def note_choice(stack: ReadOnly | torch.Tensor, ids: torch.Tensor) -> None:
     """An op calls it after the launch that reads `ids`."""
     if (choices := _choices.get()) is not None and isinstance(stack, ReadOnly):
         choices.append(Chosen(stack, ids if is_capturing() else ids.clone()))
+
+
+@contextmanager
+def noting_remarks() -> Iterator[dict[str, None]]:
+    """Collect, as keys, what compiled code that runs in the block says of its unfused parts."""
+    remarks: dict[str, None] = {}
+    token = _remarks.set(remarks)
+    try:
+        yield remarks
+    finally:
+        _remarks.reset(token)
+
+
+def note_remarks(lines: Iterable[str]) -> None:
+    if (remarks := _remarks.get()) is not None:
+        remarks.update(dict.fromkeys(lines))
 
 
 def has_experts(launches: Iterable[Launch]) -> bool:

@@ -251,3 +251,42 @@ vars(trace_item_assignment)["_dynamo_marked_constant"] = True
 def give_parameters(module: nn.Module, table: dict[str, Any]) -> None:
     """Replace the table itself, which a shallow copy shares with its original."""
     module._parameters = table
+
+
+add_to_all: Callable[[list[Tensor], int], object] = torch._foreach_add_
+"""In place, in one launch."""
+
+assert_on_device: Callable[[Tensor, str], None] = torch._assert_async
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Of a call that a dispatch mode is given, the arguments that it writes."""
+    given = dict(zip(argument_names(operator), args, strict=False)) | kwargs
+    parameters = operator._schema.arguments
+    return [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+
+
+def is_higher_order(target: object) -> bool:
+    """As `torch.cond` and a Triton kernel's launch are, in a traced graph."""
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def fake_mode() -> Any:
+    """A context in which tensors have layouts and devices, but no values."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+def compile_whole(module: Any, inputs: Any, options: dict[str, Any]) -> Callable[..., Any]:
+    """As Inductor compiles a graph that Dynamo gives it."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=options)  # type: ignore[return-value]
+
+
+def compile_part(module: Any, fakes: Any, mode: Any, options: dict[str, Any]) -> Callable[..., Any]:
+    """A graph that is not Dynamo's, for inputs of a `fake_mode`."""
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        return compile_whole(module, fakes, options)

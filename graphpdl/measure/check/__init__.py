@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def _check_on_gpu(prepared: Prepared, reset: Callable[[], object] | None) -> Che
         overlaps = any(edge.kind == "programmatic" for edge in view.edges)
         failed = prepared.captured.ranks.any(not report.ok)  # Ranks can only replay together.
         if not failed and overlaps and replays.depend_on_the_edges():
-            return CheckReport((_blame(report.unchecked),), report.unchecked, report.passed)
+            return replace(report, findings=(_blame(report.unchecked),))
         return report
     finally:
         replays.rewind()
@@ -124,7 +125,7 @@ def _report(view: GraphView, gathered: Sequence[Evidence]) -> CheckReport:
             case None:
                 passed.append(evidence.kernel)
     unchecked += [Unchecked(n.name, edges[n], _UNKNOWN_ARGUMENTS) for n in unseen if n in edges]
-    return CheckReport(tuple(findings), tuple(unchecked), tuple(passed))
+    return CheckReport(tuple(findings), tuple(unchecked), tuple(passed), view.notes)
 
 
 def _is_node_of(evidence: Evidence, node: Node) -> bool:

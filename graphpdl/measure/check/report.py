@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from graphpdl.graph.view import Edge
+from graphpdl.graph.view import Edge, visible
 
 Cause = Literal["early-read", "early-write", "hoisted-load", "skipped-wait", "replays-differ"]
 
@@ -39,6 +39,8 @@ class CheckReport:
     unchecked: tuple[Unchecked, ...]
     passed: tuple[str, ...]
     """The kernel of each launch that was raced on the GPU and showed no fault."""
+    notes: tuple[str, ...] = ()
+    """As the graph's: what `backend="graphpdl"` left to Inductor."""
 
     @property
     def ok(self) -> bool:
@@ -51,6 +53,7 @@ class CheckReport:
             "findings": [_as_data(finding) for finding in self.findings],
             "unchecked": [_as_data(entry) for entry in self.unchecked],
             "passed": list(self.passed),
+            **({"notes": list(self.notes)} if self.notes else {}),
         }
 
     def __bool__(self) -> bool:
@@ -65,6 +68,7 @@ class CheckReport:
             f"unchecked: {', '.join(dict.fromkeys(kernels))}: {reason}"
             for reason, kernels in kernels_by_reason.items()
         ]
+        lines += [f"note: {visible(note)}" for note in self.notes]
         counts = len(self.passed), len(self.findings), len(self.unchecked)
         return "\n".join([*lines, "launches: {} passed, {} racy, {} unchecked".format(*counts)])
 

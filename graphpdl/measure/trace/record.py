@@ -68,6 +68,7 @@ def trace(
         missing_nodes=max(0, nodes - min(len(plain.spans), len(programmatic.spans))),
         plain=plain,
         programmatic=programmatic,
+        notes=prepared.captured.notes,
     )
 
 

@@ -28,6 +28,7 @@ class Trace:
     missing_nodes: int
     plain: Timeline
     programmatic: Timeline
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:
@@ -65,7 +66,8 @@ class Trace:
             mode: {"replay_us": t.replay_us, "traced_replay_us": t.traced_replay_us, "cost": t.cost}
             for mode, t in self._timelines().items()
         }
-        return {**vars(self), **modes, "losses": [asdict(loss) for loss in self.losses()]}
+        lists = {"notes": list(self.notes), "losses": [asdict(loss) for loss in self.losses()]}
+        return {**vars(self), **modes, **lists}
 
     def __str__(self) -> str:
         modes = self._timelines().items()
@@ -84,6 +86,7 @@ class Trace:
             )
         heading = " ".join([self.name, *(f"{name}={size}" for name, size in self.dims.items())])
         lines = [f"{name:<15}{fact}" for name, fact in facts.items()]
+        lines += [f"{'note':<15}{note}" for note in self.notes]
         return "\n".join(map(one_line, [heading, "", *_table(self.losses()), "", *lines]))
 
     def _timelines(self) -> dict[str, Timeline]:

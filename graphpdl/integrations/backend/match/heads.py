@@ -1,0 +1,203 @@
+"""What lies between the q, k and v products and attention: head norms and RoPE."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from graphpdl.integrations.backend import calls
+from graphpdl.integrations.backend.fusing import Fuser
+from graphpdl.integrations.backend.match.caches import MismatchError
+from graphpdl.integrations.backend.match.linear import is_bare
+from graphpdl.integrations.backend.match.norms import normalised
+from graphpdl.integrations.backend.probe import Region, StandIn, Values, agrees, is_analytic
+
+_MOST_STEPS = 40  # From a product to attention.
+
+
+class _Table(NamedTuple):
+    """Where each row's cosines, or its sines, are found."""
+
+    place: int
+    """Among the region's leaves and nodes."""
+    width: int
+    start: int
+    step: int
+
+
+class _Rope(NamedTuple):
+    cos: _Table
+    sin: _Table
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Attention does all of it, given the products side by side."""
+
+    products: list[Node]
+    region: Region
+    norms: dict[str, Any]
+    rope: _Rope | None
+    shape: tuple[int, int]
+    """The rows, and the head size."""
+
+    def arguments(self, fuser: Fuser, before: Node) -> dict[str, Any]:
+        if self.rope is None:
+            return self.norms
+        nodes, (rows, size) = (*self.region.leaves, *self.region.nodes), self.shape
+        cos, sin = (
+            fuser.traced.emit(before, angles, nodes[table.place], rows, size // 2, *table[1:])
+            for table in self.rope[:2]
+        )
+        tables = {"rope_cos": cos, "rope_sin": sin, "rope_interleaved": self.rope.interleaved}
+        return self.norms | tables
+
+
+def angles(table: Tensor, rows: int, count: int, width: int, start: int, step: int) -> Tensor:
+    real = torch.view_as_real(table) if table.is_complex() else table
+    return real.reshape(-1, width)[:, start::step][:, :count].expand(rows, count)
+
+
+def heads_of(fuser: Fuser, qkv: list[Node], users: set[Node], rows: int, size: int) -> Heads:
+    """`qkv` are the three as attention gets them, and only `users` may use them."""
+    traced = fuser.traced
+    paths = [_path(fuser, each) for each in qkv]
+    inner = set().union(*paths)
+    sources = ([each for each in sorted(path) if is_bare(fuser, each)] for path in paths)
+    products = list(dict.fromkeys(itertools.chain(*sources)))
+    if not all(paths):
+        raise MismatchError("q, k or v does not come from a linear through a norm and RoPE alone")
+    if any(not set(node.users) <= inner | users for node in inner):
+        raise MismatchError("q, k or v is also used elsewhere")
+
+    def holds(node: Node) -> bool:
+        if node in inner:
+            return node not in products
+        return is_analytic(traced, node) and not traced.is_stable(node)
+
+    region = Region.of(traced, qkv, holds)
+    norms = [[each for each in path if fuser.is_ours(each, calls.norm)] for path in paths[:2]]
+    arguments = _norm_arguments(norms)
+    # Only what the products' own arithmetic reads can be a table, and so is no more than it was.
+    tables = [
+        n for node in sorted(inner - set(products)) for n in node.all_input_nodes if n not in inner
+    ]
+    tables = [each for each in dict.fromkeys(tables) if traced.tensor(each) is not None]
+    tables = list(dict.fromkeys([*tables, *map(traced.root, tables)]))
+    if any(map(traced.writers, (*inner, *tables))):
+        raise MismatchError("the step writes q, k, v or RoPE's angles in place")
+    gains = [arguments.get("q_norm"), arguments.get("k_norm")]
+    found = fuser.verdicts.of(
+        region,
+        [*products, *gains],
+        lambda: _identify(fuser, region, products, arguments, tables, rows, size),
+    )
+    if isinstance(found, str):
+        raise MismatchError(found)
+    return Heads(products, region, arguments, found, (rows, size))
+
+
+def _path(fuser: Fuser, end: Node) -> set[Node]:
+    """`end`, the products that it comes from, and the nodes between."""
+    known: dict[Node, bool] = {}
+
+    def leads_back(node: Node, steps: int) -> bool:
+        if node not in known:
+            passes = fuser.is_ours(node, calls.norm) or is_analytic(fuser.traced, node)
+            inputs = node.all_input_nodes if passes and steps < _MOST_STEPS else []
+            found = [leads_back(each, steps + 1) for each in inputs]
+            known[node] = is_bare(fuser, node) or any(found)
+        return known[node]
+
+    leads_back(end, 0)
+    return {node for node, leads in known.items() if leads}
+
+
+def _norm_arguments(norms: list[list[Node]]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for name, found in zip(("q_norm", "k_norm"), norms, strict=True):
+        for norm in found[:1]:
+            given = norm.kwargs
+            arguments |= {name: given["gain"], "eps": given["eps"]}
+            arguments["norm_offset"] = given.get("offset", 0.0)
+    return arguments
+
+
+def _identify(
+    fuser: Fuser,
+    region: Region,
+    products: list[Node],
+    norms: dict[str, Any],
+    tables: list[Node],
+    rows: int,
+    size: int,
+) -> _Rope | str | None:
+    """The RoPE that it applies if any, or else why attention cannot do its work."""
+    reason = "what it does to q, k and v is not an RMSNorm of each head, then RoPE"
+    stand_ins = {n: _as_norm(n) for n in region.nodes if fuser.is_ours(n, calls.norm)}
+    leaves = region.draw()
+    for product in products:  # Small enough for a norm's epsilon to show.
+        leaves[product] = leaves[product] * 1e-3
+    values = region.run(leaves, stand_ins)
+    if values is None or any(values[each].numel() % (rows * size) for each in region.outputs):
+        return reason
+    q, k, v = (values[each].reshape(rows, -1, size) for each in region.outputs)
+    counts = [each.shape[1] for each in (q, k, v)]
+    if sum(leaves[each].numel() for each in products) != rows * sum(counts) * size:
+        return reason
+    whole = torch.cat([leaves[each].reshape(rows, -1) for each in products], 1)
+    given = list(whole.view(rows, -1, size).split(counts, 1))
+    for i, name in enumerate(("q_norm", "k_norm")):
+        if name in norms:
+            if len(gain := values[norms[name]]) != size:
+                return reason
+            normed = normalised(given[i], gain, norms["eps"], offset=norms["norm_offset"])
+            given[i] = normed.view_as(given[i])
+    if not agrees(v, given[2]):
+        return reason
+    if agrees(q, given[0]) and agrees(k, given[1]):
+        return None
+    order = (*region.leaves, *region.nodes)
+    found = [
+        (table, angles(values[node], rows, size // 2, *table[1:]))
+        for node in tables
+        if node in order and values[node] is not None
+        for table in _tables_in(values[node], order.index(node), rows, size // 2)
+    ]
+    for (cos, sin), interleaved in itertools.product(
+        itertools.permutations(found, 2), (False, True)
+    ):
+        pairs = zip((q, k), given, strict=False)
+        if all(agrees(y, _rotated(x, cos[1], sin[1], interleaved)) for y, x in pairs):
+            return _Rope(cos[0], sin[0], interleaved)
+    return reason
+
+
+def _as_norm(node: Node) -> StandIn:
+    def stand_in(values: Values) -> Tensor:
+        given: Any = fx.map_arg(node.kwargs, values.__getitem__)
+        return normalised(**given).view(given["shape"])
+
+    return stand_in
+
+
+def _tables_in(value: Tensor, place: int, rows: int, count: int) -> Iterator[_Table]:
+    """It may hold one set of angles for all rows or one for each, alone or beside another."""
+    numbers = value.numel() * (2 if value.is_complex() else 1)
+    if numbers in (count, rows * count):
+        yield _Table(place, count, 0, 1)
+    if numbers in (2 * count, 2 * rows * count):
+        for start, step in ((0, 1), (count, 1), (0, 2), (1, 2)):
+            yield _Table(place, 2 * count, start, step)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    axis = -1 if interleaved else -2
+    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-2)
