@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 
 from graphpdl.formats.weight import packed_of
 from graphpdl.ops.checks import Checks
 from graphpdl.ops.dispatch import target_of, without_autocast
 from graphpdl.ops.epilogue import ACTIVATIONS, IDENTITY, Activation, Epilogue, activation_named
+from graphpdl.ops.layernorm import layernorm
 from graphpdl.ops.linear import _output_columns, kernels
 from graphpdl.ops.linear.heuristics import MOST_TOKENS
 from graphpdl.ops.linear.kernels import Matrix, Norm, Product, Vector
-from graphpdl.ops.rmsnorm import inverse_rms
+from graphpdl.ops.rmsnorm import inverse_rms, rmsnorm
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.read_only import data_of
@@ -100,11 +100,11 @@ def _launch(
     few = x.numel() <= MOST_TOKENS * x.shape[-1]
     if few and (len(weights) > 1 or not norm.is_plain):
         if not kernels.takes_norm(norm, x):
-            x, norm = _normalised(x, norm), _NO_NORM
+            x, norm = _launch_norm(x, norm, scheduling.pdl), _NO_NORM
         if kernels.launch_one(y, scheduling, gpu, x, weights, biases, norm, activation, residual):
             return
     if not norm.is_plain:
-        x, norm = _normalised(x, norm), _NO_NORM
+        x, norm = _launch_norm(x, norm, scheduling.pdl), _NO_NORM
     if activation.gated and len(weights) == 2:
         # Gate and up are rounded before they are multiplied, as two layers of torch's are.
         gate = Product(weights[0], biases[0], _UNGATED[activation.function], None, y)
@@ -124,10 +124,16 @@ def _launch(
     kernels.launch_each(products, scheduling, gpu, x, norm)
 
 
+def _launch_norm(x: torch.Tensor, norm: Norm, pdl: bool) -> torch.Tensor:
+    """In a kernel of its own; the rare kinds that no op has, in torch."""
+    if norm.gain is not None and norm.centered and not norm.offset:
+        return layernorm(x, norm.gain, norm.bias, norm.eps, pdl=pdl)
+    if norm.gain is not None and not norm.comes_first:
+        return rmsnorm(x, norm.gain, norm.eps, pdl=pdl, offset=norm.offset)
+    return _normalised(x, norm)
+
+
 def _normalised(x: torch.Tensor, norm: Norm) -> torch.Tensor:
-    if norm.centered and not norm.offset and not x.is_cpu:  # One kernel, which works in float32.
-        gain, bias = (v if v is None else data_of(v).detach() for v in (norm.gain, norm.bias))
-        return F.layer_norm(x.detach(), x.shape[-1:], gain, bias, norm.eps).bfloat16()
     wide = x.detach().float()
     if norm.centered:
         wide = wide - wide.mean(dim=-1, keepdim=True)

@@ -216,6 +216,21 @@ def test_only_parts_that_one_kernel_can_read_are_joined(tokens, weights, names):
     assert [launch.program.name for launch in planned(tokens, weights)] == names.split()
 
 
+@pytest.mark.parametrize(
+    ("tokens", "options", "names"),
+    [
+        (16, {"centered": True}, "joined_linear"),
+        (32, {"centered": True}, "layernorm joined_linear"),
+        (70, {"centered": True}, "layernorm gemm gemm"),
+        (32, {"norm_offset": 1.0}, "joined_linear"),
+        (70, {"norm_offset": 1.0}, "rmsnorm gemm gemm"),
+    ],
+)
+def test_the_norm_of_many_rows_has_a_kernel_of_its_own(tokens, options, names):
+    launches = planned(tokens, [BF16(meta(64, 1600))] * 2, norm=meta(1600), **options)
+    assert [launch.program.name for launch in launches] == names.split()
+
+
 def test_a_raw_tensor_among_the_weights_is_not_read_early():
     def early(*weights, **options):
         calls, gain = [], gp.Weight(meta(256))
