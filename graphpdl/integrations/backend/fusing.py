@@ -1,6 +1,7 @@
 """Puts calls of our ops in the place of nodes, once the op itself has accepted them."""
 
 import contextvars
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -24,7 +25,7 @@ class Fuser:
     def __init__(self, traced: Traced) -> None:
         self.traced, self.verdicts = traced, Verdicts()
         self._plans: dict[Hashable, list[Launch] | str] = {}
-        self._bounds: list[Node] = []
+        self._assertion: Node | None = None
 
     def is_ours(self, node: Any, *targets: Call) -> bool:
         """Whether it is one of these calls, or with none named any call of ours."""
@@ -72,14 +73,13 @@ class Fuser:
 
     def require_range(self, before: Node, indices: Node, size: int) -> None:
         """Torch fails on an index out of range, where our kernels would skip it."""
-        self._bounds.append(self.traced.emit(before, in_range, indices, size))
-
-    def assert_ranges(self) -> None:
-        """One assertion for all of them, so that they share a kernel."""
-        if self._bounds:
-            end = self.traced.output
-            self.traced.facts[end].trace = self.traced.facts[self._bounds[0]].trace
-            self.traced.emit(end, assert_all, self._bounds)
+        traced = self.traced
+        condition = traced.emit(before, in_range, indices, size)
+        if self._assertion is None:  # One for all of them, so that they share a kernel.
+            self._assertion = traced.emit(traced.output, assert_all, condition)
+            traced.facts[self._assertion].trace = traced.facts[before].trace
+        else:
+            self._assertion.args += (condition,)
 
     def _rehearse(self, target: Call, arguments: Any, device: torch.device) -> list[Launch] | str:
         memory: dict[Storage, Tensor] = {}
@@ -106,8 +106,6 @@ def in_range(indices: Tensor, size: int) -> Tensor:
     return ((indices >= 0) & (indices < size)).all()
 
 
-def assert_all(conditions: list[Tensor]) -> None:
-    every = conditions[0]
-    for condition in conditions[1:]:
-        every = every & condition
+def assert_all(*conditions: Tensor) -> None:
+    every = functools.reduce(torch.logical_and, conditions)
     assert_on_device(every, "an index is out of range: a token id, or a position past the KV cache")

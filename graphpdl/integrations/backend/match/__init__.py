@@ -31,5 +31,4 @@ _PASSES = (
 def fuse_all(fuser: Fuser) -> None:
     for each in _PASSES:
         each(fuser)
-    fuser.assert_ranges()
     merge_repeats(fuser.traced)

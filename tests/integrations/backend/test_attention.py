@@ -1,0 +1,123 @@
+"""Attention over a static cache, and its near misses."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.backend import explained, fusions, reasons
+
+pytestmark = pytest.mark.usefixtures("without_inductor")
+
+ROWS, HEADS, KV_HEADS, SIZE, CONTEXT, HIDDEN = 2, 4, 2, 32, 12, 64
+WHOLE = "attention RoPE cache write mask"
+UNROTATED = "attention cache write mask"
+
+
+def halves(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def pairs(x, cos, sin):
+    a, b = x[..., ::2], x[..., 1::2]
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)
+
+
+def write(cache, position, new):
+    cache.index_copy_(2, position, new)
+
+
+def repeated(cache):
+    return cache.repeat_interleave(HEADS // KV_HEADS, 1)
+
+
+def attend(position=5, mask=None, rope=halves, k_rope=None, store=write, read=repeated, **options):
+    also = options.pop("also", lambda k, keys: ())
+
+    def step(x, wq, wk, wv, keys, values, cos, sin, position, mask):
+        q, k, v = (F.linear(x, w).view(ROWS, -1, 1, SIZE) for w in (wq, wk, wv))
+        q, k = rope(q, cos, sin), (k_rope or rope)(k, cos, sin)
+        store(keys, position, k)
+        store(values, position, v)
+        others = also(k, keys)
+        sdpa = {"attn_mask": mask} | options
+        return F.scaled_dot_product_attention(q, read(keys), read(values), **sdpa), *others
+
+    weights = [torch.randn(n * SIZE, HIDDEN) / 8 for n in (HEADS, KV_HEADS, KV_HEADS)]
+    caches, angles = (
+        torch.randn(2, ROWS, KV_HEADS, CONTEXT, SIZE),
+        torch.randn(ROWS, 1, 1, SIZE // 2),
+    )
+    floats = [torch.randn(ROWS, HIDDEN), *weights, *caches, angles.cos(), angles.sin()]
+    mask = (torch.arange(CONTEXT) <= 5)[None] if mask is None else mask
+    return explained(step, *(each.bfloat16() for each in floats), torch.tensor([position]), mask)
+
+
+def attention_of(explanation):
+    return next((name for name in fusions(explanation) if name.startswith("attention")), None)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"rope": pairs},
+        {"scale": 0.5},
+        {"read": lambda cache: cache, "enable_gqa": True},
+        {"position": 9},
+        {"position": 0, "mask": torch.ones(1, CONTEXT, dtype=torch.bool)},
+        {"mask": torch.arange(ROWS * CONTEXT).view(ROWS, 1, 1, CONTEXT) % 5 < 2},
+        {"position": -1, "store": lambda c, p, new: c.__setitem__((..., p, slice(None)), new)},
+        {"rope": lambda x, cos, sin: halves(x, sin, cos)},
+    ],
+)
+def test_any_position_mask_and_angles_are_followed(options):
+    assert fusions(attend(**options)) == {"linear 3 weights": 1, WHOLE: 1}
+
+
+def test_it_needs_no_mask_and_no_rope():
+    assert attention_of(attend(rope=lambda x, *_: x, attn_mask=None)) == "attention cache write"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rope": lambda x, cos, sin: halves(x, cos, -sin).flip(-1)},
+        {"rope": lambda x, cos, sin: halves(x, cos, sin).roll(SIZE // 2, -1)},
+        {"rope": lambda x, cos, sin: halves(x, cos, sin) * 1.01},
+        {"rope": lambda x, cos, sin: halves(x.clamp(-9, 9), cos, sin)},
+        {"k_rope": pairs},
+        {"k_rope": lambda x, *_: x},
+        {"also": lambda k, keys: (k,)},
+    ],
+)
+def test_what_is_not_rope_stays_outside(options):
+    explanation = attend(**options)
+    assert attention_of(explanation) == UNROTATED
+    assert "q, k" in reasons(explanation)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"read": lambda cache: cache.repeat(1, 2, 1, 1)}, "not a static cache"),
+        (
+            {"read": lambda c: c[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2)},
+            "queries together",
+        ),
+        ({"read": lambda cache: repeated(cache[:, :, :8]), "attn_mask": None}, "whole"),
+        ({"mask": torch.randn(1, CONTEXT).bfloat16()}, "not boolean"),
+        ({"mask": torch.arange(HEADS * CONTEXT).view(HEADS, 1, -1) % 5 < 2}, "head to head"),
+        ({"attn_mask": None, "is_causal": True}, "is_causal"),
+        (
+            {"store": lambda cache, position, new: cache.index_add_(2, position, new)},
+            "one position",
+        ),
+        ({"store": lambda cache, position, new: None}, "does not write"),
+        ({"also": lambda k, keys: (keys.sum(2),)}, "something else uses its cache"),
+        ({"store": lambda c, p, new: (write(c, p, new), p.add_(1))}, "changes the position"),
+    ],
+)
+def test_what_is_not_our_attention_is_left_with_its_reason(options, reason):
+    explanation = attend(**options)
+    assert attention_of(explanation) is None
+    assert reason in reasons(explanation)
