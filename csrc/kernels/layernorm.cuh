@@ -12,6 +12,7 @@ template <class C>
 __global__ void __launch_bounds__(C::kThreads)
     layernorm(const bf16* x, i64 x_stride, const bf16* gain, const bf16* bias, bf16* y,
               i64 y_stride, float eps, int trigger_phase) {
+  __builtin_assume(threadIdx.x < C::kThreads);  // Drops the loops that a short row never enters.
   normalise_row<C>(x, x_stride, gain, bias, y, y_stride, eps, 0, trigger_phase);
 }
 

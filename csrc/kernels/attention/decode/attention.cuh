@@ -70,6 +70,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
   if (segment.position - segment.oldest < brief_keys) trigger_after_loads();
   merger.find_splits();
   loader.prefetch();
+  heads.find_angles(segment.row);
 
   float2 scales;
   u64 ticket;
@@ -99,6 +100,7 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
     loader.template aim<false>();
     merger.find_splits();
     segment = schedule.segment_of(schedule.first_row());
+    heads.find_angles(segment.row);
     __syncthreads();
   }
   merger.open_ticket(ticket);
@@ -109,7 +111,8 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
   for (int number = 0; segment.row != schedule.kNoRow; ++number) {
     const int next_row = schedule.row_after(segment.row);
     heads.write_cache(segment);
-    if (next_row != schedule.kNoRow) heads.load(heads.sources_of(next_row));
+    if (next_row != schedule.kNoRow)
+      heads.find_angles(next_row), heads.load(heads.sources_of(next_row));
     OnlineSoftmax<S> softmax(shared, segment);
     if constexpr (S::kWritesApart) softmax.place_own(schedule.own_key_of(segment));
     int key = segment.begin + skipped;

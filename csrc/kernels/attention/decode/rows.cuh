@@ -36,7 +36,6 @@ class RowHeads {
   struct Sources {
     const bf16* head;
     const typename Pages<S>::Id* entry;
-    typename Maker::AngleSources angles;
     const typename S::WritePosition* write;
   };
 
@@ -44,17 +43,22 @@ class RowHeads {
     row = max(row, 0);
     Sources sources{settled(source_of(row, own_head())),
                     settled(pages_.entry(row, schedule_.write_of(row)))};
-    if constexpr (S::kGivenPairs > 0) {
-      const auto angles = maker_.angles_of(row);
-      sources.angles = {settled(angles.cos), settled(angles.sin)};
-    }
     if constexpr (kTurnsAtWrite) sources.write = settled(schedule_.writes.of(row));
     return sources;
   }
 
+  // Ahead of a row's `load`, and of the loop around the wait, to the top of which the wait rises.
+  __device__ __forceinline__ void find_angles(int row) {
+    if constexpr (S::kGivenPairs > 0) {
+      const auto angles = maker_.angles_of(max(row, 0));
+      angles_ = {settled(angles.cos), settled(angles.sin)};
+    }
+  }
+
   __device__ __forceinline__ void load(const Sources& sources) {
     if (makes_heads()) raw_ = maker_.load(sources.head, kind_of(own_head()));
-    if (S::kGivenPairs && makes_heads()) turns_ = maker_.load_turns(sources.angles);
+    if constexpr (S::kGivenPairs > 0)
+      if (makes_heads()) turns_ = maker_.load_turns(angles_);
     if (kTurnsAtWrite && makes_heads()) write_ = __ldcg(sources.write);
     if (writes_cache()) page_ = __ldcg(sources.entry);
   }
@@ -174,6 +178,7 @@ class RowHeads {
   const i64 qkv_stride_;
   const int warp_;
   typename Maker::Raw raw_{};
+  [[no_unique_address]] Maybe<(S::kGivenPairs > 0), typename Maker::AngleSources> angles_;
   typename Maker::RawTurns turns_{};
   typename S::WritePosition write_ = 0;
   typename Pages<S>::Id page_ = 0;
