@@ -1,7 +1,7 @@
 // y = (x - mean(x)) / sqrt(variance(x) + eps) × gain + bias, one CTA to a row.
 //
-// Before its wait it reads `gain` and `bias` if they are Weights, and else prefetches them into L2.
-// y may be x.
+// Before its wait it reads `gain` and `bias` if kEarly says that they are Weights, and else
+// prefetches them into L2. y may be x.
 #pragma once
 
 #include <graphpdl/common/norm.cuh>

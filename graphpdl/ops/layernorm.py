@@ -58,12 +58,13 @@ def _launch(
     eps: float,
 ) -> None:
     plain = configure(x.shape[-1])
+    constant = isinstance(weight, Weight) and not isinstance(bias, torch.Tensor)
     config = replace(
         plain,
         kept=2 if plain.columns > plain.threads * plain.vector else 1,
         centres=True,
         biased=bias is not None,
-        early=isinstance(weight, Weight) and not isinstance(bias, torch.Tensor),
+        early=constant and plain.vector > 1,
     )
     launch_norm("layernorm", config, x, out, scheduling, {"gain": weight, "bias": bias}, eps=eps)
 

@@ -1,6 +1,6 @@
 // How a CTA normalises a row, for `rmsnorm` and `layernorm`.
 //
-// Before its wait it prefetches the gain and the bias into L2, or reads them if they are Weights.
+// Before its wait it prefetches the gain and the bias into L2, or with kEarly reads them.
 // A thread writes just the values that it has read, so y may be x. C has the constants of `Config`
 // in ops/rmsnorm.py.
 #pragma once

@@ -20,10 +20,7 @@ struct Span {
   }
 
   __device__ __forceinline__ void load_weight(const bf16* weight) {
-    if constexpr (kVector == 8)
-      widen(early_load(reinterpret_cast<const uint4*>(weight)), values);
-    else
-      values[0] = widen({early_load(&weight->bits)});
+    widen(early_load(reinterpret_cast<const uint4*>(weight)), values);
   }
 
   __device__ __forceinline__ void store(bf16* target) const {
