@@ -56,21 +56,21 @@ def test_the_report_folds_numbered_layers():
     assert lines[3] == "skipped 0 layers"
 
 
-def test_the_report_lists_the_experts_that_it_left_with_their_share_of_bytes():
+def test_the_report_lists_what_it_left_with_its_share_of_bytes():
     config = Qwen3MoeConfig(
         hidden_size=128, moe_intermediate_size=64, num_hidden_layers=2, num_attention_heads=2,
         num_key_value_heads=2, num_experts=8, num_experts_per_tok=2, vocab_size=128,
     )  # fmt: skip
     model = Qwen3MoeForCausalLM(config).bfloat16()
     sizes = {name: parameter.nbytes for name, parameter in model.named_parameters()}
-    left = {name: size for name, size in sizes.items() if ".mlp." in name or "embed" in name}
+    left = {name: size for name, size in sizes.items() if ".mlp.gate." in name or "embed" in name}
     done = gp.accelerate(model)
     assert (done.left, done.total_bytes, done.skipped) == (left, sum(sizes.values()), {})
     assert done.left_share == sum(left.values()) / sum(sizes.values())
-    share = 2 * 8 * 128 * 128 * 2 / done.total_bytes
-    assert str(done).splitlines()[-5:-3] == [
+    share = 128 * 128 * 2 / done.total_bytes
+    assert str(done).splitlines()[-3:-1] == [
         f"left to torch: {done.left_share:.1%} of the weights' {done.total_bytes:,} bytes",
-        f"  {share:6.1%} model.layers.*.mlp.experts.gate_up_proj",
+        f"  {share:6.1%} model.embed_tokens.weight",
     ]
     assert gp.accelerate(model, "bf16").left == left
 

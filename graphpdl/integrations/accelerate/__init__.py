@@ -1,4 +1,4 @@
-"""Swaps a torch model's linear layers and RMSNorms for ours."""
+"""Swaps a torch model's linear layers, RMSNorms and fused experts for ours."""
 
 import re
 from collections import Counter, defaultdict
@@ -11,9 +11,10 @@ from torch import nn
 from graphpdl.errors import ArgumentError
 from graphpdl.formats import fp8
 from graphpdl.formats.weight import Weight, packed_of
-from graphpdl.integrations.accelerate import layers
+from graphpdl.integrations.accelerate import experts, layers, transposed
 from graphpdl.integrations.accelerate.norms import may_be_norm, rms_epsilon
 from graphpdl.ops.linear import COLUMN_MULTIPLE
+from graphpdl.ops.moe.routing import MOST_EXPERTS
 from graphpdl.runtime.device import log
 from graphpdl.runtime.torch_private import hook_tables, parameter_table
 
@@ -29,7 +30,7 @@ class Acceleration:
     swapped: Mapping[str, str]
     """What each layer became."""
     skipped: Mapping[str, str]
-    """Why each linear layer or norm was left as it was."""
+    """Why each linear layer, norm or layer of experts was left as it was."""
     left: Mapping[str, int] = field(default_factory=dict)
     """The bytes of each weight that no accelerated layer holds, by its own name."""
     total_bytes: int = 0
@@ -68,11 +69,12 @@ class _Skip(Exception):
     """Carries the reason for leaving a layer as it is."""
 
 
-def accelerate(module: nn.Module, precision: str = "fp8") -> Acceleration:
-    """Make the linear layers and RMSNorms of a bf16 model run on our kernels, in place.
+def accelerate(module: nn.Module, precision: str = "fp8", compile: bool = False) -> Acceleration:
+    """Make the linear layers, RMSNorms and experts of a bf16 model run on our kernels, in place.
 
     "fp8" quantises linear weights and lets go of the originals; "bf16" uses them where they are.
     Layers that are FP8 already stay so, and tied weights stay bf16 and tied. For inference only.
+    With `compile`, a transformers model's `generate` decodes with one graph replay a token.
     """
     if not isinstance(module, nn.Module):
         raise ArgumentError(
@@ -80,6 +82,12 @@ def accelerate(module: nn.Module, precision: str = "fp8") -> Acceleration:
         )
     if precision not in ("fp8", "bf16"):
         raise ArgumentError(f"accelerate: precision is {precision!r}; expected 'fp8' or 'bf16'")
+    if not isinstance(compile, bool):
+        raise ArgumentError(f"accelerate: compile is {compile!r}; expected True or False")
+    if compile:
+        from graphpdl.integrations.accelerate import generate  # Which imports transformers.
+
+        generate.install(module)
     holders = Counter(
         _place(tensor)
         for layer in module.modules()
@@ -99,6 +107,10 @@ def accelerate(module: nn.Module, precision: str = "fp8") -> Acceleration:
                 raise _Skip("its parent reads its weight and never calls it")
             if isinstance(layer, nn.Linear):
                 swapped[name] = _swap_linear(layer, precision, holders)
+            elif transposed.is_conv1d(layer):
+                swapped[name] = _swap_conv1d(layer, precision, holders)
+            elif experts.may_be_experts(layer):
+                swapped[name] = _swap_experts(layer, precision, holders)
             elif may_be_norm(layer):
                 swapped[name] = _swap_norm(layer)
         except (_Skip, ArgumentError) as reason:
@@ -135,9 +147,7 @@ def _swap_linear(layer: nn.Linear, precision: str, holders: Counter[object]) -> 
         weight.dtype == fp8.FP8 and author.__name__ in _FP8_CLASSES
     ):
         raise _Skip(f"{author.__name__} has its own forward")
-    columns = weight.shape[-1]
-    if columns == 0 or columns % COLUMN_MULTIPLE:
-        raise _Skip(f"its {columns} input features are no positive multiple of {COLUMN_MULTIPLE}")
+    _require_columns(weight.shape[-1])
     if layer.bias is not None:
         _require_shareable(layer.bias)
     if weight.dtype == fp8.FP8:
@@ -150,6 +160,39 @@ def _swap_linear(layer: nn.Linear, precision: str, holders: Counter[object]) -> 
     _require_shareable(weight)
     layers.Bf16Linear.swap(layer)
     return "bf16 linear" if precision == "bf16" else "bf16 linear, since its weight is tied"
+
+
+def _swap_conv1d(layer: nn.Module, precision: str, holders: Counter[object]) -> str:
+    if isinstance(layer, layers.Swapped):
+        raise _Skip("it is accelerated already")
+    weight = _plain_weight(layer)
+    _require_columns(len(weight))
+    _require_bf16(weight)
+    _require_shareable(layer.get_parameter("bias"))
+    if holders[_place(weight)] > 1:
+        raise _Skip("its weight is tied, and would have to be transposed")
+    (transposed.QuantizedConv1D if precision == "fp8" else transposed.Bf16Conv1D).swap(layer)
+    return "FP8 linear, transposed" if precision == "fp8" else "bf16 linear, transposed"
+
+
+def _swap_experts(layer: nn.Module, precision: str, holders: Counter[object]) -> str:
+    stacks = [_plain_weight(layer, name) for name in experts.STACKS]
+    for stack in stacks:
+        _require_bf16(stack)
+        _require_columns(stack.shape[-1])
+    if len(stacks[0]) > MOST_EXPERTS:
+        raise _Skip(f"it has more than {MOST_EXPERTS} experts")
+    activation = experts.activation_of(layer)
+    if activation is None:
+        name = layers.original_class(layer).__name__
+        raise _Skip(f"{name} is not just a weighted sum of SwiGLU or GeGLU experts")
+    if precision == "fp8" and all(holders[_place(stack)] == 1 for stack in stacks):
+        experts.QuantizedExperts.swap(layer, activation)
+        return "FP8 experts"
+    for stack in stacks:
+        _require_shareable(stack)
+    experts.Experts.swap(layer, activation)
+    return "bf16 experts" if precision == "bf16" else "bf16 experts, since their weights are tied"
 
 
 def _swap_norm(layer: nn.Module) -> str:
@@ -165,9 +208,9 @@ def _swap_norm(layer: nn.Module) -> str:
     return "RMSNorm"
 
 
-def _plain_weight(layer: nn.Module) -> torch.Tensor:
+def _plain_weight(layer: nn.Module, name: str = "weight") -> torch.Tensor:
     """The weight, if nothing but the layer's class decides how it is used."""
-    weight = parameter_table(layer).get("weight")
+    weight = parameter_table(layer).get(name)
     if type(weight) is not nn.Parameter:
         raise _Skip("its weight is computed, sharded or packed, and no plain Parameter")
     if weight.is_meta:
@@ -177,6 +220,11 @@ def _plain_weight(layer: nn.Module) -> torch.Tensor:
     if hook_tables(layer)[0]:
         raise _Skip("it has a forward pre-hook, which may change its weight")
     return weight
+
+
+def _require_columns(columns: int) -> None:
+    if columns == 0 or columns % COLUMN_MULTIPLE:
+        raise _Skip(f"its {columns} input features are no positive multiple of {COLUMN_MULTIPLE}")
 
 
 def _require_bf16(weight: torch.Tensor) -> None:
