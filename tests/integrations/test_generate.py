@@ -4,9 +4,11 @@ Most models are float32, where no layer is swapped and no near tie turns a greed
 """
 
 import copy
+import gc
 import inspect
 import io
 import threading
+import weakref
 
 import pytest
 import torch
@@ -53,7 +55,7 @@ def plain(model, *args, **kwargs):
 
 
 def cache_of(result):
-    return result.get("cache", result.get("past_key_values"))
+    return result["cache" if "cache" in result else "past_key_values"]
 
 
 def assert_same(found, expected):
@@ -219,7 +221,7 @@ def test_new_weights_and_a_new_dtype_are_followed(compiled):
     ("options", "reason"),
     [
         ({"num_beams": 2}, "beam search"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted decoding"),
+        ({"prompt_lookup_num_tokens": 2, "eos_token_id": 2}, "assisted decoding"),
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"use_cache": False}, "no cache"),
         ({"cache_implementation": "static"}, "cache_implementation"),
@@ -281,6 +283,18 @@ def test_copies_and_saved_models_generate_by_themselves(llama, tmp_path, compile
     assert type(loaded) is type(llama) is transformers.LlamaForCausalLM
     assert loaded.generate(PROMPT, max_new_tokens=4).equal(expected)
     assert inspect.signature(llama.generate) == inspect.signature(loaded.generate)
+
+
+def test_deleting_generate_frees_the_cache(compiled):
+    model = tiny()
+    expected = model.generate(PROMPT, max_new_tokens=3)
+    keys = weakref.ref(model.generate._steps[0]._state.caches[0][0])
+    compiled.clear()
+    del model.generate
+    gc.collect()
+    assert keys() is None
+    assert model.generate(PROMPT, max_new_tokens=3).equal(expected)
+    assert not compiled
 
 
 def test_compile_is_refused_before_any_swap_if_nothing_generates():
