@@ -155,7 +155,7 @@ def capture(
                 _require_all_captured(graph, launches)
             except Exception as error:
                 if isinstance(error, CaptureError) or _is_about_capture(error):
-                    raise explain(error, origin or fn) from error
+                    raise explain(error, fn if origin is None else origin) from error
                 raise
             captured = Captured(graph, arena, launches, guard.survivors(), guard.ranks, (*remarks,))
             on_failure.pop_all()
@@ -219,16 +219,32 @@ def _must_register_generators(graph: torch.cuda.CUDAGraph) -> bool:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """A collection could destroy somebody's graph, and autocast's cached casts do not last."""
-    collecting, caching = gc.isenabled(), torch.is_autocast_cache_enabled()
+    """A collection could destroy somebody's graph."""
+    collecting = gc.isenabled()
     gc.disable()
-    torch.set_autocast_cache_enabled(False)
+    try:
+        with casting_afresh():
+            yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
+def casting_afresh() -> Iterator[None]:
+    """Casts that a surrounding autocast has cached do not last as long as a graph.
+
+    torch.compile compiles again for this setting, which it cannot do in a capture. So it changes
+    only under autocast, and for the rehearsal too.
+    """
+    caching = torch.is_autocast_cache_enabled()
+    torch.autocast_increment_nesting()
+    is_inside = torch.autocast_decrement_nesting() > 0 or torch.is_autocast_enabled("cuda")
+    torch.set_autocast_cache_enabled(caching and not is_inside)
     try:
         yield
     finally:
         torch.set_autocast_cache_enabled(caching)
-        if collecting:
-            gc.enable()
 
 
 def _end(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:

@@ -9,6 +9,7 @@ import torch
 from graphpdl.graph.buckets import Layout
 from graphpdl.graph.buffers import copy_back, differs, padded
 from graphpdl.graph.call import Call
+from graphpdl.graph.capture import casting_afresh
 from graphpdl.graph.results import arrive_late, take_apart, trimmed
 from graphpdl.graph.watch import Watch
 from graphpdl.runtime.device import is_capturing
@@ -44,7 +45,8 @@ def run_eagerly(
         for tensor, shape, fill in zip(call.tensors, layout.shapes, layout.fills, strict=True)
     ]
     versions = {i: version_of(each) for i, each in enumerate(inputs) if each is not call.tensors[i]}
-    result = call.invoke(function, inputs)
+    with casting_afresh():
+        result = call.invoke(function, inputs)
     watch = look()
     template, outputs = take_apart(result, inputs, watch)
     # torch counts only its own writes; another kernel's show in the values.

@@ -54,6 +54,15 @@ class RowMoments {
   float mean_, factor_;  // The mean is counted from the pivot.
 };
 
+// Calls `action(k, column)` for each span that this thread keeps in registers.
+template <class C, class Action>
+__device__ __forceinline__ void for_each_kept(Action action) {
+#pragma unroll
+  for (int k = 0; k < C::kKept; ++k)
+    if (const int column = (threadIdx.x + k * C::kThreads) * C::kVector; column < C::kColumns)
+      action(k, column);
+}
+
 template <class C>
 __device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const bf16* gain,
                                               const bf16* bias, bf16* y, i64 y_stride, float eps,
@@ -68,15 +77,10 @@ __device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const
     gains[k].load(gain + column);
     if constexpr (C::kBiased) biases[k].load(bias + column);
   };
-  const auto for_each_kept = [&](auto action) {
-#pragma unroll
-    for (int k = 0; k < C::kKept; ++k)
-      if (const int column = first + k * kStride; column < C::kColumns) action(k, column);
-  };
 
   if (trigger_phase == 0) trigger();
   if constexpr (C::kEarly)
-    for_each_kept([&](int k, int column) {
+    for_each_kept<C>([&](int k, int column) {
       gains[k].load_weight(gain + column);
       if constexpr (C::kBiased) biases[k].load_weight(bias + column);
     });
@@ -88,7 +92,7 @@ __device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const
   wait();
   if (trigger_phase == 1) trigger();
 
-  for_each_kept([&](int k, int column) {
+  for_each_kept<C>([&](int k, int column) {
     spans[k].load(x + column);
     if (!C::kEarly) load_affine(k, column);
   });
@@ -100,7 +104,7 @@ __device__ __forceinline__ void normalise_row(const bf16* x, i64 x_stride, const
     moments.add(later);
   }
   if constexpr (C::kCentres)
-    for_each_kept([&](int k, int) { moments.add(spans[k]); });
+    for_each_kept<C>([&](int k, int) { moments.add(spans[k]); });
   else
     for (const auto& span : spans) moments.add(span);  // Past the row's end it holds zeros.
   moments.finish(eps);

@@ -1,5 +1,6 @@
 """Which of Dynamo's graphs can be rewritten at all."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,9 @@ def admitted(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.Graph, b
             graph.erase_node(node)
         elif name == "_enter_autocast":
             scopes.append(node)
+    for node in reversed(list(graph.nodes)):
+        if not node.users and _asks_of_the_device(node):
+            graph.erase_node(node)
     for scope in scopes:
         _drop_idle_autocast(graph, scope)
     return graph, grad_mode
@@ -70,6 +74,14 @@ def _is_dense(value: Any) -> bool:
 
 def _is_fp8(tensor: torch.Tensor) -> bool:
     return tensor.dtype == torch.float8_e4m3fn
+
+
+def _asks_of_the_device(node: fx.Node) -> bool:
+    """As `get_device_capability` does. Dynamo has used the answer, and left the question."""
+    if node.target is operator.getitem:
+        return _asks_of_the_device(node.all_input_nodes[0])
+    module = getattr(node.target, "__module__", None)
+    return module == "torch.cuda" and name_of(node).startswith(("get_device_", "is_"))
 
 
 def _drop_idle_autocast(graph: fx.Graph, scope: fx.Node) -> None:
