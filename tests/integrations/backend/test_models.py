@@ -1,6 +1,7 @@
 """Whole decode steps, against their own eager runs in bf16 and in float32."""
 
 import copy
+import statistics
 
 import pytest
 import torch
@@ -72,13 +73,19 @@ def decoded(model, tokens, prepare=lambda step: step):
     return torch.cat([step(tokens[:, [i]]) for i in range(PROMPT, tokens.shape[1])], 1)
 
 
+def typical_error(found, expected):
+    """Of the median token, since any rounding may send one that is near a tie to another expert."""
+    return statistics.median(map(error, found.flatten(0, 1), expected.flatten(0, 1)))
+
+
 def compare(model, rows, prepare=compiled):
     """Ours may be no further from float32 than torch's own bf16 is, within a margin for chance."""
     tokens = torch.randint(400, (rows, PROMPT + STEPS), device=model.device)
     exact, eager = decoded(copy.deepcopy(model).float(), tokens), decoded(model, tokens)
     with gp.explain() as explanation:
         found = decoded(model, tokens, prepare)
-    assert error(found, exact) < 1.5 * error(eager, exact) < 0.2
+    measure = typical_error if hasattr(model.config, "num_experts_per_tok") else error
+    assert measure(found, exact) < 1.5 * measure(eager, exact) < 0.2
     return explanation
 
 
@@ -113,7 +120,7 @@ def test_an_accelerated_model_is_fused_alike(family, precision, without_inductor
     tokens = torch.randint(400, (2, PROMPT + STEPS))
     with gp.explain() as explanation:
         found = decoded(model, tokens, compiled)
-    assert error(found, decoded(model, tokens)) < (0.15 if precision == "fp8" else 0.05)
+    assert typical_error(found, decoded(model, tokens)) < (0.15 if precision == "fp8" else 0.05)
     assert fusions(explanation) == ENDS | FUSIONS[family], explanation
 
 
