@@ -8,6 +8,8 @@ RUNS = [
     "gemm_chain.py",
     "decode.py",
     "decode.py transformers",
+    "compiled.py",
+    "generate.py",
     "first_token.py",
     "decode_attention.py",
     "prefill_attention.py",

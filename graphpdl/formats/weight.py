@@ -142,7 +142,7 @@ def weight_of(packed: Packed) -> Weight:
 
 
 def borrowed(packed: Packed) -> Weight:
-    """As `weight_of`, for a caller that knows that all writes to it have ended. It does not wait."""
+    """As `weight_of` without its wait, for a caller who knows that all writes have ended."""
     weight = object.__new__(Weight)
     weight._share(packed)
     return weight

@@ -290,3 +290,44 @@ def test_a_subclass_sees_an_item_assignment_that_is_traced():
         return copy
 
     assert torch.compile(assign, backend="eager", fullgraph=True)(torch.zeros(1)) == 0
+
+
+def test_a_number_is_added_to_several_tensors(device):
+    counters = [torch.tensor(n, device=device) for n in (1, 5)]
+    private.add_to_all(counters, 2)
+    assert [each.item() for each in counters] == [3, 7]
+
+
+def test_an_assertion_fails_with_its_message():
+    private.assert_on_device(torch.tensor(True), "fine")
+    with pytest.raises(RuntimeError, match="too far"):
+        private.assert_on_device(torch.tensor(False), "too far")
+
+
+def test_the_written_arguments_are_found_by_place_and_by_name():
+    aten = torch.ops.aten
+    assert private.written_arguments(aten.add_.Tensor, ("a", "b"), {}) == ["a"]
+    assert private.written_arguments(aten.add.out, ("a", "b"), {"out": "c"}) == ["c"]
+    assert private.written_arguments(aten.t.default, ("a",), {}) == []
+
+
+def test_a_higher_order_operator_is_told_from_a_plain_one():
+    assert private.is_higher_order(torch.ops.higher_order.cond)
+    assert not private.is_higher_order(torch.ops.aten.neg.default)
+
+
+def test_fake_views_share_their_storage():
+    mode, real = private.fake_mode(), torch.ones(4, 4)
+    whole, row = mode.from_tensor(real), mode.from_tensor(real[1])
+    assert whole.untyped_storage() is row.untyped_storage()
+    assert row.storage_offset() == 4
+
+
+@pytest.mark.slow
+def test_inductor_compiles_dynamos_graph_and_one_of_our_own():
+    x, mode = torch.arange(4.0), private.fake_mode()
+    whole = torch.compile(torch.neg, backend=lambda *given: private.compile_whole(*given, {}))
+    module = torch.fx.symbolic_trace(lambda x: (x.mul_(2) + 1,))
+    part = private.compile_part(module, [mode.from_tensor(x)], mode, {})
+    assert part(x)[0].tolist() == [1, 3, 5, 7]
+    assert whole(x).tolist() == [0, -2, -4, -6]

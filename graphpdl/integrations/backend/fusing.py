@@ -31,7 +31,7 @@ class Fuser:
         """Whether it is one of these calls, or with none named any call of ours."""
         return isinstance(node, Node) and node.target in (targets or calls.ALL)
 
-    def fuse(self, old: Node, target: Call, like: Node | None = None, **arguments: Any) -> bool:
+    def fuse(self, old: Node, target: Call, like: Node | None = None, /, **arguments: Any) -> bool:
         """Replace `old` by a call, which has the source line of `like`. Says whether it could."""
         value, like = self.traced.value(old), like or old
         arguments["shape"] = tuple(value.shape)

@@ -130,7 +130,7 @@ class Assembler:
         copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
         for i, node in enumerate(piece):
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"value_{i}")  # type: ignore[arg-type]
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"value_{i}")
         graph.output(tuple(copies[node] for node in outputs))
         values = [self._traced.value(node) for node in inputs]
         storages = [value.untyped_storage() for value in values]

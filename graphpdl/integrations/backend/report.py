@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from graphpdl.graph.view import visible
 from graphpdl.integrations.backend import calls
-from graphpdl.integrations.backend.traced import Traced
+from graphpdl.integrations.backend.traced import Traced, name_of
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _LIBRARIES = tuple(
@@ -142,7 +142,7 @@ def _op_and_parts(node: Node) -> tuple[str, tuple[str, ...]]:
         parts.append("bias")
     parts += [given["activation"]] if "activation" in given else []
     parts += ["residual"] if "residual" in given and node.target is not calls.add else []
-    return node.target.__name__, tuple(parts)  # type: ignore[union-attr]
+    return name_of(node), tuple(parts)
 
 
 def _counted(text: str, count: int) -> str:

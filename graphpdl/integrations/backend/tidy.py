@@ -110,7 +110,7 @@ def advance(counters: list[Tensor], step: int) -> None:
 
 def _advance_counters_last(traced: Traced) -> None:
     """A cache may count its length in each layer. One launch at the end advances them all."""
-    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    groups: dict[Any, list[Node]] = defaultdict(list)
     for node in traced.nodes():
         if traced.facts[node].writes and _is_last_increment(traced, node):
             counter = traced.value(node.args[0])

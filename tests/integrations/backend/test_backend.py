@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import types
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
+from graphpdl.graph.wrap import has_graph
 from graphpdl.integrations.backend import backend, calls, pieces
 
 
@@ -164,6 +166,17 @@ def test_inductors_cuda_graphs_are_refused_with_the_cure():
         backend(None, [], mode="reduce-overhead")
 
 
+def test_a_question_about_the_gpu_does_not_stop_the_rewriting(without_inductor, monkeypatch):
+    hopper = types.SimpleNamespace(major=9, minor=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: hopper)
+    model, x = mlp()
+
+    def step(x):
+        return model(x) if torch.cuda.get_device_capability(0) >= (8, 0) else x
+
+    assert len(explained(step, x).fused) == 3
+
+
 @pytest.mark.parametrize(("token", "position"), [(509, 0), (-1, 0), (0, 40)])
 @torch.no_grad()
 def test_an_index_out_of_range_fails_as_in_torch(token, position, without_inductor):
@@ -191,3 +204,16 @@ def test_graph_trace_and_check_show_the_lines(small_ceiling_buffer):
     assert report.ok
     assert len(report.passed) == 2
     assert all(note in text for text in (graph.to_dot(), str(report), str(trace)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_capture_does_not_compile_again(autocast):
+    model, x = mlp("cuda")
+    step = gp.wrap(compiled(model))
+    with torch.autocast("cuda", torch.bfloat16, autocast):
+        first = step(x)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert not has_graph(step, x)
+            assert step(x).equal(first)
+            assert has_graph(step, x)

@@ -49,7 +49,7 @@ def _match(fuser: Fuser, node: Node) -> None:
     if len(query) != rows or traced.value(keys.new).dtype != torch.bfloat16:
         raise MismatchError("its cache is not bfloat16 with a row for each query")
 
-    arguments = {
+    arguments: dict[str, Any] = {
         "k_cache": traced.emit(node, strided, keys.root, keys.shape, keys.strides, keys.offset),
         "v_cache": traced.emit(
             node, strided, values.root, values.shape, values.strides, values.offset

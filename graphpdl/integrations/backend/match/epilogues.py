@@ -1,5 +1,6 @@
 """What follows a product: its bias, its activation and a residual."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -106,7 +107,7 @@ def _fold_activation(fuser: Fuser, parts: list[Node]) -> bool:
         if set(region.leaves) != set(parts):
             continue
         rows = rows_of(traced, parts[0])
-        found = fuser.verdicts.of(region, parts, lambda r=region, n=rows: _identify(r, parts, n))  # type: ignore[misc]
+        found = fuser.verdicts.of(region, parts, partial(_identify, region, parts, rows))
         if found is None:
             continue
         if not region.is_private([*parts, *region.nodes]):

@@ -26,7 +26,7 @@ from graphpdl.integrations.backend.probe import (
     is_analytic,
     is_runnable,
 )
-from graphpdl.integrations.backend.traced import Traced, bound, name_of
+from graphpdl.integrations.backend.traced import Traced, bound, layout_of, name_of
 from graphpdl.ops.epilogue import ACTIVATIONS
 from graphpdl.runtime.torch_private import tree_leaves
 
@@ -91,30 +91,36 @@ def _adopt(fuser: Fuser, node: Node, given: dict[str, Any]) -> None:
 
 
 def _product(traced: Traced, node: Node) -> _Product | None:
-    names = traced.names(node)
-    if names == ["_grouped_mm"]:
-        given = bound(node, "input", "mat2", "offs", "bias")
-        x, weight, ends = given["input"], given.get("mat2"), given.get("offs")
-        if None in (weight, ends) or given.get("bias") is not None or traced.value(x).dim() != 2:
-            return None
-        stack = _stack(traced, weight, transposed=True)
-        return stack and _Product(node, x, stack, ends, True)
-    if names != ["bmm"] or name_of(node) not in ("bmm", "matmul") or len(node.args) != 2:
-        return None
-    for transposed in (False, True):
-        weight: Any = node.args[transposed]
-        x, value, gather = node.args[not transposed], traced.value(weight), traced.root(weight)
-        if traced.names(gather) != ["index"] or len(gather.args) != 2 or traced.writers(gather):
-            continue
-        source, ids = gather.args
-        stack, chosen = _stack(traced, source, False), traced.tensor(ids, torch.int64)
-        if stack is None or chosen is None or chosen.dim() != 1 or value.dim() != 3:
-            continue
-        whole, matrix = traced.value(gather), value.mT if transposed else value
-        is_same = (matrix.shape, matrix.stride()) == (whole.shape, whole.stride())
-        if is_same and traced.value(x).numel() == len(chosen) * whole.shape[2]:
-            return _Product(node, x, stack, ids, False)  # type: ignore[arg-type]
+    if traced.names(node) == ["_grouped_mm"]:
+        return _grouped_product(traced, node)
+    if traced.names(node) == ["bmm"] and name_of(node) in ("bmm", "matmul") and not node.kwargs:
+        return _gathered_product(traced, node, False) or _gathered_product(traced, node, True)
     return None
+
+
+def _grouped_product(traced: Traced, node: Node) -> _Product | None:
+    given = bound(node, "input", "mat2", "offs", "bias")
+    stack, x = _stack(traced, given.get("mat2"), transposed=True), traced.tensor(given.get("input"))
+    if stack is None or x is None or x.dim() != 2 or given.get("bias") is not None:
+        return None
+    return _Product(node, given["input"], stack, given["offs"], True)
+
+
+def _gathered_product(traced: Traced, node: Node, transposed: bool) -> _Product | None:
+    """`stack[ids] @ columns`, or `rows @ stack[ids].mT`."""
+    operands: Any = node.args[::-1] if transposed else node.args
+    (weight, x), gather = operands, traced.root(operands[0])
+    if name_of(gather) != "getitem" or traced.facts[gather].views or traced.writers(gather):
+        return None
+    source, ids = bound(gather, "source", "ids").values()
+    stack, chosen = _stack(traced, source, False), traced.tensor(ids, torch.int64)
+    if stack is None or chosen is None or chosen.dim() != 1 or traced.value(weight).dim() != 3:
+        return None
+    whole, matrix = traced.value(gather), traced.value(weight)
+    if layout_of(matrix.mT if transposed else matrix) != layout_of(whole):
+        return None
+    is_one_each = traced.value(x).numel() == len(chosen) * whole.shape[2]
+    return _Product(node, x, stack, ids, False) if is_one_each else None
 
 
 def _stack(traced: Traced, node: Any, transposed: bool) -> Node | None:

@@ -99,12 +99,12 @@ def is_bare(fuser: Fuser, node: Any) -> bool:
 
 def joined(fuser: Fuser, parts: Sequence[Node], end: Node) -> dict[str, Any] | None:
     """The arguments of one call, just before `end`, that gives these products side by side."""
-    traced, arguments = fuser.traced, [dict(each.kwargs) for each in parts]
-    x: Any = arguments[0]["x"]
+    traced, arguments = fuser.traced, [bound(each) for each in parts]
+    x = arguments[0]["x"]
     if not all(is_bare(fuser, each) and each.kwargs["x"] is x for each in parts):
         return None
-    matrices: list[Any] = [each for given in arguments for each in given["matrices"]]  # type: ignore[union-attr]
-    biases = [each for given in arguments for each in given["biases"]]  # type: ignore[union-attr]
+    matrices = [each for given in arguments for each in given["matrices"]]
+    biases = [each for given in arguments for each in given["biases"]]
     kinds = {(traced.value(values).shape[1], format) for values, _, format in matrices}
     if len(kinds) > 1 or len(matrices) > _MOST_JOINED or traced.is_written(x, min(parts), end):
         return None

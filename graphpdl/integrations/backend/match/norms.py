@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm, and folding them into the call that follows."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -95,7 +96,7 @@ def _match(fuser: Fuser, x: Node, reduction: Node) -> bool:
         region = Region.of(traced, [end], holds)
         if reduction not in region.nodes or len(region.leaves) not in (2, 3):
             continue
-        form = fuser.verdicts.of(region, [x], lambda region=region: _identify(region, x))  # type: ignore[misc]
+        form = fuser.verdicts.of(region, [x], functools.partial(_identify, region, x))
         if form is not None:
             return _fuse(fuser, region, x, reduction, form)
     return False
