@@ -238,10 +238,11 @@ def casting_afresh() -> Iterator[None]:
     only under autocast, and for the rehearsal too.
     """
     caching = torch.is_autocast_cache_enabled()
-    torch.autocast_increment_nesting()
-    is_inside = torch.autocast_decrement_nesting() > 0 or torch.is_autocast_enabled("cuda")
-    torch.set_autocast_cache_enabled(caching and not is_inside)
+    with uninterrupted():  # The depth can only be read by changing it.
+        torch.autocast_increment_nesting()
+        is_inside = torch.autocast_decrement_nesting() > 0 or torch.is_autocast_enabled("cuda")
     try:
+        torch.set_autocast_cache_enabled(caching and not is_inside)
         yield
     finally:
         torch.set_autocast_cache_enabled(caching)

@@ -29,6 +29,7 @@ def _as_in_a_terminal_and_with_the_flag_on():
 
 def settings():
     """All that a call changes for a while."""
+    torch.autocast_increment_nesting()
     return {
         "flag": gp.get_pdl(),
         "collects": gc.isenabled(),
@@ -36,6 +37,7 @@ def settings():
         "lock is free": is_free(TURN),
         "gradients": torch.is_grad_enabled(),
         "inference": torch.is_inference_mode_enabled(),
+        "autocast depth": torch.autocast_decrement_nesting(),
         "autocast cache": torch.is_autocast_cache_enabled(),
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
         "capturing": is_capturing(),

@@ -145,6 +145,7 @@ def test_a_swapped_layer_is_loaded_written_copied_cast_and_traced(make, inputs, 
     assert error(found, other(*inputs)) < ERROR[precision]
     torch.save(layer, saved := io.BytesIO())
     loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    torch.compiler.reset()
     traced = torch.compile(layer, backend="aot_eager", fullgraph=True)
     for same in loaded, copy.deepcopy(layer), traced:
         assert same(*inputs).equal(found)
