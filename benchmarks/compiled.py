@@ -4,7 +4,7 @@ Usage: compiled.py [SECTION]...
   llama-bf16 llama-fp8 qwen3-bf16 qwen3-fp8    transformers' steps, against their pipelines
   experts-bf16 experts-fp8                     the same for eight layers of Qwen3-30B-A3B
   layernorm                                    a decoder of GPT-2 XL's sizes
-  layernorm-inductor                           the same under torch.compile at its best settings
+  layernorm-inductor layernorm-tuned           the same under Inductor, and with coordinate descent
   start start-inductor                         Llama-3.2-1B's first result, from empty caches
 With no name all run, each in a process of its own.
 """
@@ -43,7 +43,10 @@ SIZES = {
     | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
 }
 GPT2_XL = {"layers": 48, "hidden": 1600, "heads": 25, "vocab": 50257, "context": 1024}
-INDUCTORS_BEST = {"coordinate_descent_tuning": True, "triton.enable_pdl": True}
+PEERS = {
+    "inductor": {"triton.enable_pdl": True},
+    "tuned": {"triton.enable_pdl": True, "coordinate_descent_tuning": True},
+}
 _REPLAYS = 16  # In a round, which ends at CONTEXT tokens.
 
 
@@ -101,7 +104,7 @@ def against_pipeline(family: str, precision: str) -> None:
     )
 
 
-def layernorm(ours: bool) -> None:
+def layernorm(peer: str | None = None) -> None:
     with torch.device("cuda"):
         model = LayerNormDecoder(1, **GPT2_XL).bfloat16().eval()
         token, position = torch.ones(1, 1, dtype=torch.long), torch.tensor([CONTEXT - 1])
@@ -109,11 +112,11 @@ def layernorm(ours: bool) -> None:
     def step() -> None:
         token.copy_(model(token, position).argmax(-1))
 
-    if ours:
+    if peer is None:
         replay = replay_of(step)
     else:
-        replay = by_hand(torch.compile(step, options=INDUCTORS_BEST))[0].replay
-    print(f"GPT-2 XL's sizes, {'graphpdl' if ours else 'Inductor'}: {replay_us(replay):.1f} µs")
+        replay = by_hand(torch.compile(step, options=PEERS[peer]))[0].replay
+    print(f"GPT-2 XL's sizes, {peer or 'graphpdl'}: {replay_us(replay):.1f} µs")
 
 
 def start(backend: str) -> None:
@@ -133,8 +136,8 @@ SECTIONS: dict[str, Callable[[], None]] = {
         for name, family in {"llama": "llama", "qwen3": "qwen3", "experts": "qwen3_moe"}.items()
         for precision in ("bf16", "fp8")
     },
-    "layernorm": lambda: layernorm(ours=True),
-    "layernorm-inductor": lambda: layernorm(ours=False),
+    "layernorm": layernorm,
+    **{f"layernorm-{peer}": functools.partial(layernorm, peer) for peer in PEERS},
     "start": lambda: start("graphpdl"),
     "start-inductor": lambda: start("inductor"),
 }
