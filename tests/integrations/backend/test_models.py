@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from packaging.version import Version
 from support import smollm
 from support.backend import compiled, error, fusions, reasons
 from support.decoders import JoinedDecoder, LayerNormDecoder
@@ -32,6 +33,10 @@ CONFIGS = {
     "gemma3": lambda: transformers.Gemma3TextConfig(**SIZES, layer_types=["full_attention"] * 2),
     "qwen3_moe": lambda: transformers.Qwen3MoeConfig(**SIZES, **EXPERTS, norm_topk_prob=True),
 }
+UNTRACEABLE = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.17"),
+    reason="on a CPU, Dynamo cannot trace this transformers' grouped experts",
+)
 ENDS = {"embedding": 1, "linear norm": 1}
 LLAMA = {
     "linear norm 3 weights": LAYERS,
@@ -90,13 +95,17 @@ def compare(model, rows, prepare=compiled):
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=UNTRACEABLE if "moe" in name else ()) for name in CONFIGS]
+)
 def test_transformers_models_are_fused_as_their_pipelines_are(family, rows, without_inductor):
     explanation = compare(seeded(CONFIGS[family](), "cpu"), rows)
     assert fusions(explanation) == ENDS | FUSIONS[family], explanation
 
 
-@pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
+@pytest.mark.parametrize(
+    "implementation", ["batched_mm", pytest.param("grouped_mm", marks=UNTRACEABLE)]
+)
 def test_experts_are_found_however_they_are_multiplied(implementation, without_inductor):
     model = seeded(CONFIGS["qwen3_moe"](), "cpu", experts_implementation=implementation)
     assert fusions(compare(model, 2)) == ENDS | FUSIONS["qwen3_moe"]
