@@ -279,6 +279,13 @@ def fake_mode() -> Any:
     return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
 
 
+def inductor_options(mode: str) -> dict[str, Any]:
+    """Those that a `mode` of `torch.compile` stands for."""
+    from torch._inductor import list_mode_options
+
+    return list_mode_options(mode)
+
+
 def compile_whole(module: Any, inputs: Any, options: dict[str, Any]) -> Callable[..., Any]:
     """As Inductor compiles a graph that Dynamo gives it."""
     from torch._inductor.compile_fx import compile_fx

@@ -249,6 +249,13 @@ def test_a_returned_cache_can_be_continued(notices):
     assert "its own" in notice
 
 
+def test_one_layer_in_training_mode_keeps_its_dropout(notices):
+    model = tiny(attention_dropout=0.5)
+    model.model.layers[0].train()
+    compare(model, PROMPT, max_new_tokens=4)
+    assert "training mode" in notices()[0]
+
+
 def test_a_forward_hook_sees_every_token(notices):
     model, seen = tiny(), []
     model.lm_head.register_forward_hook(lambda *_: seen.append(1))
@@ -261,6 +268,8 @@ def test_a_forward_hook_sees_every_token(notices):
     ("settings", "reason"),
     [
         ({"sliding_window": 6}, "mask lacks"),
+        ({"is_causal": False}, "not causal"),
+        ({"family": "gemma3_text", "use_bidirectional_attention": True}, "not causal"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "could not be compiled"),
     ],
 )

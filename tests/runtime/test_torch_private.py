@@ -331,3 +331,8 @@ def test_inductor_compiles_dynamos_graph_and_one_of_our_own():
     part = private.compile_part(module, [mode.from_tensor(x)], mode, {})
     assert part(x)[0].tolist() == [1, 3, 5, 7]
     assert whole(x).tolist() == [0, -2, -4, -6]
+
+
+def test_a_mode_stands_for_inductors_options():
+    assert private.inductor_options("default") == {}
+    assert private.inductor_options("max-autotune-no-cudagraphs")["coordinate_descent_tuning"]

@@ -24,13 +24,14 @@ def error(found, expected):
     return ((found.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
-def explained(step, *arguments, tolerance=0.015):
+def explained(step, *arguments, tolerance=0.015, may_fail=False):
     """Checks the results, and what is written to the arguments, against an eager run."""
     copies = [each.clone() for each in arguments]
     with torch.no_grad():
         expected = step(*copies)
         with gp.explain() as explanation:
             found = compiled(step)(*arguments)
+    assert "failed" not in reasons(explanation) or may_fail, explanation
     found, expected = (each if isinstance(each, tuple) else (each,) for each in (found, expected))
     for ours, theirs in zip((*found, *arguments), (*expected, *copies), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)

@@ -293,7 +293,7 @@ def _require_plain_model(model: Any) -> None:
         raise Unsuited("transformers does not declare that the model compiles")
     if (attention := model.config._attn_implementation) not in ("sdpa", "eager"):
         raise Unsuited(f"its attention is {attention}; load it with attn_implementation='sdpa'")
-    if model.training:
+    if any(module.training for module in model.modules()):
         raise Unsuited("the model is in training mode; call model.eval()")
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise Unsuited("the model is spread over several devices")

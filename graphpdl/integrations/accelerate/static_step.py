@@ -101,7 +101,7 @@ class StaticStep:
             caches = [(allocate(each.keys), allocate(each.values)) for each in example.layers]
             self._state = _State(tokens, tokens.clone(), tokens.new_zeros(()), mask, caches)
             self._arguments = model, self._state, cache_name
-            self._require_masked_windows(windows_of(example))
+            self._require_masks(windows_of(example))
         # torch.compile allows a code object eight shapes, so each step gets its own.
         decode = FunctionType(_decode.__code__.replace(), globals())
         compiled = torch.compile(decode, backend=backend, dynamic=False, fullgraph=True)
@@ -165,19 +165,27 @@ class StaticStep:
             state.mask.fill_(True)
             state.mask[:rows, :filled] = mask
 
-    def _require_masked_windows(self, windows: Sequence[int | None]) -> None:
-        """A dynamic cache drops what has left its window, even if the model's mask would not."""
+    def _require_masks(self, windows: Sequence[int | None]) -> None:
+        """Whatever the mask, a dynamic cache has no slot that is empty or has left its window."""
+        values = [each for _, each in self._state.caches]
+        if self._shows([each[:, :, 1] for each in values], slot=0):
+            raise Unsuited("the model's mask is not causal")
         for window in {each for each in windows if each and each < self.shape.length}:
-            results = []
-            for level in (_LOUD, 0):
-                for (_, values), its_window in zip(self._state.caches, windows, strict=True):
-                    values[:, :, 0] = level if its_window == window else 0
-                self._rewind()
-                self._state.slot.fill_(window)
-                results.append(_decode(*self._arguments).float())
-            loud, quiet = results
-            if (loud - quiet).norm() > 0.05 * quiet.norm():
+            pairs = zip(values, windows, strict=True)
+            if self._shows([each[:, :, 0] for each, own in pairs if own == window], slot=window):
                 raise Unsuited(f"the model's mask lacks its config's sliding window of {window}")
+
+    def _shows(self, cached: Sequence[Tensor], slot: int) -> bool:
+        """Whether these parts of the cache reach the logits of a token in that slot."""
+        results = []
+        for level in (_LOUD, 0):
+            for each in cached:
+                each.fill_(level)
+            self._rewind()
+            self._state.slot.fill_(slot)
+            results.append(_decode(*self._arguments).float())
+        loud, quiet = results
+        return bool((loud - quiet).norm() > 0.05 * quiet.norm())
 
 
 def windows_of(cache: Any) -> tuple[int | None, ...]:

@@ -26,7 +26,7 @@ from graphpdl.integrations.backend.traced import Traced, UnsupportedError
 from graphpdl.runtime.device import runs_kernels
 from graphpdl.runtime.jit.ahead import compiling_ahead
 from graphpdl.runtime.launches import note_remarks
-from graphpdl.runtime.torch_private import compile_whole
+from graphpdl.runtime.torch_private import compile_whole, inductor_options
 
 __all__ = ["backend", "explain"]
 
@@ -49,14 +49,16 @@ def backend(
             f"backend graphpdl: mode is {mode!r}; expected one of {_MODES}. For a CUDA graph, "
             "give the compiled function to gp.wrap"
         )
-    settings = {"max_autotune": True} if mode == _MODES[-1] else {}
-    settings |= options or {}
+    settings = {**inductor_options(mode or "default"), **(options or {})}
     try:
         run, explanation = _rewritten(module, inputs, settings)
-    except UnsupportedError as error:
+    except Exception as error:  # Whatever stops the rewriting, Inductor may still run the graph.
+        log.debug("graphpdl: a graph was not rewritten", exc_info=True)
+        failure = f"rewriting it failed with {error!r:.200}"
+        reason = str(error) if isinstance(error, UnsupportedError) else failure
         traces = (node.meta.get("stack_trace") for node in module.graph.nodes)
         source = source_of(next(filter(None, traces), ""))
-        explanation = Explanation(left=[Left("the whole graph", str(error), source)])
+        explanation = Explanation(left=[Left("the whole graph", reason, source)])
         log.warning("%s", explanation.notes()[0])
         run = compile_whole(module, inputs, settings)
     notes = explanation.notes()
@@ -72,8 +74,9 @@ def backend(
 def _rewritten(
     module: fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]
 ) -> tuple[_Compiled, Explanation]:
-    graph, grad_mode = admitted(module, inputs)
-    with torch.no_grad():
+    graph, in_inference_mode, grad_mode = admitted(module, inputs)
+    inferring: Callable[[], Any] = torch.inference_mode if in_inference_mode else torch.no_grad
+    with inferring():
         traced = Traced(graph, inputs)
         tidy(traced)
         fuser = Fuser(traced)
@@ -89,7 +92,7 @@ def _rewritten(
             forward = pieces.Assembler(traced, settings).assemble(steps).forward
 
     def run(*arguments: Any) -> Any:
-        with torch.no_grad():
+        with inferring():
             results = forward(*arguments)
         if grad_mode is not None:
             torch.set_grad_enabled(grad_mode)

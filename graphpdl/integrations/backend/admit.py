@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -12,13 +12,20 @@ from graphpdl.runtime.device import runs_kernels
 from graphpdl.runtime.torch_private import is_higher_order, tree_leaves
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_IDLE = ("_set_grad_enabled", "_log_api_usage_once", "_sdpa_kernel")
 
 
-def admitted(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.Graph, bool | None]:
-    """A copy of the graph without its changes of mode, and the grad mode that it leaves behind.
+class Admitted(NamedTuple):
+    graph: fx.Graph
+    """A copy, without its changes of mode."""
+    in_inference_mode: bool
+    """Whether all of it ran in one of its own."""
+    grad_mode: bool | None
+    """The one that it leaves behind."""
 
-    Raises `UnsupportedError` with the reason if the graph is not a step of bf16 inference.
-    """
+
+def admitted(module: fx.GraphModule, inputs: Sequence[Any]) -> Admitted:
+    """Raises `UnsupportedError` with the reason if the graph is not a step of bf16 inference."""
     _require_inference(module, inputs)
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
@@ -26,19 +33,23 @@ def admitted(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.Graph, b
     for node in list(graph.nodes):
         if node.op in ("call_module", "get_attr") or is_higher_order(node.target):
             raise UnsupportedError(f"it holds {name_of(node)}, which is not a plain tensor op")
-        name = name_of(node) if node.op == "call_function" else None
+        name = name_of(node) if node.op.startswith("call_") else ""
+        if name.startswith("as_strided"):
+            raise UnsupportedError(f"it calls {name}, which depends on where results lie in memory")
         if name == "_set_grad_enabled":
             grad_mode = bool(node.args[0])
-        if name in ("_set_grad_enabled", "_log_api_usage_once"):
+        if name in _IDLE:
             graph.erase_node(node)
         elif name == "_enter_autocast":
             scopes.append(node)
     for node in reversed(list(graph.nodes)):
-        if not node.users and _asks_of_the_device(node):
+        if not node.users and (
+            _asks_of_the_device(node) or name_of(node) == "_backend_from_string"
+        ):
             graph.erase_node(node)
     for scope in scopes:
         _drop_idle_autocast(graph, scope)
-    return graph, grad_mode
+    return Admitted(graph, _drop_inference_mode(graph), grad_mode)
 
 
 def _require_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -82,6 +93,23 @@ def _asks_of_the_device(node: fx.Node) -> bool:
         return _asks_of_the_device(node.all_input_nodes[0])
     module = getattr(node.target, "__module__", None)
     return module == "torch.cuda" and name_of(node).startswith(("get_device_", "is_"))
+
+
+def _drop_inference_mode(graph: fx.Graph) -> bool:
+    body = [node for node in graph.nodes if node.op.startswith("call_")]
+    scopes = [node for node in body if name_of(node) == "_enter_inference_mode"]
+    if not scopes:
+        return False
+    if (
+        scopes[0] is not body[0]
+        or body[-1] not in body[0].users
+        or not all(s.args[0] for s in scopes)
+    ):
+        raise UnsupportedError("only a part of it is in inference mode")
+    for scope in scopes:
+        for node in (*scope.users, scope):
+            graph.erase_node(node)
+    return True
 
 
 def _drop_idle_autocast(graph: fx.Graph, scope: fx.Node) -> None:

@@ -35,8 +35,8 @@ class Fuser:
         """Replace `old` by a call, which has the source line of `like`. Says whether it could."""
         value, like = self.traced.value(old), like or old
         arguments["shape"] = tuple(value.shape)
-        if not value.is_contiguous():
-            return self.refuse(old, "its result is not contiguous")
+        if not value.is_contiguous() or not value.numel():
+            return self.refuse(old, "its result is empty, or not contiguous")
         if (reason := self.objection(target, arguments, value.device)) is not None:
             return self.refuse(old, reason)
         facts = Facts(value, direct=True, trace=self.traced.facts[like].trace)

@@ -132,8 +132,14 @@ class Assembler:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"value_{i}")
         graph.output(tuple(copies[node] for node in outputs))
+        module = fx.GraphModule(torch.nn.Module(), graph)
         values = [self._traced.value(node) for node in inputs]
         storages = [value.untyped_storage() for value in values]
+        # AOTAutograd would join such inputs by their `_base`, which real and fake ones differ in.
+        if any(
+            storages.count(key) > 1 for node in piece for key in self._traced.facts[node].writes
+        ):
+            return _as_function(module.forward)
         key = (
             *((node.target, repr((node.args, node.kwargs))) for node in graph.nodes),
             *(
@@ -142,7 +148,6 @@ class Assembler:
             ),
         )
         if key not in self._compiled:
-            module = fx.GraphModule(torch.nn.Module(), graph)
             compiled = compile_part(module, values, self._traced.mode, dict(self._options))
             self._compiled[key] = _as_function(compiled)
         return self._compiled[key]

@@ -1,8 +1,9 @@
 """Finds out what a part of the graph computes, by running it on random float64 values.
 
-A part may hold only analytic ops, so two that agree at random points agree everywhere. Whatever
-could hide a case that the values miss, such as a clamp, a comparison or a cast to float16, is not
-probed at all. Casts between bfloat16 and wider floats count as rounding, and are left out.
+A part may hold only analytic ops, so two that agree at random points agree everywhere. Agreeing
+has a tolerance, so the points have several magnitudes. Whatever could hide a case that they miss,
+such as a clamp, a comparison or a cast to float16, is not probed at all. Casts between bfloat16 and
+wider floats count as rounding, and are left out.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -22,6 +23,9 @@ StandIn = Callable[[Values], Tensor]
 
 MOST_ELEMENTS = 1 << 21
 """Of a tensor that is probed: a few hundred rows of a large model."""
+
+LOUD = 1e9
+"""A magnitude at which any soft cap shows."""
 
 REDUCTIONS = frozenset(
     {"mean", "sum", "var", "std", "var_mean", "linalg_vector_norm", "native_layer_norm"}
@@ -60,7 +64,7 @@ def is_runnable(traced: Traced, node: Node) -> bool:
     if facts.views & _OPAQUE_VIEWS or traced.writers(node):
         return False
     met = tree_leaves([facts.value, *map(traced.value, node.all_input_nodes)])
-    return all(each.numel() <= MOST_ELEMENTS for each in met if isinstance(each, Tensor))
+    return all(0 < each.numel() <= MOST_ELEMENTS for each in met if isinstance(each, Tensor))
 
 
 def downstream(sources: Iterable[Node], admits: Callable[[Node, set[Node]], bool]) -> list[Node]:

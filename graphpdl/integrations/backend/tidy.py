@@ -5,10 +5,11 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from graphpdl.integrations.backend.traced import Facts, Traced, layout_of, name_of
+from graphpdl.integrations.backend.traced import Facts, Traced, bound, layout_of, name_of
 from graphpdl.runtime.torch_private import add_to_all
 
 
@@ -21,6 +22,8 @@ def tidy(traced: Traced) -> None:
             traced.replace(node, node.all_input_nodes[0])
         elif _is_outer_product(traced, node):
             traced.replace(node, traced.emit(node, torch.mul, *node.args))
+        elif node.target in (torch.rms_norm, F.rms_norm):
+            _spell_epsilon(traced, node)
     _advance_counters_last(traced)
     merge_repeats(traced)
 
@@ -70,6 +73,16 @@ def _is_outer_product(traced: Traced, node: Node) -> bool:
     is_matmul = name_of(node) in ("matmul", "bmm", "mm")
     with traced.mode:
         return is_matmul and (a * b).is_contiguous() and traced.value(node).dtype == a.dtype
+
+
+def _spell_epsilon(traced: Traced, node: Node) -> None:
+    """The default follows the dtype, which a probe changes."""
+    given = bound(node, "input", "normalized_shape", "weight", "eps")
+    if given.get("eps") is None and traced.value(node).dtype in (torch.bfloat16, torch.float32):
+        operands = given["input"], given["normalized_shape"], given.get("weight")
+        traced.replace(
+            node, traced.emit(node, torch.rms_norm, *operands, torch.finfo(torch.float32).eps)
+        )
 
 
 def on_copy(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.backend import explained, fusions, reasons
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
 
@@ -31,16 +32,18 @@ def repeated(cache):
 
 
 def attend(position=5, mask=None, rope=halves, k_rope=None, store=write, read=repeated, **options):
-    also = options.pop("also", lambda k, keys: ())
+    also, after = options.pop("also", lambda k, keys: ()), options.pop("after", lambda *_: ())
+    of_v = options.pop("of_v", lambda v: v)
 
     def step(x, wq, wk, wv, keys, values, cos, sin, position, mask):
         q, k, v = (F.linear(x, w).view(ROWS, -1, 1, SIZE) for w in (wq, wk, wv))
         q, k = rope(q, cos, sin), (k_rope or rope)(k, cos, sin)
         store(keys, position, k)
-        store(values, position, v)
+        store(values, position, of_v(v))
         others = also(k, keys)
         sdpa = {"attn_mask": mask} | options
-        return F.scaled_dot_product_attention(q, read(keys), read(values), **sdpa), *others
+        operands = q, read(keys), read(values)
+        return F.scaled_dot_product_attention(*operands, **sdpa), *others, *after(*operands)
 
     weights = [torch.randn(n * SIZE, HIDDEN) / 8 for n in (HEADS, KV_HEADS, KV_HEADS)]
     caches, angles = (
@@ -74,6 +77,32 @@ def test_any_position_mask_and_angles_are_followed(options):
     assert fusions(attend(**options)) == {"linear 3 weights": 1, WHOLE: 1}
 
 
+def test_conjugated_turns_are_rope_too():
+    def backwards(x, cos, sin):
+        turns = torch.complex(cos.float(), sin.float()).conj()
+        numbers = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(numbers * turns).flatten(-2).bfloat16()
+
+    assert attention_of(attend(rope=backwards)) == WHOLE
+
+
+def test_a_second_attention_over_one_cache_sees_the_new_token():
+    def again(q, k, v):
+        return (F.scaled_dot_product_attention(-q, k, v, enable_gqa=True),)
+
+    explanation = attend(read=lambda cache: cache, enable_gqa=True, after=again)
+    assert attention_of(explanation) == UNROTATED
+    assert "an earlier attention" in reasons(explanation)
+
+
+def test_a_choice_of_torchs_kernel_does_not_stop_the_rewriting():
+    def read(cache):
+        with sdpa_kernel(SDPBackend.MATH):
+            return repeated(cache)
+
+    assert attention_of(attend(read=read)) == WHOLE
+
+
 def test_it_needs_no_mask_and_no_rope():
     assert attention_of(attend(rope=lambda x, *_: x, attn_mask=None)) == "attention cache write"
 
@@ -85,6 +114,8 @@ def test_it_needs_no_mask_and_no_rope():
         {"rope": lambda x, cos, sin: halves(x, cos, sin).roll(SIZE // 2, -1)},
         {"rope": lambda x, cos, sin: halves(x, cos, sin) * 1.01},
         {"rope": lambda x, cos, sin: halves(x.clamp(-9, 9), cos, sin)},
+        {"rope": lambda x, cos, sin: halves(1e4 * (x / 1e4).tanh(), cos, sin)},
+        {"of_v": lambda v: 5 * (v / 5).tanh()},
         {"k_rope": pairs},
         {"k_rope": lambda x, *_: x},
         {"also": lambda k, keys: (k,)},
@@ -114,6 +145,9 @@ def test_what_is_not_rope_stays_outside(options):
         ),
         ({"store": lambda cache, position, new: None}, "does not write"),
         ({"also": lambda k, keys: (keys.sum(2),)}, "something else uses its cache"),
+        ({"after": lambda q, k, v: (q @ k.mT,)}, "repeated keys"),
+        ({"after": lambda q, k, v: (F.scaled_dot_product_attention(-q, k, v),)}, "repeated keys"),
+        ({"also": lambda k, keys: torch._foreach_mul_([keys], 0.5) or ()}, "one position"),
         ({"store": lambda c, p, new: (write(c, p, new), p.add_(1))}, "changes the position"),
     ],
 )

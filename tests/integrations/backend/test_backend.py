@@ -96,6 +96,51 @@ def test_a_step_may_turn_gradients_off_itself(without_inductor):
     assert torch.is_grad_enabled()
 
 
+def test_a_step_may_enter_inference_mode_itself(without_inductor):
+    model, x = mlp()
+    with torch.inference_mode():
+        count = torch.zeros(1)
+
+    @torch.inference_mode()
+    def step(x):
+        count.add_(1)
+        return model(x)
+
+    assert len(explained(step, x).fused) == 3
+    assert count == 2
+
+
+def scales_a_half(x, w, pool):
+    q, k = F.linear(x[:, None], w).chunk(2, -1)
+    q.mul_(3)
+    return q * k
+
+
+def scales_a_slice(x, w, pool):
+    y = F.linear(x, w)
+    y[..., :8] *= 5
+    return y * 2
+
+
+def writes_a_pool(x, w, pool):
+    pool[1].copy_(F.linear(x, w))
+    return pool.sum(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("step", [scales_a_half, scales_a_slice, writes_a_pool])
+def test_a_piece_may_write_one_of_two_views_of_a_tensor(step, mode):
+    with mode():
+        tensors = (torch.randn(shape).bfloat16() for shape in ((2, 64), (64, 64), (2, 2, 64)))
+        assert fusions(explained(step, *tensors)) == {"linear": 1}
+
+
+def test_a_failure_of_the_rewriting_leaves_the_graph_to_inductor(without_inductor, monkeypatch):
+    monkeypatch.setattr(pieces, "order", lambda traced: {}["piece"])
+    assert "rewriting it failed with KeyError" in reasons(explained(*mlp(), may_fail=True))
+
+
 def test_random_draws_keep_their_order(without_inductor):
     model, x = mlp()
 
@@ -120,6 +165,12 @@ def test_training_runs_as_under_inductor_and_says_so(caplog):
     assert "it needs gradients" in caplog.text
 
 
+def partly_in_inference_mode(model, x):
+    with torch.inference_mode():
+        y = model(x)
+    return y + 1
+
+
 def autocast(model, x):
     with torch.autocast("cpu", torch.float16):
         return model(x)
@@ -138,6 +189,8 @@ def autocast(model, x):
             "not a plain",
         ),
         (torch.bfloat16, lambda model, x: model(x).t_(), "layout in place"),
+        (torch.bfloat16, lambda model, x: model(x).as_strided([4], [1], 0), "as_strided"),
+        (torch.bfloat16, partly_in_inference_mode, "only a part"),
         (
             torch.bfloat16,
             lambda model, x: x @ model[0].weight[:128].view(128, 128),

@@ -30,6 +30,7 @@ def centred(x):
 
 NORMS = {
     "torch's": lambda x, g, b: F.rms_norm(x, [K], g, 1e-5),
+    "with the default eps": lambda x, g, b: F.rms_norm(x, [K], g),
     "in bf16": lambda x, g, b: g * x / (x.square().mean(-1, True) + 0.1).sqrt(),
     "by a vector norm": lambda x, g, b: x / x.norm(dim=-1, keepdim=True) * K**0.5 * g,
     "with an offset": lambda x, g, b: (rms(x) * (1 + g.float())).bfloat16(),
@@ -43,6 +44,8 @@ NOT_NORMS = {
     "over the rows": lambda x, g, b: g * x * (x.square().mean(0, True) + 0.1).rsqrt(),
     "over all": lambda x, g, b: g * x * (x.square().mean() + 0.1).rsqrt(),
     "clamped": lambda x, g, b: g * x * x.square().mean(-1, True).clamp(min=1e-30).rsqrt(),
+    "capped before": lambda x, g, b: g * rms(1e4 * (x.float() / 1e4).tanh()).bfloat16(),
+    "capped after": lambda x, g, b: 1e4 * (g * rms(x).bfloat16() / 1e4).tanh(),
     "through float16": lambda x, g, b: g * rms(x.half()).bfloat16(),
     "with a squared gain": lambda x, g, b: g * g * rms(x).bfloat16(),
     "with another offset": lambda x, g, b: (rms(x) * (2 + g.float())).bfloat16(),
@@ -55,6 +58,18 @@ def test_a_norm_is_folded_if_it_is_one(name):
     step = lambda x, g, b, w: F.linear(norm(x, g, b), w)  # noqa: E731
     explanation = explained(step, noise(3, K) + 1, noise(K), noise(K), matrix(N, K))
     assert fusions(explanation) == {"linear norm" if name in NORMS else "linear": 1}
+
+
+def test_torchs_default_epsilon_is_kept(device):
+    step = lambda x, g, w: F.linear(F.rms_norm(x, [K], g), w)  # noqa: E731
+    tensors = (each.to(device) for each in (noise(3, K) / 4096, noise(K), matrix(N, K)))
+    assert fusions(explained(step, *tensors)) == {"linear norm": 1}
+
+
+@pytest.mark.parametrize("finish", [F.silu, lambda y: y + y.abs(), lambda y: y.argmax(-1)])
+def test_no_rows_are_left_to_torch(finish):
+    step = lambda x, g, w: finish(F.linear(F.rms_norm(x, [K], g, 1e-5), w))  # noqa: E731
+    assert "empty" in reasons(explained(step, noise(0, K), noise(K), matrix(N, K)))
 
 
 def test_a_norm_that_is_used_twice_is_a_call_of_its_own():
@@ -189,6 +204,8 @@ def test_a_weight_that_the_step_writes_is_not_ours():
         (lambda y: y[1].argmax(), True),
         (lambda y: y.argmax(), False),
         (lambda y: y.argmax(0), False),
+        (lambda y: y[:1].argmax(axis=0), False),
+        (lambda y: torch.argmax(input=y, axis=1), True),
         (lambda y: y.argmin(-1), False),
     ],
 )
@@ -200,11 +217,15 @@ def test_only_an_argmax_over_the_vocabulary_is_ours(choose, is_ours):
     )
 
 
-def experts(x, router, gate_up, down, scores=lambda s: s.softmax(-1), change=lambda ids: ids):
+def same(x):
+    return x
+
+
+def experts(x, router, gate_up, down, scores=lambda s: s.softmax(-1), change=same, cap=same):
     weights, ids = scores(F.linear(x, router).float()).topk(2)
     rows, flat = x.repeat_interleave(2, 0), change(ids.flatten())
     gate, up = torch.bmm(rows[:, None], gate_up[flat].mT).chunk(2, -1)
-    results = torch.bmm(F.silu(gate) * up, down[flat].mT).view(len(x), 2, -1)
+    results = torch.bmm(F.silu(gate) * cap(up), down[flat].mT).view(len(x), 2, -1)
     return (results * weights[..., None]).sum(1).bfloat16()
 
 
@@ -215,6 +236,7 @@ def experts(x, router, gate_up, down, scores=lambda s: s.softmax(-1), change=lam
         ({"scores": torch.sigmoid}, {"moe router swiglu": 1}),
         ({"scores": lambda s: (2 * s).softmax(-1)}, {"linear": 1, "moe swiglu": 1}),
         ({"change": lambda ids: ids.clamp(max=10)}, {"linear": 1}),
+        ({"cap": lambda up: 1e5 * (up / 1e5).tanh()}, {"linear": 1}),
         ({"change": lambda ids: ids.flip(0)}, {"linear": 1}),
     ],
 )
@@ -224,3 +246,18 @@ def test_an_expert_block_is_fused_as_far_as_it_is_ours(options, expected):
     router[:, :3] = torch.stack([torch.randperm(12) for _ in range(3)], 1) / 8  # With no near tie.
     step = lambda *tensors: experts(*tensors, **options)  # noqa: E731
     assert fusions(explained(step, x, router, matrix(12, N, K), matrix(12, K, N // 2))) == expected
+
+
+@pytest.mark.parametrize("by_rows", [True, False])
+def test_a_square_stack_is_read_in_the_order_that_it_lies_in(by_rows):
+    def step(x, scores, gate_up, down):
+        weights, ids = scores.topk(2)
+        order = ids.flatten().argsort()
+        ends = (ids.reshape(-1, 1) <= torch.arange(4)).sum(0).int()
+        gate, up = torch._grouped_mm(x[order // 2], gate_up.mT, ends).chunk(2, -1)
+        y = torch._grouped_mm(F.silu(gate) * up, down.mT if by_rows else down, ends)
+        return (y[order.argsort()].view(len(x), 2, -1) * weights[..., None]).sum(1).bfloat16()
+
+    down = matrix(4, K, K) if by_rows else matrix(4, K, K).mT
+    explanation = explained(step, noise(2, K), torch.rand(2, 4), matrix(4, 2 * K, K), down)
+    assert fusions(explanation) == ({"moe swiglu": 1} if by_rows else {})

@@ -118,6 +118,8 @@ def _require_undisturbed(traced: Traced, keys: Cache, values: Cache, node: Node)
     for copy in (keys.copy, values.copy):
         if copy is not None and traced.writers(copy):
             raise MismatchError("the step writes to a copy of its cache")
+        if copy is not None and traced.consumers(copy) != {node}:
+            raise MismatchError("its repeated keys or values are also used elsewhere")
     if any(traced.is_written(each, start, node) for each in (keys.index, keys.new, values.new)):
         raise MismatchError("the step changes the position, keys or values after it wrote them")
 

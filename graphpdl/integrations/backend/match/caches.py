@@ -47,11 +47,7 @@ def cache_of(traced: Traced, operand: Node, attention: Node) -> Cache:
     if root.op != "placeholder":
         raise MismatchError("its keys and values are not a static cache that the step is given")
     for write in reversed(traced.writers(root)):
-        work = traced.facts[write].work
-        if (
-            write < (copy or attention)
-            and work[-1].args[0].storage_offset() == read.storage_offset()
-        ):
+        if write < (copy or attention) and _may_start_at(traced, write, read.storage_offset()):
             break
     else:
         raise MismatchError("the step does not write to its cache first")
@@ -67,6 +63,11 @@ def cache_of(traced: Traced, operand: Node, attention: Node) -> Cache:
 
 def strided(root: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
     return root.as_strided(shape, strides, root.storage_offset() + offset)
+
+
+def _may_start_at(traced: Traced, write: Node, offset: int) -> bool:
+    targets = [call.args[0] for call in traced.facts[write].work[-1:]]
+    return all(not torch.is_tensor(each) or each.storage_offset() == offset for each in targets)
 
 
 def _before_copy(read: Tensor, copy: Tensor, source: Tensor) -> list[Tensor]:
@@ -88,11 +89,13 @@ def _before_copy(read: Tensor, copy: Tensor, source: Tensor) -> list[Tensor]:
 def _written(traced: Traced, write: Node) -> tuple[Tensor, int, Node, Node]:
     """The view that is written, its axis of positions, the position and the new values."""
     unusual = MismatchError("its cache is not written at one position that a tensor gives")
-    names, (*_, call) = traced.names(write), traced.facts[write].work
+    names, work = traced.names(write), traced.facts[write].work
+    if traced.facts[write].direct:
+        raise MismatchError("an earlier attention has written its cache")
     if names == ["index_copy"]:
-        target, axis, position, values = call.args
-    elif names == ["index_put"] and not any(call.args[3:]) and not call.kwargs:
-        target, indices, values = call.args[:3]
+        target, axis, position, values = work[0].args
+    elif names == ["index_put"] and not any(work[0].args[3:]) and not work[0].kwargs:
+        target, indices, values = work[0].args[:3]
         axis, position = len(indices) - 1, indices[-1]
         if any(each is not None for each in indices[:-1]):
             raise unusual

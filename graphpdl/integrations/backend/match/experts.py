@@ -18,6 +18,7 @@ from graphpdl.integrations.backend import calls
 from graphpdl.integrations.backend.fusing import Fuser
 from graphpdl.integrations.backend.match.linear import matrix_of, traced_call
 from graphpdl.integrations.backend.probe import (
+    LOUD,
     Region,
     StandIn,
     Values,
@@ -130,11 +131,8 @@ def _stack(traced: Traced, node: Any, transposed: bool) -> Node | None:
         return None
     root, value = traced.root(node), value.mT if transposed else value
     whole = traced.value(root)
-    return (
-        root
-        if value.is_contiguous() and (value.shape, value.dtype) == (whole.shape, whole.dtype)
-        else None
-    )
+    is_same = (value.shape, value.dtype) == (whole.shape, whole.dtype)
+    return root if is_same and value.is_contiguous() and whole.is_contiguous() else None
 
 
 def _is_plumbing(traced: Traced, node: Node) -> bool:
@@ -236,8 +234,11 @@ class _Block:
         gate_up, down = sketches = [_Sketch(shape, seed) for seed, shape in enumerate(shapes)]
         stand_ins = {p.node: _stand_in(traced, p, s) for p, s in zip(steps, sketches, strict=True)}
         names = [n for n, each in ACTIVATIONS.items() if shapes[0][1] == each.halves * shapes[1][2]]
-        for seed, ids in enumerate(_routings(traced.value(self.ids).shape, shapes[0][0])):
-            leaves = self.region.draw(seed, [self.x, self.weights]) | {self.ids: ids}
+        routings = list(_routings(traced.value(self.ids).shape, shapes[0][0]))
+        trials = [*((ids, 1.0) for ids in routings), (routings[0], LOUD)]
+        for seed, (ids, magnitude) in enumerate(trials):
+            drawn = self.region.draw(seed, [self.x, self.weights])
+            leaves = {leaf: each * magnitude for leaf, each in drawn.items()} | {self.ids: ids}
             if (values := self.region.run(leaves, stand_ins)) is None:
                 return None
             top_k, experts = ids.shape[-1], ids.flatten()

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,11 @@ from graphpdl.integrations.backend.fusing import Fuser
 from graphpdl.integrations.backend.match.caches import MismatchError
 from graphpdl.integrations.backend.match.linear import is_bare
 from graphpdl.integrations.backend.match.norms import normalised
-from graphpdl.integrations.backend.probe import Region, StandIn, Values, agrees, is_analytic
+from graphpdl.integrations.backend.probe import LOUD, Region, StandIn, Values, agrees, is_analytic
 
 _MOST_STEPS = 40  # From a product to attention.
+_MAGNITUDES = (1e-3, 1.0, LOUD)  # The first shows a norm's epsilon.
+_UNUSUAL = "what it does to q, k and v is not an RMSNorm of each head, then RoPE"
 
 
 class _Table(NamedTuple):
@@ -59,7 +62,7 @@ class Heads:
 
 
 def angles(table: Tensor, rows: int, count: int, width: int, start: int, step: int) -> Tensor:
-    real = torch.view_as_real(table) if table.is_complex() else table
+    real = torch.view_as_real(table.resolve_conj()) if table.is_complex() else table
     return real.reshape(-1, width)[:, start::step][:, :count].expand(rows, count)
 
 
@@ -92,11 +95,13 @@ def heads_of(fuser: Fuser, qkv: list[Node], users: set[Node], rows: int, size: i
     if any(map(traced.writers, (*inner, *tables))):
         raise MismatchError("the step writes q, k, v or RoPE's angles in place")
     gains = [arguments.get("q_norm"), arguments.get("k_norm")]
-    found = fuser.verdicts.of(
-        region,
-        [*products, *gains],
-        lambda: _identify(fuser, region, products, arguments, tables, rows, size),
-    )
+    identify = partial(_identify, fuser, region, products, arguments, tables, rows, size)
+
+    def at_every_magnitude() -> _Rope | str | None:
+        first, *others = set(map(identify, _MAGNITUDES))
+        return _UNUSUAL if others else first
+
+    found = fuser.verdicts.of(region, [*products, *gains], at_every_magnitude)
     if isinstance(found, str):
         raise MismatchError(found)
     return Heads(products, region, arguments, found, (rows, size))
@@ -136,30 +141,30 @@ def _identify(
     tables: list[Node],
     rows: int,
     size: int,
+    magnitude: float,
 ) -> _Rope | str | None:
     """The RoPE that it applies if any, or else why attention cannot do its work."""
-    reason = "what it does to q, k and v is not an RMSNorm of each head, then RoPE"
     stand_ins = {n: _as_norm(n) for n in region.nodes if fuser.is_ours(n, calls.norm)}
     leaves = region.draw()
-    for product in products:  # Small enough for a norm's epsilon to show.
-        leaves[product] = leaves[product] * 1e-3
+    for leaf in leaves.keys() & {*products, norms.get("q_norm"), norms.get("k_norm")}:
+        leaves[leaf] = leaves[leaf] * magnitude
     values = region.run(leaves, stand_ins)
     if values is None or any(values[each].numel() % (rows * size) for each in region.outputs):
-        return reason
+        return _UNUSUAL
     q, k, v = (values[each].reshape(rows, -1, size) for each in region.outputs)
     counts = [each.shape[1] for each in (q, k, v)]
     if sum(leaves[each].numel() for each in products) != rows * sum(counts) * size:
-        return reason
+        return _UNUSUAL
     whole = torch.cat([leaves[each].reshape(rows, -1) for each in products], 1)
     given = list(whole.view(rows, -1, size).split(counts, 1))
     for i, name in enumerate(("q_norm", "k_norm")):
         if name in norms:
             if len(gain := values[norms[name]]) != size:
-                return reason
+                return _UNUSUAL
             normed = normalised(given[i], gain, norms["eps"], offset=norms["norm_offset"])
             given[i] = normed.view_as(given[i])
     if not agrees(v, given[2]):
-        return reason
+        return _UNUSUAL
     if agrees(q, given[0]) and agrees(k, given[1]):
         return None
     order = (*region.leaves, *region.nodes)
@@ -175,7 +180,7 @@ def _identify(
         pairs = zip((q, k), given, strict=False)
         if all(agrees(y, _rotated(x, cos[1], sin[1], interleaved)) for y, x in pairs):
             return _Rope(cos[0], sin[0], interleaved)
-    return reason
+    return _UNUSUAL
 
 
 def _as_norm(node: Node) -> StandIn:

@@ -12,11 +12,19 @@ from torch.fx import Node
 from graphpdl.integrations.backend import calls
 from graphpdl.integrations.backend.fusing import Fuser
 from graphpdl.integrations.backend.match.linear import traced_call
-from graphpdl.integrations.backend.probe import REDUCTIONS, Region, agrees, downstream, is_analytic
+from graphpdl.integrations.backend.probe import (
+    LOUD,
+    REDUCTIONS,
+    Region,
+    agrees,
+    downstream,
+    is_analytic,
+)
 from graphpdl.integrations.backend.traced import Traced
 from graphpdl.runtime.torch_private import tree_leaves
 
-_MAGNITUDES = (1.0, 1e-3, 1e-7)  # The last two show the epsilon.
+_MAGNITUDES = ((1.0, 1.0), (1e-3, 1.0), (1e-7, 1.0), (LOUD, LOUD))
+"""Of the input, and of the parameters. The small ones show the epsilon."""
 _MOST_STEPS_BACK = 6
 
 
@@ -130,12 +138,14 @@ def _identify(region: Region, x: Node) -> _Form | None:
         for eps in sorted({0.0, *numbers})
         for offset, centered in kinds
     ]
-    for seed, magnitude in enumerate(_MAGNITUDES):
-        leaves = region.draw(seed)
-        leaves[x] = leaves[x] * magnitude
-        given = [leaves[leaf] for leaf in region.leaves]
-        if any(each is None for each in given) or (values := region.run(leaves)) is None:
+    for seed, (of_x, of_others) in enumerate(_MAGNITUDES):
+        drawn = region.draw(seed)
+        if any(each is None for each in drawn.values()):
             return None
+        leaves = {leaf: each * (of_x if leaf is x else of_others) for leaf, each in drawn.items()}
+        if (values := region.run(leaves)) is None:
+            return None
+        given = list(leaves.values())
         forms = [f for f in forms if _has_form(values[region.outputs[0]], leaves[x], given, f)]
     return forms[0] if forms else None
 

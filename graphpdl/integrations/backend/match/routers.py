@@ -14,7 +14,7 @@ from graphpdl.integrations.backend.probe import Region, agrees, is_analytic, is_
 from graphpdl.integrations.backend.traced import Traced
 from graphpdl.ops.moe.routing import Rule, choose
 
-_TRIALS = 4
+_MAGNITUDES = (0.5, 1.0, 2.0, 6.0)  # Of the logits. Any larger, and sigmoids would tie at 1.
 
 
 def fold(fuser: Fuser) -> None:
@@ -65,8 +65,8 @@ def _identify(region: Region, experts: int) -> Rule | None:
         blank = torch.zeros(tokens, experts, dtype=torch.float64)
         return blank.scatter_add(1, ids.reshape(tokens, -1), weights.reshape(tokens, -1))
 
-    for seed in range(_TRIALS):
-        leaves = region.draw(seed)
+    for seed, magnitude in enumerate(_MAGNITUDES):
+        leaves = {logits: region.draw(seed)[logits] * magnitude}
         if (values := region.run(leaves)) is None:
             return None
         found = spread(*(values[each] for each in region.outputs))

@@ -4,7 +4,7 @@ import torch
 
 from graphpdl.integrations.backend import calls
 from graphpdl.integrations.backend.fusing import Fuser
-from graphpdl.integrations.backend.traced import bound, name_of
+from graphpdl.integrations.backend.traced import name_of
 
 
 def find_embeddings(fuser: Fuser) -> None:
@@ -28,9 +28,8 @@ def find_argmaxes(fuser: Fuser) -> None:
     for node in traced.nodes():
         if traced.names(node) != ["argmax"] or name_of(node) != "argmax":
             continue
-        given = bound(node, "input", "dim")
-        logits, value = given["input"], traced.value(given["input"])
-        axis = given.get("dim")
+        logits, (_, axis, *_) = node.all_input_nodes[0], (*traced.facts[node].work[0].args, None)
+        value = traced.value(logits)
         is_last = (
             axis in (-1, value.dim() - 1)
             if axis is not None
