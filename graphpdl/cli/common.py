@@ -53,7 +53,10 @@ WeightsOption = Annotated[
 ]
 PrecisionOption = Annotated[
     str,
-    typer.Option("--precision", help="For `dtype: auto`: fp8, bf16, or auto for the checkpoint's."),
+    typer.Option(
+        "--precision",
+        help="For `dtype: auto`: fp8, bf16, int4, mxfp4, or auto for the checkpoint's.",
+    ),
 ]
 KvCacheOption = Annotated[
     str, typer.Option("--kv-cache", help="The KV cache: bf16, fp8, or auto for the checkpoint's.")

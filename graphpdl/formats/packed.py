@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _BAND_ROWS = 256
 
@@ -40,12 +43,18 @@ class Packed:
     """Of a value, as the kernels stream it."""
     kernel_type: ClassVar[str]
     """Its trait in common/formats.cuh."""
-    scale_dtype: ClassVar[torch.dtype] = torch.float32
+    has_kernels: ClassVar[bool] = True
+    """Without them it has no trait, and the ops run their references on it."""
+    scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float32,)
 
     @classmethod
     def pack(cls, matrix: Tensor) -> Packed:
         """Round a wide matrix or stack, into new memory. On the meta device it gives the layout."""
         raise NotImplementedError
+
+    def pack_alike(self, matrix: Tensor) -> Packed:
+        """As `pack`, for `copy_`. A format with several layouts gives this one's."""
+        return self.pack(matrix)
 
     @classmethod
     def operand(cls) -> Format:
@@ -84,6 +93,10 @@ class Packed:
         return columns * cls.bits // 8
 
     @property
+    def format(self) -> Format:
+        return type(self)
+
+    @property
     def shape(self) -> torch.Size:
         return self.values.shape
 
@@ -92,18 +105,18 @@ class Packed:
         """What its class makes it from."""
         return self.values, self.scales
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Packed:
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         return type(self)(*(t if t is None else change(t) for t in self.tensors))  # type: ignore[arg-type]
 
-    def expert(self, index: int) -> Packed:
+    def expert(self, index: int) -> Self:
         """One matrix of a stack. A tensor of one element serves every expert."""
         return self.map(lambda tensor: tensor[index] if tensor.numel() != 1 else tensor.view(1, 1))
 
-    def matrices(self) -> list[Packed]:
+    def matrices(self) -> list[Self]:
         """A stack's experts, so that each can be converted alone. Anything else stays whole."""
         return list(map(self.expert, range(self.shape[0]))) if len(self.shape) == 3 else [self]
 
-    def copied_to(self, device: torch.device) -> Packed:
+    def copied_to(self, device: torch.device) -> Self:
         """In contiguous memory of its own."""
         return self.map(
             lambda t: torch.empty(t.shape, dtype=t.dtype, device=device).copy_(t.detach())

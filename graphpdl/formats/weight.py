@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from graphpdl.errors import ArgumentError, CaptureError
 from graphpdl.formats import FORMATS, as_packed
-from graphpdl.formats.packed import Packed
+from graphpdl.formats.nibbles import Nibbles
+from graphpdl.formats.packed import Format, Packed
 from graphpdl.runtime.device import is_capturing
 from graphpdl.runtime.read_only import ReadOnly
 
@@ -16,7 +18,7 @@ _ALIGNMENT = 16  # Of an address that TMA reads from.
 
 
 class Weight(ReadOnly):
-    """A tensor, with FP8 scales if it has any, and a promise that no running kernel writes it.
+    """A tensor, with its scales if it has any, and a promise that no running kernel writes it.
 
     Kernels load a `Weight` while the kernel before them is still at work. To keep the promise,
     making or updating one synchronises the device, and is refused during a capture.
@@ -45,9 +47,13 @@ class Weight(ReadOnly):
 
     @classmethod
     def quantize(cls, matrix: torch.Tensor, format: str = "fp8") -> Weight:
-        """[N, K] or [E, N, K] as "fp8", e4m3 with a scale per 128 × 128 block, or as "bf16"."""
+        """[N, K] or [E, N, K], rounded to nearest in a format.
+
+        "fp8" is e4m3 with a scale per 128 × 128 block, and "bf16" a copy. "int4" has a scale and
+        a zero point for each 128 columns (or 64 or 32), and "mxfp4" a power of two for each 32.
+        """
         _refuse_in_capture("making")
-        packed = _packed_as(format, matrix)
+        packed = _format_named(format).pack(_wide(matrix))
         return weight_of(packed) if cls is Weight else cls(packed.values, packed.scales, copy=False)
 
     @property
@@ -73,7 +79,7 @@ class Weight(ReadOnly):
 
     @property
     def nbytes(self) -> int:
-        """Bytes of values and scales together."""
+        """Bytes of values, scales and zero points together."""
         return sum(tensor.nbytes for tensor in tensors_of(self))
 
     def dequantize(self) -> torch.Tensor:
@@ -83,17 +89,18 @@ class Weight(ReadOnly):
     def copy_(self, tensor: torch.Tensor, scales: torch.Tensor | None = None) -> Weight:
         """Replace the values in place, so that captured graphs see them.
 
-        A block-scaled weight given a wider tensor and no scales quantises it.
+        A block-scaled or 4-bit weight given a wider tensor and no scales quantises it.
         """
         _refuse_in_capture("updating")
         _require_tensor("tensor", tensor)
-        if tensor.shape != self.shape:
+        if tensor.shape != self.shape and tensor is not self.data:
             raise ArgumentError(
                 f"Weight.copy_: tensor has shape {list(tensor.shape)}; expected {list(self.shape)}"
             )
         is_wider = scales is None and self.scales is not None and tensor.dtype != self.dtype
-        new = _packed_as(self._format, tensor) if is_wider else _checked(tensor, scales)
-        given, held = _scales_in_words(new), _scales_in_words(self._unchecked())
+        own = self._unchecked()
+        new = own.pack_alike(_wide(tensor)) if is_wider else _checked(tensor, scales, own)
+        given, held = _scales_in_words(new), _scales_in_words(own)
         if given != held:
             raise ArgumentError(
                 f"Weight.copy_: the new values have {given} but the weight has {held}; "
@@ -104,13 +111,14 @@ class Weight(ReadOnly):
                 raise ArgumentError(f"Weight.copy_: {name} is on the meta device; expected values")
         _synchronize(self.device)
         with torch.inference_mode():  # Which may write to tensors made in any mode.
-            self._unchecked().copy_(new)
+            own.copy_(new)
         _synchronize(self.device)
         return self
 
     def __repr__(self) -> str:
         scales = "" if self.scales is None else f", scales={list(self.scales.shape)}"
-        return f"Weight({list(self.shape)}, {self.dtype}{scales}, device='{self.device}')"
+        kind = self.dtype if self.shape == self.data.shape else self._format
+        return f"Weight({list(self.shape)}, {kind}{scales}, device='{self.device}')"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_data" in state:  # Saved before formats had names.
@@ -157,31 +165,45 @@ def packed_of(value: Weight | Packed | torch.Tensor) -> Packed:
     return value if isinstance(value, Packed) else as_packed(value)
 
 
+def format_of(value: Weight | Packed | torch.Tensor) -> Format:
+    return FORMATS[value._format] if isinstance(value, Weight) else packed_of(value).format
+
+
 def tensors_of(value: Weight | torch.Tensor) -> list[torch.Tensor]:
     """All the memory of an argument that may be a `Weight`."""
     return [t for t in value._tensors if t is not None] if isinstance(value, Weight) else [value]
 
 
-def _checked(tensor: torch.Tensor, scales: torch.Tensor | None) -> Packed:
+def _checked(
+    tensor: torch.Tensor, scales: torch.Tensor | None, own: Packed | None = None
+) -> Packed:
+    """Codes say nothing of their format, so they pass only as the values of `own`."""
     _require_tensor("tensor", tensor)
     if scales is not None:
         _require_tensor("scales", scales)
     packed = as_packed(tensor, scales)
+    if isinstance(own, Nibbles) and tensor is own.values and scales is not None:
+        packed = replace(own, scales=scales)
+        _require_shareable_scales(packed)
     packed.grid()
     return packed
 
 
-def _packed_as(format: str, matrix: torch.Tensor) -> Packed:
+def _format_named(format: str) -> Format:
     if not isinstance(format, str) or format not in FORMATS:
         expected = " or ".join(map(repr, FORMATS))
         raise ArgumentError(f"Weight.quantize: format is {format!r}; expected {expected}")
+    return FORMATS[format]
+
+
+def _wide(matrix: torch.Tensor) -> torch.Tensor:
     _require_tensor("matrix", matrix)
     if matrix.dim() not in (2, 3) or not matrix.is_floating_point() or matrix.itemsize == 1:
         raise ArgumentError(
             f"Weight.quantize: matrix is {matrix.dtype} of shape {list(matrix.shape)}; expected "
             "[N, K] or [E, N, K] in 16 bits or more. For FP8 values use Weight(tensor, scales)"
         )
-    return FORMATS[format].pack(matrix)
+    return matrix
 
 
 def _require_shareable(tensor: torch.Tensor) -> None:
@@ -195,11 +217,12 @@ def _require_shareable(tensor: torch.Tensor) -> None:
 def _require_shareable_scales(packed: Packed) -> None:
     scales, device = packed.scales, packed.values.device
     if scales is None or (
-        scales.dtype == packed.scale_dtype and scales.is_contiguous() and scales.device == device
+        scales.dtype in packed.scale_dtypes and scales.is_contiguous() and scales.device == device
     ):
         return
+    dtypes = " or ".join(str(dtype).removeprefix("torch.") for dtype in packed.scale_dtypes)
     raise ArgumentError(
-        f"Weight: copy=False needs contiguous {str(packed.scale_dtype).removeprefix('torch.')} "
+        f"Weight: copy=False needs contiguous {dtypes} "
         f"scales on {device}, not {scales.dtype} with strides {list(scales.stride())} on "
         f"{scales.device}; convert them, or pass copy=True"
     )
@@ -207,7 +230,8 @@ def _require_shareable_scales(packed: Packed) -> None:
 
 def _scales_in_words(packed: Packed) -> str:
     grid = packed.grid().scales
-    return "no scales" if grid is None else f"scales of shape {list(grid.shape)}"
+    kind = f"{packed.name} " if isinstance(packed, Nibbles) else ""
+    return "no scales" if grid is None else f"{kind}scales of shape {list(grid.shape)}"
 
 
 def _require_tensor(name: str, value: object) -> None:

@@ -33,13 +33,21 @@ class KernelOp:
     """An op that launches kernels. Each method but `run` and `example_calls` decorates a part.
 
     The parts take their arguments by name. `writes` names those that the op changes, besides `out`.
+    `matrices` names those that may be a `Weight` in any format.
     With `keeps_launches` eager calls are cheap; `call_or_repeat` says what that asks of an op.
     """
 
-    def __init__(self, writes: Sequence[str] = (), *, keeps_launches: bool = False) -> None:
+    def __init__(
+        self,
+        writes: Sequence[str] = (),
+        *,
+        matrices: Sequence[str] = (),
+        keeps_launches: bool = False,
+    ) -> None:
         if writes and keeps_launches:
             raise TypeError("an op that writes its arguments cannot keep its launches")
         self.writes, self.keeps_launches = tuple(writes), keeps_launches
+        self._matrices = tuple(matrices)
         self._parts: dict[str, Callable[..., Any]] = {}
 
     def function(self, function: Callable[P, T]) -> Callable[P, T]:
@@ -48,7 +56,7 @@ class KernelOp:
         For two results it is annotated `-> tuple[torch.Tensor, torch.Tensor]`, and its `out`
         is a tuple with a tensor or None for each.
         """
-        torch_op = TorchOp(function, self.writes, self._parts)
+        torch_op = TorchOp(function, self.writes, self._matrices, self._parts)
 
         def op(*args: P.args, **kwargs: P.kwargs) -> T:
             if torch.compiler.is_dynamo_compiling():
@@ -97,10 +105,17 @@ class KernelOp:
         with torch.device(device):
             return list(self._parts["examples"]())
 
-    def run(self, device: torch.device, out: Any, scheduling: Scheduling, **operands: Any) -> Any:
-        """Hand a checked call to the implementation for its device."""
+    def run(
+        self,
+        device: torch.device,
+        out: Any,
+        scheduling: Scheduling,
+        *matrices: Any,
+        **operands: Any,
+    ) -> Any:
+        """Hand a checked call to the implementation for its device and its matrices' formats."""
         parts = self._parts
-        gpu = target_of(device)
+        gpu = target_of(device, *matrices)
         if gpu is None:
             return deliver(parts["reference"](**operands), out)
         if out is None:

@@ -9,7 +9,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
-from graphpdl.runtime.device import H100, Gpu, gpu_of, runs_kernels
+from graphpdl.formats.packed import Packed
+from graphpdl.formats.weight import Weight, format_of
+from graphpdl.runtime.device import H100, Gpu, gpu_of, log, runs_kernels
 from graphpdl.runtime.jit.program import Program
 
 P = ParamSpec("P")
@@ -63,11 +65,24 @@ def has_steering() -> bool:
     return _steering.get() is not None
 
 
-def target_of(device: torch.device) -> Gpu | None:
-    """The GPU to launch for (or, on meta tensors, to plan for); None where the reference runs."""
+def target_of(device: torch.device, *matrices: Weight | Packed | torch.Tensor) -> Gpu | None:
+    """The GPU to launch for (or, on meta tensors, to plan for); None where the reference runs.
+
+    It runs on every device if one of the call's `matrices` is in a format that has no kernels.
+    """
+    for matrix in matrices:
+        if not (format := format_of(matrix)).has_kernels:
+            if runs_kernels(device):
+                _say_it_is_slow(format.name)
+            return None
     if device.type == "meta":
         return steering.gpu if (steering := _steering.get()) else H100
     return gpu_of(device) if runs_kernels(device) else None
+
+
+@functools.cache
+def _say_it_is_slow(format: str) -> None:
+    log.warning(f"graphpdl: {format} weights have no kernels, so their slow torch references run")
 
 
 def without_autocast(reference: Callable[P, T]) -> Callable[P, T]:

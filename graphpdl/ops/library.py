@@ -49,19 +49,20 @@ class _TracedWeight:
     packed: Packed
 
 
-def as_weight(
-    tensor: torch.Tensor, scales: torch.Tensor | None = None, format: str | None = None
-) -> Any:
+def as_weight(tensor: torch.Tensor, *others: torch.Tensor | None, format: str | None = None) -> Any:
     """A `Weight` over a long-lived tensor, such as a parameter; under a trace, its stand-in.
 
+    `others` are the rest of its format's tensors, from the scales on.
     It is made, which synchronises, whenever this tensor object is new, has moved or was written.
     So a copy that a compiler made on the way is never read before it is complete.
     """
     if torch.compiler.is_dynamo_compiling():
-        return _TracedWeight(_packed(tensor, scales, format))
+        return _TracedWeight(_packed(format, tensor, *others))
     place: list[object] = []
     writes = []
-    for part in (tensor,) if scales is None else (tensor, scales):
+    for part in (tensor, *others):
+        if part is None:
+            continue
         place += part.data_ptr(), part.shape, part.stride(), part.dtype
         if not part.is_inference():
             writes.append(version_of(part))
@@ -69,14 +70,14 @@ def as_weight(
     # A replay starts after all earlier work, so a write before a capture needs no synchronising.
     if alias is not None and place == alias.place and (writes == alias.writes or is_capturing()):
         return alias.weight
-    weight = weight_of(_packed(tensor, scales, format))
+    weight = weight_of(_packed(format, tensor, *others))
     owner = weakref.ref(tensor, functools.partial(_aliases.pop, id(tensor)))
     _aliases[id(tensor)] = _Alias(weight, place, writes, owner)
     return weight
 
 
-def _packed(tensor: torch.Tensor, scales: torch.Tensor | None, format: str | None) -> Packed:
-    return as_packed(tensor, scales) if format is None else FORMATS[format](tensor, scales)
+def _packed(format: str | None, *tensors: Any) -> Packed:
+    return as_packed(*tensors) if format is None else FORMATS[format](*tensors)
 
 
 def forget(tensor: torch.Tensor) -> None:
@@ -86,20 +87,24 @@ def forget(tensor: torch.Tensor) -> None:
 
 _WEIGHT_FIELDS = ("Tensor? {}", "Tensor? {}_scales", "str? {}_format")
 """What crosses the dispatcher for a parameter that may be a `Weight`."""
+_MATRIX_FIELDS = ("Tensor? {}_zeros=None", "Tensor? {}_order=None")
+"""A format's further tensors. They end the schema, where older callers leave them out."""
 
 
-def _flatten_weight(value: Any) -> list[Any]:
+def _flatten_weight(value: Any) -> tuple[list[Any], list[Any]]:
+    """Its `_WEIGHT_FIELDS` and its `_MATRIX_FIELDS`."""
     if not isinstance(value, (Weight, _TracedWeight)):
-        return [value, None, None]
+        return [value, None, None], [None, None]
     packed = packed_of(value) if isinstance(value, Weight) else value.packed
-    return [packed.values, packed.scales, packed.name]
+    return [packed.values, packed.scales, packed.name], list(packed.tensors[2:]) or [None, None]
 
 
-def _unflatten_weight(data: Any, scales: Any, format: str | None, *, real: bool) -> Any:
+def _unflatten_weight(data: Any, scales: Any, format: str | None, *more: Any, real: bool) -> Any:
     """Fake tensors make no `Weight`, so the result is then anything of the weight's shape."""
     if format is None:
         return data
-    return as_weight(data, scales, format) if real else FORMATS[format](data, scales)
+    others = (scales, *more) if any(each is not None for each in more) else (scales,)
+    return as_weight(data, *others, format=format) if real else _packed(format, data, *others)
 
 
 class TorchOp:
@@ -112,10 +117,11 @@ class TorchOp:
         self,
         function: Callable[..., Any],
         writes: Collection[str],
+        matrices: Sequence[str],
         parts: Mapping[str, Callable[..., Any]],
     ) -> None:
         self._function, self._name = function, function.__name__
-        self._writes, self._parts = writes, parts
+        self._writes, self._matrices, self._parts = writes, matrices, parts
         parameters = inspect.signature(function).parameters.values()
         hints = typing.get_type_hints(function)
         self._names = tuple(p.name for p in parameters)
@@ -146,9 +152,12 @@ class TorchOp:
             arguments.update(self._parts["before_tracing"](**arguments))
         flat: list[Any] = []
         for key, kind in self._types.items():
-            flat += _flatten_weight(arguments[key]) if kind == _WEIGHT else [arguments[key]]
+            flat += _flatten_weight(arguments[key])[0] if kind == _WEIGHT else [arguments[key]]
+        more = [each for key in self._matrices for each in _flatten_weight(arguments[key])[1]]
+        if all(each is None for each in more):
+            more = []
         with torch.no_grad():
-            result = getattr(torch.ops.graphpdl, self._name)(*flat, _REVISION)
+            result = getattr(torch.ops.graphpdl, self._name)(*flat, _REVISION, *more)
         out, check = arguments.get("out"), Checks(self._name)
         if isinstance(result, torch.Tensor):
             check.output(out, result.shape, [result.dtype])
@@ -167,16 +176,25 @@ class TorchOp:
             forms = _WEIGHT_FIELDS if kind == _WEIGHT else [f"{kind} {{}}"]
             default = f"={self._defaults[key]!r}" if key in later else ""
             fields += [form.format(key) + default for form in forms]
+        fields.append("int revision=0")
+        fields += [form.format(key) for key in self._matrices for form in _MATRIX_FIELDS]
         returns = f"({', '.join(['Tensor'] * results)})" if results else "Tensor"
-        return f"({', '.join(fields)}, int revision=0) -> {returns}"
+        return f"({', '.join(fields)}) -> {returns}"
 
     def _by_name(self, flat: Sequence[Any], real: bool) -> dict[str, Any]:
         values = iter(flat)
-        return {
-            key: _unflatten_weight(*itertools.islice(values, len(_WEIGHT_FIELDS)), real=real)
+        given: dict[str, Any] = {
+            key: list(itertools.islice(values, len(_WEIGHT_FIELDS)))
             if kind == _WEIGHT
             else next(values, self._defaults.get(key))
             for key, kind in self._types.items()
+        }
+        next(values, None)  # The revision.
+        for key in self._matrices:
+            given[key] += itertools.islice(values, len(_MATRIX_FIELDS))
+        return {
+            key: _unflatten_weight(*value, real=real) if self._types[key] == _WEIGHT else value
+            for key, value in given.items()
         }
 
     def _run(self, *flat: Any) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from graphpdl.errors import DeviceError
+from graphpdl.formats.weight import format_of
 from graphpdl.pipeline.loading.weights import Recipe
 from graphpdl.pipeline.spec.schema import Declared
 from graphpdl.pipeline.words import amount
@@ -26,8 +27,9 @@ def tensor_bytes(tensors: Iterable[Declared], rows: int) -> int:
 def weight_needs(recipes: Iterable[Recipe], device: torch.device) -> dict[str, int]:
     distinct = set(recipes)
     scratch = [recipe.staging_bytes for recipe in distinct]
-    if device.type != "cuda" or not gpu_of(device).is_hopper:
-        scratch += [_REFERENCE_BYTES * math.prod(recipe.meta.shape[-2:]) for recipe in distinct]
+    is_hopper = device.type == "cuda" and gpu_of(device).is_hopper
+    widened = (r.meta for r in distinct if not (is_hopper and format_of(r.meta).has_kernels))
+    scratch += [_REFERENCE_BYTES * math.prod(weight.shape[-2:]) for weight in widened]
     return {"weights": sum(r.nbytes for r in distinct), "working space": max(scratch, default=0)}
 
 

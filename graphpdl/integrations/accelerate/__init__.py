@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from graphpdl.errors import ArgumentError
-from graphpdl.formats import fp8
+from graphpdl.formats import FORMATS, fp8
 from graphpdl.formats.weight import Weight, packed_of
 from graphpdl.integrations.accelerate import experts, layers, transposed
 from graphpdl.integrations.accelerate.norms import may_be_norm, rms_epsilon
@@ -72,16 +72,18 @@ class _Skip(Exception):
 def accelerate(module: nn.Module, precision: str = "fp8", compile: bool = False) -> Acceleration:
     """Make the linear layers, RMSNorms and experts of a bf16 model run on our kernels, in place.
 
-    "fp8" quantises linear weights and lets go of the originals; "bf16" uses them where they are.
-    Layers that are FP8 already stay so, and tied weights stay bf16 and tied. For inference only.
+    "fp8", "int4" and "mxfp4" quantise linear weights and let go of the originals; "bf16" uses them
+    where they are. Layers that are FP8 already stay so, and tied weights stay bf16 and tied.
+    For inference only.
     With `compile`, a transformers model's `generate` decodes with one graph replay a token.
     """
     if not isinstance(module, nn.Module):
         raise ArgumentError(
             f"accelerate: module is a {type(module).__name__}; expected a torch.nn.Module"
         )
-    if precision not in ("fp8", "bf16"):
-        raise ArgumentError(f"accelerate: precision is {precision!r}; expected 'fp8' or 'bf16'")
+    if not isinstance(precision, str) or precision not in FORMATS:
+        expected = " or ".join(map(repr, FORMATS))
+        raise ArgumentError(f"accelerate: precision is {precision!r}; expected {expected}")
     if not isinstance(compile, bool):
         raise ArgumentError(f"accelerate: compile is {compile!r}; expected True or False")
     if compile:
@@ -140,7 +142,7 @@ def _weights(module: nn.Module) -> list[_Held]:
 
 def _swap_linear(layer: nn.Linear, precision: str, holders: Counter[object]) -> str:
     if isinstance(layer, (layers.QuantizedLinear, layers.AdoptedLinear)):
-        raise _Skip("it is accelerated already, in FP8")
+        raise _Skip(f"it is accelerated already, in {_shown(layer._format)}")
     weight = _plain_weight(layer)
     author = next(cls for cls in layers.original_class(layer).__mro__ if "forward" in vars(cls))
     if author is not nn.Linear and not (
@@ -154,9 +156,9 @@ def _swap_linear(layer: nn.Linear, precision: str, holders: Counter[object]) -> 
         layers.AdoptedLinear.swap(layer, _scale_name(layer))
         return "FP8 linear, adopted with its scales"
     _require_bf16(weight)
-    if precision == "fp8" and holders[_place(weight)] == 1:
-        layers.QuantizedLinear.swap(layer)
-        return "FP8 linear"
+    if precision != "bf16" and holders[_place(weight)] == 1:
+        layers.QuantizedLinear.swap(layer, precision)
+        return f"{_shown(precision)} linear"
     _require_shareable(weight)
     layers.Bf16Linear.swap(layer)
     return "bf16 linear" if precision == "bf16" else "bf16 linear, since its weight is tied"
@@ -171,8 +173,11 @@ def _swap_conv1d(layer: nn.Module, precision: str, holders: Counter[object]) -> 
     _require_shareable(layer.get_parameter("bias"))
     if holders[_place(weight)] > 1:
         raise _Skip("its weight is tied, and would have to be transposed")
-    (transposed.QuantizedConv1D if precision == "fp8" else transposed.Bf16Conv1D).swap(layer)
-    return "FP8 linear, transposed" if precision == "fp8" else "bf16 linear, transposed"
+    if precision == "bf16":
+        transposed.Bf16Conv1D.swap(layer)
+    else:
+        transposed.QuantizedConv1D.swap(layer, precision)
+    return f"{_shown(precision)} linear, transposed"
 
 
 def _swap_experts(layer: nn.Module, precision: str, holders: Counter[object]) -> str:
@@ -186,9 +191,9 @@ def _swap_experts(layer: nn.Module, precision: str, holders: Counter[object]) ->
     if activation is None:
         name = layers.original_class(layer).__name__
         raise _Skip(f"{name} is not just a weighted sum of SwiGLU or GeGLU experts")
-    if precision == "fp8" and all(holders[_place(stack)] == 1 for stack in stacks):
-        experts.QuantizedExperts.swap(layer, activation)
-        return "FP8 experts"
+    if precision != "bf16" and all(holders[_place(stack)] == 1 for stack in stacks):
+        experts.QuantizedExperts.swap(layer, activation, precision)
+        return f"{_shown(precision)} experts"
     for stack in stacks:
         _require_shareable(stack)
     experts.Experts.swap(layer, activation)
@@ -206,6 +211,10 @@ def _swap_norm(layer: nn.Module) -> str:
     _require_shareable(weight)
     layers.RMSNorm.swap(layer, eps)
     return "RMSNorm"
+
+
+def _shown(precision: str) -> str:
+    return precision.replace("fp8", "FP8")
 
 
 def _plain_weight(layer: nn.Module, name: str = "weight") -> torch.Tensor:

@@ -108,7 +108,7 @@ class Experts(Swapped):
 
 
 class QuantizedStack(QuantizedLinear):
-    """Holds one stack in FP8. Its parent lists it in the state dict, under the old key."""
+    """Holds one quantised stack. Its parent lists it in the state dict, under the old key."""
 
     def computed_names(self) -> tuple[str, ...]:
         return ()
@@ -118,17 +118,17 @@ class QuantizedStack(QuantizedLinear):
 
 
 class QuantizedExperts(Experts):
-    """Experts whose stacks were replaced by FP8. Attributes and `state_dict` still show bf16."""
+    """Experts whose stacks were quantised. Attributes and `state_dict` still show bf16."""
 
     _gate_up_proj: QuantizedStack
     _down_proj: QuantizedStack
 
     @classmethod
-    def swap(cls, layer: Any, activation: str) -> None:
+    def swap(cls, layer: Any, activation: str, format: str = "fp8") -> None:
         holders: list[Any] = [nn.Module() for _ in STACKS]
         for name, holder in zip(STACKS, holders, strict=True):
             holder.weight = getattr(layer, name)
-            QuantizedStack.swap(holder)  # It may refuse, so the layer is changed only afterwards.
+            QuantizedStack.swap(holder, format)  # It may refuse, so the layer is changed later.
         for name, holder in zip(STACKS, holders, strict=True):
             delattr(layer, name)
             layer.add_module(f"_{name}", holder.train(layer.training))
@@ -143,7 +143,7 @@ class QuantizedExperts(Experts):
         return self._down_proj.weight
 
     def _stacks(self, dtype: torch.dtype) -> tuple[Any, Any]:
-        return as_weight(*self._gate_up_proj._operands()), as_weight(*self._down_proj._operands())
+        return self._gate_up_proj._as_weight(), self._down_proj._as_weight()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in STACKS:

@@ -15,14 +15,15 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphpdl import ops
-from graphpdl.formats.fp8 import Fp8
-from graphpdl.formats.weight import Weight
+from graphpdl.formats import FORMATS
+from graphpdl.formats.weight import Weight, tensors_of
 from graphpdl.integrations.accelerate.mirror import LostWriteError, Mirror, mirror
 from graphpdl.integrations.accelerate.norms import rms_epsilon
 from graphpdl.ops.library import as_weight, forget
 from graphpdl.runtime.torch_private import HookedModule
 
 _Convert = Callable[[torch.Tensor], torch.Tensor]
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _classes: dict[tuple[type, type], type[Swapped]] = {}
 _current = WeakIdKeyDictionary()
 """For each quantised layer, the `_WriteBack`s whose copies still show its weight."""
@@ -85,34 +86,37 @@ class Bf16Linear(Swapped):
         return ops.linear(input, as_weight(weight), _bias(self.bias))
 
 
-class _Fp8Linear(Swapped):
+class _ScaledLinear(Swapped):
     bias: torch.Tensor | None
-    _names: tuple[str, str]
-    """The attributes that hold the FP8 values and their float32 scales."""
+    _format = "fp8"
+    _names: tuple[str, ...]
+    """The attributes that hold the format's tensors."""
 
-    def _operands(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return getattr(self, self._names[0]), getattr(self, self._names[1])
+    def _operands(self) -> list[torch.Tensor]:
+        return [getattr(self, name) for name in self._names]
+
+    def _as_weight(self) -> Any:
+        return as_weight(*self._operands(), format=self._format)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, bias = as_weight(*self._operands()), _bias(self.bias)
+        weight, bias = self._as_weight(), _bias(self.bias)
         if input.dtype == torch.bfloat16:  # Casts that change nothing still cost microseconds.
             return ops.linear(input, weight, bias)
         return ops.linear(input.bfloat16(), weight, bias).to(input.dtype)
 
     def converting(self, convert: _Convert) -> _Convert:
-        values, scales = self._operands()
+        operands = self._operands()
 
-        def keeping_fp8(tensor: torch.Tensor) -> torch.Tensor:
-            # Casts pass integers by, so these two move between devices and keep their dtypes.
-            if tensor is values or tensor is scales:
-                bits = torch.uint8 if tensor is values else torch.int32
-                return convert(tensor.view(bits)).view(tensor.dtype)
+        def keeping_format(tensor: torch.Tensor) -> torch.Tensor:
+            # Casts pass integers by, so these move between devices and keep their dtypes.
+            if any(tensor is each for each in operands):
+                return convert(tensor.view(_INTEGERS[tensor.itemsize])).view(tensor.dtype)
             return convert(tensor)
 
-        return super().converting(keeping_fp8)
+        return super().converting(keeping_format)
 
 
-class AdoptedLinear(_Fp8Linear):
+class AdoptedLinear(_ScaledLinear):
     """A layer that came in FP8. Its values stay where they are."""
 
     @classmethod
@@ -123,32 +127,33 @@ class AdoptedLinear(_Fp8Linear):
         cls._take_over(layer)
 
 
-class QuantizedLinear(_Fp8Linear):
-    """A layer whose weight was replaced by FP8. `weight` and `state_dict` still show bf16."""
+class QuantizedLinear(_ScaledLinear):
+    """A layer whose weight was quantised. `weight` and `state_dict` still show bf16."""
 
-    _names = ("_values", "_scales")
+    _names: tuple[str, ...] = ("_values", "_scales")
     _dtype_witness: torch.Tensor
     """Empty, and cast along with the model."""
 
     @classmethod
-    def swap(cls, layer: Any) -> None:
-        quantized = Weight.quantize(layer.weight)
-        layer.register_buffer("_values", quantized.data, persistent=False)
-        layer.register_buffer("_scales", quantized.scales, persistent=False)
+    def swap(cls, layer: Any, format: str) -> None:
+        tensors = tensors_of(Weight.quantize(layer.weight, format))
+        layer._format, layer._names = format, (*cls._names, "_zeros")[: len(tensors)]
+        for name, tensor in zip(layer._names, tensors, strict=True):
+            layer.register_buffer(name, tensor, persistent=False)
         layer.register_buffer("_dtype_witness", layer.weight.new_empty(0), persistent=False)
         del layer.weight
         cls._take_over(layer)
 
     @property
     def weight(self) -> torch.Tensor:
-        """A dequantised copy that refuses writes: FP8 would round most of an adapter away."""
+        """A dequantised copy that refuses writes: rounding would take most of an adapter away."""
         if torch.compiler.is_dynamo_compiling():
             return mirror(self._dequantized())
         with torch.inference_mode(False):
             return mirror(self._dequantized())
 
     def _dequantized(self) -> torch.Tensor:
-        return Fp8(*self._operands()).dequantize().to(self._dtype_witness.dtype)
+        return FORMATS[self._format](*self._operands()).dequantize().to(self._dtype_witness.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -170,7 +175,7 @@ class QuantizedLinear(_Fp8Linear):
         if assign and self._dtype_witness.is_meta and isinstance(tensor, torch.Tensor):
             for key in (*self._names, "_dtype_witness"):
                 setattr(self, key, torch.empty_like(getattr(self, key), device=tensor.device))
-        as_weight(*self._operands()).copy_(tensor)
+        self._as_weight().copy_(tensor)
         current = _current.setdefault(self, weakref.WeakSet())
         current.clear()
         if isinstance(tensor, Mirror) and isinstance(tensor.written, _WriteBack):
@@ -189,7 +194,7 @@ class _WriteBack:
             return
         if self not in _current[layer]:
             raise LostWriteError(
-                "this state dict is older than the FP8 layer's weight, and a write to it would "
+                "this state dict is older than the layer's weight, and a write to it would "
                 "undo the later change. Call state_dict() again, or write to a clone"
             )
         layer.load_computed("weight", self._values, assign=False)

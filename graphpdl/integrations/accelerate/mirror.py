@@ -37,7 +37,7 @@ class LostWriteError(GraphPDLError, RuntimeError):
 
 def refuse() -> None:
     raise LostWriteError(
-        "Inplace update to the weight of a layer that accelerate quantised to FP8, which is a "
+        "Inplace update to the weight of a layer that accelerate quantised, which is a "
         "copy. Merge adapters before accelerate, use precision='bf16', or assign all of it: "
         "layer.weight = values"
     )

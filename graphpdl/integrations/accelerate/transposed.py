@@ -61,11 +61,11 @@ class Bf16Conv1D(Swapped):
 
 class QuantizedConv1D(QuantizedLinear):
     @classmethod
-    def swap(cls, layer: Any) -> None:
+    def swap(cls, layer: Any, format: str) -> None:
         original = layer.weight
         layer.weight = nn.Parameter(original.T, requires_grad=False)
         try:
-            super().swap(layer)
+            super().swap(layer, format)
         finally:
             if not isinstance(layer, cls):
                 layer.weight = original

@@ -30,7 +30,7 @@ def dense(
 
     The M rows of the residual and of `out` may span several dimensions.
     """
-    if target_of(a.values.device) is None:
+    if target_of(a.values.device, weight) is None:
         y = reference(a, weight, epilogue)
         return y if out is None else deliver(y.view(out.shape), out)
     out = _new_result(a, weight, epilogue) if out is None else out
@@ -56,13 +56,13 @@ def contiguous(
     such rows costs nothing, so M may be an upper bound. `tiled_for` chooses the tiles in M's place.
     """
     out = _new_result(a, weight, epilogue) if out is None else out
-    if target_of(out.device) is not None:
+    if target_of(out.device, weight) is not None:
         layout = Groups(Grouping.CONTIGUOUS, groups, alignment, tiled_for)
         return launch(a, weight, layout, epilogue, out, scheduling)
     result = out
     for group, expert in enumerate(packed_of(weight).matrices()):
         chosen = groups == group
-        if out.is_cuda or chosen.any():  # Looking at a GPU's values would ruin a capture.
+        if not out.is_cpu or chosen.any():  # Looking at a GPU's values would ruin a capture.
             result = torch.where(chosen[:, None], reference(a, expert, epilogue), result)
     return deliver(result, out)
 
@@ -81,7 +81,7 @@ def masked(
     `counts` is int32 [E]; it is read after the wait and clamped to 0 ... M. Other rows are not
     written. `expected_rows`, a typical count, only chooses the tiles.
     """
-    if target_of(out.device) is not None:
+    if target_of(out.device, weight) is not None:
         layout = Groups(Grouping.MASKED, counts, expected_rows)
         return launch(a, weight, layout, _BARE, out, scheduling)
     rows = torch.arange(out.shape[1], device=out.device)[:, None]

@@ -15,7 +15,7 @@ from graphpdl.ops.linear import kernels
 COLUMN_MULTIPLE = 16
 """TMA reads rows that start on 16-byte boundaries."""
 
-_op = KernelOp(keeps_launches=True)
+_op = KernelOp(matrices=["weight"], keeps_launches=True)
 _op.hopper(kernels.launch)
 
 
@@ -36,7 +36,7 @@ def linear(
 ) -> torch.Tensor:
     """`activation(rmsnorm(x, norm, eps) @ weight.T + bias) + residual`; for few rows, one kernel.
 
-    `x` is bf16 [..., K] and `weight` FP8 or bf16 [N, K]. `activation` is "silu", "gelu",
+    `x` is bf16 [..., K] and `weight` [N, K] in any format. `activation` is "silu", "gelu",
     "gelu_tanh", "relu", or the gated "swiglu" or "geglu", which take the first N/2 rows as the
     gate and give N/2 columns. `reference` shows where values are rounded.
     """
@@ -54,7 +54,7 @@ def linear(
     check.output(out, shape)
     scheduling = check.scheduling(pdl, overlap_ratio, prefetch_ratio)
     fused = dict(bias=bias, norm=norm, eps=eps, activation=activation, residual=residual)
-    return _op.run(x.device, out, scheduling, x=x, weight=weight, **fused)
+    return _op.run(x.device, out, scheduling, weight, x=x, weight=weight, **fused)
 
 
 @_op.result

@@ -20,7 +20,7 @@ from graphpdl.runtime.read_only import data_of
 _FLOATS = (torch.float32, torch.bfloat16)
 _NO_RANKING = ("softmax", None, 1, None, 1)
 
-_op = KernelOp(keeps_launches=True)
+_op = KernelOp(matrices=["gate_up", "down", "shared_gate_up", "shared_down"], keeps_launches=True)
 _op.hopper(kernels.launch)
 
 
@@ -55,7 +55,7 @@ def moe(
     """The weighted sum of each token's top-k experts on `rmsnorm(x)`, plus `residual`.
 
     `x` is bf16 [..., H] and `router` bf16 [E, H]. `gate_up` [E, 2W, H], gate rows first, and
-    `down` [E, H, W] are FP8 or bf16. With `router=None`, `ids` and `weights` [..., k] are the
+    `down` [E, H, W] have any format. With `router=None`, `ids` and `weights` [..., k] are the
     routing as it stands, and an id of -1 means none. With `first_expert`, `gate_up` and `down` hold
     only some experts, from that id on, and others add nothing. `activation` is one of `linear`'s;
     if it is not gated, `gate_up` is [E, W, H]. docs/experts.md explains the rest.
@@ -107,7 +107,7 @@ def moe(
     rows = x.reshape(-1, hidden)
     addend = None if residual is None else residual.reshape(rows.shape)
     block = Block(rows, routing, gate_up, down, function, norm, eps, addend)
-    return _op.run(x.device, out, scheduling, x=x, block=block)
+    return _op.run(x.device, out, scheduling, gate_up, down, x=x, block=block)
 
 
 @_op.result

@@ -260,10 +260,10 @@ def _overrule_base(rope: dict[str, Any], base: object) -> None:
 
 
 def _check_quantization(config: Config) -> None:
-    for key, allowed in allowed_settings(_look_up(config, "quantization_config")).items():
-        full = f"quantization_config.{key}"
-        if problem := _unsupported(full, _look_up(config, full), allowed):
-            if key.startswith("quantization."):
+    for path, allowed in allowed_settings(_look_up(config, "quantization_config")).items():
+        full = ("quantization_config", *path)
+        if problem := _unsupported(".".join(map(str, full)), _look_up(config, full), allowed):
+            if path[0] == "quantization":
                 problem = problem.replace("config.json", f"config.json, with {MODELOPT_FILE},", 1)
             raise PipelineError(f"{problem}. Use the model's bf16 or FP8 checkpoint")
 
@@ -275,10 +275,10 @@ def _unsupported(key: str, value: object, allowed: list[Any]) -> str | None:
     return f"config.json has {key} = {_shown(value)}, which is not supported; expected {expected}"
 
 
-def _look_up(config: Config, key: str) -> Any:
+def _look_up(config: Config, key: str | tuple[str, ...]) -> Any:
     """None where a dotted key is absent. In other letters it would pass for absent, unnoticed."""
     value: Any = config
-    for part in key.split("."):
+    for part in key.split(".") if isinstance(key, str) else key:
         if not isinstance(value, Mapping):
             return None
         if part not in value and (near := [k for k in value if str(k).lower() == part.lower()]):

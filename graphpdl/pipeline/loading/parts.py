@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.packed import Format, Packed
+from graphpdl.pipeline.loading.deferred import Part
 
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
 """What follows a tensor's key in that of its scales. Both multiply, despite the first's name."""
@@ -14,7 +16,7 @@ SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _EXPONENT_BIAS = 127
 
 
-def cut(parts: Sequence[Packed], axis: int, spans: Sequence[range]) -> list[Packed]:
+def cut(parts: Sequence[Part], axis: int, spans: Sequence[range]) -> list[Part]:
     """The `spans` of one axis of what the parts make, when joined along their first."""
     if -axis == len(parts[0].shape):
         lengths = [part.shape[0] for part in parts]
@@ -41,7 +43,7 @@ def scales_of(key: str, given: Mapping[str, object]) -> torch.Tensor | None:
 
 
 def widened(
-    parts: Sequence[Packed], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    parts: Sequence[Part], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     """The parts' real values, one after another."""
     whole = torch.empty(shape, dtype=dtype, device=device)
@@ -54,7 +56,7 @@ def widened(
 
 def rounded(
     format: Format,
-    parts: Sequence[Packed],
+    parts: Sequence[Part],
     shape: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
@@ -73,11 +75,11 @@ def rounded(
 
 
 def kept(
-    format: Format, parts: Sequence[Packed], shape: tuple[int, ...], device: torch.device
+    format: Format, parts: Sequence[Part], shape: tuple[int, ...], device: torch.device
 ) -> Packed:
     """The parts' own bits. One that is still wide is rounded by itself."""
     own = [
-        part.copied_to(device) if type(part) is format else format.pack(part.values.to(device))
+        format.pack(part.values.to(device)) if isinstance(part, Plain) else part.copied_to(device)
         for part in parts
     ]
     return own[0] if own[0].shape == shape else format.join(own, shape)

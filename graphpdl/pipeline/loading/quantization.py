@@ -1,44 +1,131 @@
-"""The quantisation settings of a config that mean FP8 values times scales, which is what we read.
+"""The quantisation settings of a config that we can read: FP8, int4 and MXFP4 weights.
 
-Which weights are FP8, and with what scales, is read from the tensors themselves.
+Which weights are quantised, and with what scales, is read from the tensors themselves.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from graphpdl.formats.fp8 import BLOCK
+from graphpdl.formats.int4 import Int4
 
 MODELOPT_FILE = "hf_quant_config.json"
+WHOLE_ROW = -1
+"""As a group size."""
+
+_Rules = dict[str, list[Any]]
 
 _MODELOPT = "modelopt"
 _MODELOPT_ALGORITHMS = ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "fp8_pb_wo"]
-_SETTINGS: dict[str, list[Any]] = {
-    "quant_method": ["fp8", "compressed-tensors", "fbgemm_fp8", _MODELOPT],
+_GROUP_SIZES = [*Int4.groups, WHOLE_ROW]
+_INT4, _MXFP4 = "pack-quantized", "mxfp4-pack-quantized"
+_FORMATS = ["float-quantized", "naive-quantized", "dense", _INT4, _MXFP4]
+_BY_GROUP = ["group", "dynamic", True]
+"""The act-orders of compressed-tensors that move columns."""
+_SETTINGS: _Rules = {
+    "quant_method": ["fp8", "compressed-tensors", "fbgemm_fp8", _MODELOPT, "gptq", "awq", "mxfp4"],
     "quant_algo": _MODELOPT_ALGORITHMS,
     "quantization.quant_algo": _MODELOPT_ALGORITHMS,
     "fmt": ["e4m3"],
     "weight_block_size": [[BLOCK, BLOCK]],
-    "format": ["float-quantized", "naive-quantized", "dense"],
+    "format": [*_FORMATS, "mixed-precision"],
     "sparsity_config.format": ["dense"],
     "transform_config": [{}],
 }
-_WEIGHTS: dict[str, list[Any]] = {
-    "type": ["float"],
-    "num_bits": [8],
-    "symmetric": [True],
-    "strategy": ["tensor", "channel", "block"],
-    "block_structure": [[BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"],
+_FP8_GROUP: _Rules = {
+    "weights.type": ["float"],
+    "weights.num_bits": [8],
+    "weights.symmetric": [True],
+    "weights.strategy": ["tensor", "channel", "block"],
+    "weights.block_structure": [[BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"],
 }
+_GROUPS: dict[str, _Rules] = {
+    _INT4: {
+        "weights.type": ["int"],
+        "weights.num_bits": [4],
+        "weights.strategy": ["group", "channel"],
+        "weights.group_size": _GROUP_SIZES,
+        "weights.actorder": [*_BY_GROUP, "weight", "static", False],
+        "input_activations": [],
+    },
+    _MXFP4: {
+        "weights.type": ["float"],
+        "weights.num_bits": [4],
+        "weights.symmetric": [True],
+        "weights.strategy": ["group", "tensor_group"],
+        "weights.group_size": [32],
+        "input_activations": [],
+    },
+}
+_PACKINGS = {"gptq": ["gptq", "gptq_v2"], "awq": ["gemm", "GEMM"]}
+_INTEGERS: _Rules = {
+    "bits": [4],
+    "w_bit": [4],
+    "group_size": _GROUP_SIZES,
+    "q_group_size": _GROUP_SIZES,
+    "pack_dtype": ["int32"],
+    "is_marlin_format": [False],
+    "rotation": [],
+    "activation": [],
+    "adapter": [],
+}
+"""Of GPTQ and AWQ."""
 
 
-def allowed_settings(settings: object) -> dict[str, list[Any]]:
-    """The values that each dotted key of a `quantization_config` may have, besides null."""
+@dataclass(frozen=True)
+class Scheme:
+    """What the settings add to a 4-bit checkpoint's tensors."""
+
+    method: str | None
+    group_sizes: Sequence[int]
+    zeros: Literal["as they are", "each less one", "words less ones"]
+    """How GPTQ's are stored."""
+    has_zeros: bool
+    has_act_order: bool
+    """These two say that every matrix has such a tensor, so that its absence is an error."""
+
+
+def scheme_of(settings: Mapping[str, Any]) -> Scheme:
+    """Of settings that are allowed."""
+    method, sizes = settings.get("quant_method"), []
+    zeros: Any = "as they are"
+    if method in ("gptq", "awq"):
+        layers = [settings, *_entries(settings, "dynamic").values()]
+        if _size_in(settings):
+            sizes = list(filter(None, map(_size_in, layers)))
+        if (settings.get("checkpoint_format") or settings.get("format")) != "gptq_v2":
+            by_gptqmodel = "gptqmodel" in str(_section(settings, "meta").get("quantizer"))
+            zeros = "words less ones" if by_gptqmodel else "each less one"
+        has_zeros = True
+        has_act_order = all(each.get("desc_act", settings.get("desc_act")) for each in layers)
+    else:
+        groups = _entries(settings, "config_groups").values()
+        layers = [_section(g, "weights") for g in groups if _format_of(g, settings) == _INT4]
+        sizes = [_size_in(each) or WHOLE_ROW for each in layers]
+        has_zeros = bool(layers) and all(each.get("symmetric") is False for each in layers)
+        has_act_order = bool(layers) and all(each.get("actorder") in _BY_GROUP for each in layers)
+    return Scheme(method, sizes or _GROUP_SIZES, zeros, has_zeros, has_act_order)
+
+
+def allowed_settings(settings: object) -> dict[tuple[str, ...], list[Any]]:
+    """The values that each path into a `quantization_config` may have, besides null."""
     if not isinstance(settings, Mapping):
         return {}
-    rules = dict(_SETTINGS)
-    groups = settings.get("config_groups")
-    for group in groups if isinstance(groups, Mapping) else ():
-        rules |= {f"config_groups.{group}.weights.{key}": v for key, v in _WEIGHTS.items()}
+    method = settings.get("quant_method")
+    if method not in ("gptq", "awq"):
+        rules = _under((), _SETTINGS)
+        for name, group in _entries(settings, "config_groups").items():
+            own = _GROUPS.get(_format_of(group, settings), _FP8_GROUP)
+            rules |= _under(("config_groups", name), {"format": _FORMATS} | own)
+        return rules
+    packings = _PACKINGS[method]
+    own = _INTEGERS | dict.fromkeys(("checkpoint_format", "format", "version"), packings)
+    if settings.get("backend") == "llm-awq":  # The others are kernels, and this one a packing.
+        own["backend"] = ["autoawq"]
+    rules = _under((), own)
+    for pattern in _entries(settings, "dynamic"):
+        rules |= _under(("dynamic", pattern), own)
     return rules
 
 
@@ -48,3 +135,24 @@ def with_modelopt(settings: object, from_its_file: Mapping[str, Any]) -> object:
     if not isinstance(own, Mapping) or own.get("quant_method", _MODELOPT) != _MODELOPT:
         return settings
     return {**from_its_file, "quant_method": _MODELOPT, **own}
+
+
+def _under(start: tuple[str, ...], rules: _Rules) -> dict[tuple[str, ...], list[Any]]:
+    return {(*start, *key.split(".")): allowed for key, allowed in rules.items()}
+
+
+def _section(settings: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    return found if isinstance(found := settings.get(key), Mapping) else {}
+
+
+def _entries(settings: Mapping[str, Any], key: str) -> dict[str, Mapping[str, Any]]:
+    section = _section(settings, key)
+    return {name: _section(section, name) for name in section}
+
+
+def _format_of(group: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    return str(group.get("format") or settings.get("format"))
+
+
+def _size_in(settings: Mapping[str, Any]) -> int:
+    return int(settings.get("group_size") or settings.get("q_group_size") or 0)

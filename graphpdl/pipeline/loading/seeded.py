@@ -13,12 +13,15 @@ import torch
 
 from graphpdl.formats import fp8
 from graphpdl.formats.bf16 import Plain
+from graphpdl.formats.nibbles import Nibbles
+from graphpdl.formats.packed import Packed
 from graphpdl.formats.weight import Weight, weight_of
 from graphpdl.pipeline.plan import Plan
 from graphpdl.pipeline.spec.schema import Declared
 
 _FP8_SPREAD = 96.0  # Of the stored values: 448 is then 4.7 deviations out.
 _VECTOR_SPREAD = 0.1
+_MOST_GROUPS = 4096  # That the host rounds for one 4-bit weight.
 _INNER_MATRICES = ("router", "gate_up", "shared_gate_up")  # Whose products reach no residual.
 
 
@@ -57,6 +60,8 @@ def seeded_weight(weight: Declared, normal: Normal, seed: int, device: torch.dev
     if not weight.dtype.is_floating_point:
         return Weight(torch.zeros(weight.shape, dtype=weight.dtype, device=device), copy=False)
     random = _generator(seed, weight.name)
+    if issubclass(weight.format, Nibbles):
+        return weight_of(_windows_of_groups(random, normal, weight.shape, weight.format, device))
     if weight.format is not fp8.Fp8:
         wide = _windows(random, normal, weight.shape, weight.dtype, device)
         return weight_of(Plain(wide) if weight.format is Plain else weight.format.pack(wide))
@@ -100,3 +105,21 @@ def _windows(
     windows = run_bytes.unfold(0, columns * dtype.itemsize, dtype.itemsize)
     order = torch.from_numpy(random.permutation(rows)).to(device)
     return windows[order].contiguous().view(dtype).view(shape)
+
+
+def _windows_of_groups(
+    random: np.random.Generator,
+    normal: Normal,
+    shape: tuple[int, ...],
+    format: type[Nibbles],
+    device: torch.device,
+) -> Packed:
+    """The run is one of groups that are packed already, so the matrix is never wide."""
+    group = format.group_for(shape[-1])
+    rows, across = math.prod(shape[:-1]), shape[-1] // group
+    count = min(rows + across - 1, _MOST_GROUPS)
+    wide = random.standard_normal((count, group), dtype=np.float32) * normal.deviation + normal.mean
+    groups = format.pack(torch.from_numpy(wide)).copied_to(device)
+    run = torch.from_numpy(random.permutation(rows + across - 1) % count).int().to(device)
+    picks = run.unfold(0, across, 1)[torch.from_numpy(random.permutation(rows)).to(device)]
+    return groups.map(lambda tensor: tensor.index_select(0, picks.flatten()).view(*shape[:-1], -1))

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from graphpdl.pipeline.loading.checkpoint import Checkpoint
+from graphpdl.pipeline.loading.four_bit import keys_for
 from graphpdl.pipeline.loading.parts import SCALE_SUFFIXES
 from graphpdl.pipeline.plan import Plan
 from graphpdl.pipeline.spec.schema import Body, Declared, Repeat
@@ -33,7 +34,7 @@ def as_stored(plan: Plan, given: Tensors) -> Plan:
 
 
 def has_keys(weight: Declared, given: Tensors) -> bool:
-    return any(key in given for key in first_keys(weight))
+    return any(_holders(key, given) for key in first_keys(weight))
 
 
 def is_given(weight: Declared, given: Tensors) -> bool:
@@ -86,9 +87,9 @@ def _respelled(weight: Declared, plan: Plan, given: Tensors) -> Declared:
     """`from` or else `or`, as written or, as transformers allows, with or without its prefix."""
 
     def spelled(key: str, first: str) -> str:
-        if first not in given:
+        if not _holders(first, given):
             for stored, form in zip(_spellings(first), _spellings(key), strict=True):
-                if stored in given and stored not in plan.weights:
+                if _holders(stored, given) and stored not in plan.weights:
                     return form
         return key
 
@@ -119,7 +120,9 @@ def unread_keys(plan: Plan, given: Tensors) -> list[str]:
                 return True
         if not isinstance(tensor := given[key], torch.Tensor):
             return True
-        if key.endswith(".weight_zero_point"):
+        # AutoGPTQ gives every layer a bias.
+        is_gptq_bias = key.endswith(".bias") and key.removesuffix("bias") + "qweight" in read
+        if is_gptq_bias or key.endswith(".weight_zero_point"):
             return not tensor.float().any()
         return key.endswith("lm_head.weight") and any(are_equal(tensor, given[k]) for k in read)
 
@@ -142,7 +145,12 @@ def _read(weight: Declared, given: Tensors) -> list[str]:
     if has_keys(weight, given):
         experts = stacked_experts(replace(weight, shard=None))
         keys = [key for expert in experts for key in expert_keys(weight, expert)]
-    return [key for key in keys if key in given]
+    return [holder for key in keys for holder in _holders(key, given)]
+
+
+def _holders(key: str, given: Tensors) -> list[str]:
+    """The key itself, or those that stand for it in a 4-bit checkpoint, if they are given."""
+    return [each for each in (key, *keys_for(key, given).values()) if each in given]
 
 
 def _scales_key(key: str, given: Tensors) -> str | None:

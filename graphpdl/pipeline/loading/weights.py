@@ -1,6 +1,7 @@
 """Where each weight comes from. A recipe is chosen and checked first, and followed later."""
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +15,15 @@ from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.formats import FORMATS
 from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.fp8 import FP8, Fp8
+from graphpdl.formats.nibbles import Nibbles
 from graphpdl.formats.packed import Format, Packed
 from graphpdl.formats.weight import Weight, packed_of, weight_of
 from graphpdl.pipeline.loading.checkpoint import Checkpoint
+from graphpdl.pipeline.loading.deferred import Deferred, Part
+from graphpdl.pipeline.loading.four_bit import four_bit_part, keys_for
 from graphpdl.pipeline.loading.model_config import Config
 from graphpdl.pipeline.loading.parts import SCALE_SUFFIXES, cut, kept, rounded, scales_of, widened
+from graphpdl.pipeline.loading.quantization import Scheme, scheme_of
 from graphpdl.pipeline.loading.seeded import Normal, distributions, seeded_weight
 from graphpdl.pipeline.loading.stored_keys import (
     are_equal,
@@ -67,13 +72,13 @@ def choose_recipes(
                 raise PipelineError(
                     f"weights: the pipeline has no weight {name!r}; {choices(name, plan.weights)}"
                 )
-    normals = distributions(plan)
+    normals, scheme = distributions(plan), scheme_of(plan.spec.quantization)
 
     def recipe(weight: Declared) -> Recipe:
         if weight.auto and precision != AUTO:
             weight = _stored_as(weight, FORMATS[precision])
         if has_keys(weight, given):
-            return _from_parts(weight, list(_parts(weight, given)), device)
+            return _from_parts(weight, list(_parts(weight, given, scheme)), device)
         if weight.name in given:
             return _from_name(weight, given, device)
         if complete:
@@ -137,27 +142,39 @@ def _cuts_first_axis(weight: Declared) -> bool:
     return weight.own_shape[:1] != weight.shape[:1]
 
 
-def _own(weight: Declared, parts: list[Packed]) -> list[Packed]:
+def _own(weight: Declared, parts: list[Part]) -> list[Part]:
     """This rank's share of the parts, as views."""
     if weight.shard is None or not weight.spans:
         return parts
     return _named(weight, functools.partial(cut, parts, weight.shard.axis, weight.spans))
 
 
-def _parts(weight: Declared, given: Given) -> Iterator[Packed]:
+def _parts(weight: Declared, given: Given, scheme: Scheme) -> Iterator[Part]:
     """This rank's share of the tensors that `from` names, in the order in which they lie."""
     stacked = "$e" in weight.keys[0]
     shape = weight.shape[stacked:]
     for expert in stacked_experts(weight):
         keys = expert_keys(weight, expert)
-        parts = [_part(weight, key, given) for key in keys]
+        parts = [_four_bit(weight, key, given, scheme) or _part(weight, key, given) for key in keys]
         if _joined_shape([part.shape for part in parts]) != shape:
             found = " and ".join(
                 f"{key!r} has shape {list(part.shape)}"
                 for key, part in zip(keys, parts, strict=True)
             )
             raise _misshapen(weight, found)
+        if weight.format is not Plain:
+            _require_one_order(weight, dict(zip(keys, parts, strict=True)))
         yield from parts if stacked and _cuts_first_axis(weight) else _own(weight, parts)
+
+
+def _require_one_order(weight: Declared, parts: Mapping[str, Part]) -> None:
+    deferred = [(key, part) for key, part in parts.items() if isinstance(part, Deferred)]
+    for (key, part), (other_key, other) in itertools.pairwise(deferred):
+        if not part.is_ordered_as(other):
+            raise weight.place.error(
+                f"weight {weight.name!r}: {key!r} and {other_key!r} differ in their act-order, so "
+                "they cannot be joined; use precision='bf16', or make each a weight of its own"
+            )
 
 
 def _joined_shape(shapes: list[torch.Size]) -> tuple[int, ...] | None:
@@ -192,7 +209,7 @@ def _from_name(weight: Declared, given: Given, device: torch.device) -> Recipe:
 
 def _from_seed(weight: Declared, normal: Normal, seed: int, device: torch.device) -> Recipe:
     """Every rank makes the whole weight for a moment, so that their shares fit together."""
-    whole = _meta(weight.shape, weight.format.name, weight.dtype)
+    whole = _named(weight, lambda: _meta(weight.shape, weight.format.name, weight.dtype))
     make = functools.partial(seeded_weight, weight, normal, seed, device)
     if not weight.spans:
         return Recipe(whole, make, whole.nbytes)
@@ -207,6 +224,12 @@ def _from_seed(weight: Declared, normal: Normal, seed: int, device: torch.device
     planned = share(whole)
     staging = planned.staging_bytes + whole.nbytes
     return replace(planned, make=lambda: share(make()).make(), staging_bytes=staging)
+
+
+def _four_bit(weight: Declared, key: str, given: Given, scheme: Scheme) -> Part | None:
+    if not weight.dtype.is_floating_point or not (keys := keys_for(key, given)):
+        return None
+    return _named(weight, lambda: four_bit_part(keys, given, scheme))
 
 
 def _part(weight: Declared, key: str, given: Given) -> Packed:
@@ -236,20 +259,25 @@ def _part(weight: Declared, key: str, given: Given) -> Packed:
     raise weight.place.error(f"weight {weight.name!r}: {key!r} is {problem}")
 
 
-def _from_parts(weight: Declared, parts: list[Packed], device: torch.device) -> Recipe:
-    formats = {type(part) for part in parts}
+def _from_parts(weight: Declared, parts: list[Part], device: torch.device) -> Recipe:
+    formats = {part.format for part in parts}
     if weight.auto:
-        weight = _stored_as(weight, type(parts[0]) if len(formats) == 1 else Plain)
+        weight = _stored_as(weight, parts[0].format if len(formats) == 1 else Plain)
     shape, format = weight.own_shape, weight.format
-    meta = _meta(shape, format.name, weight.dtype)
+    meta = _named(weight, lambda: _meta(shape, format.name, weight.dtype))
     make: Callable[[], Packed]
     if format is Plain:
         make, staging = lambda: Plain(widened(parts, shape, weight.dtype, device)), 0
     elif format in formats and formats <= {format, Plain}:
         make, staging = functools.partial(kept, format, parts, shape, device), math.prod(shape) * 2
-        meta = weight_of(kept(format, parts, shape, torch.device("meta")))
+        meta = weight_of(_named(weight, lambda: kept(format, parts, shape, torch.device("meta"))))
+    elif narrow := sorted(each.name for each in formats - {format} if issubclass(each, Nibbles)):
+        raise weight.place.error(
+            f"weight {weight.name!r} is stored as {narrow[0]}, which {format.name} would round "
+            f"again; let its precision be auto, {narrow[0]} or bf16"
+        )
     else:
-        dtypes = (part.values.dtype if type(part) is Plain else torch.float32 for part in parts)
+        dtypes = (part.values.dtype if isinstance(part, Plain) else torch.float32 for part in parts)
         widest = functools.reduce(torch.promote_types, dtypes)
         make = functools.partial(rounded, format, parts, shape, widest, device)
         staging = math.prod(shape[-2:]) * (widest.itemsize + 1)

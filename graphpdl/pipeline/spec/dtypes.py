@@ -21,6 +21,7 @@ _SPELLINGS = {
 }
 PREFIX = "torch."
 BY_NAME = {name: dtype for dtype, names in _SPELLINGS.items() for name in names}
+ONLY_OF_WEIGHTS = [name for name in FORMATS if name not in BY_NAME]
 
 
 def dtype_of(node: Node) -> torch.dtype:

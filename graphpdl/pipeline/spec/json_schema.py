@@ -86,9 +86,10 @@ def _source() -> Schema:
 
 def _declarations(role: schema.Role) -> Schema:
     shape = {"type": "array", "items": _SIZE}
+    more = {"input": [], "state": [schema.AUTO], "weight": [schema.AUTO, *dtypes.ONLY_OF_WEIGHTS]}
     values = {
         "shape": ({"anyOf": [shape, _PARAMETER]}, "Numbers, or arithmetic over dims."),
-        "dtype": (_dtype([schema.AUTO] if role != "input" else []), "The type of its elements."),
+        "dtype": (_dtype(more[role]), "The type of its elements."),
         "pad": (_SCALAR, "What fills the rows up to the next bucket; by default zeros."),
         "example": ({**_SIZE, "examples": [schema.ARANGE]}, "What fills a made-up input."),
         "from": (_one_or_more(_TEXT), "Checkpoint keys, with $i the round and $e the expert."),

@@ -38,8 +38,10 @@ def traced_call(traced: Traced, node: Node, op: str) -> dict[str, Any] | None:
 
 
 def matrix_of(traced: Traced, given: dict[str, Any], name: str) -> tuple[Any, ...] | None:
-    """A traced call's weight, if it may be read early."""
+    """A traced call's weight, if it may be read early. A `Matrix` has no room for 4-bit ones."""
     values, scales = given[name], given[f"{name}_scales"]
+    if given[f"{name}_format"] not in (None, "bf16", "fp8"):
+        return None
     if not all(each is None or traced.is_stable(each) for each in (values, scales)):
         return None
     return values, scales, given[f"{name}_format"] or "bf16"

@@ -1,0 +1,52 @@
+"""A checkpoint's matrix whose bits must be rearranged, which waits until it is loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from graphpdl.formats.packed import Format, Packed
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """It does what loading asks of a `Packed`."""
+
+    layout: Packed
+    """On the meta device."""
+    read: Callable[[torch.device], Packed]
+    act_order: torch.Tensor | None = None
+    """The checkpoint's group of each column, unless they come in order."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.layout.shape
+
+    @property
+    def format(self) -> Format:
+        return self.layout.format
+
+    def matrices(self) -> list[Deferred]:
+        return [self]
+
+    def narrow(self, axis: int, span: range) -> Deferred:
+        def read(device: torch.device) -> Packed:
+            return self.read(device).narrow(axis, span).copied_to(device)
+
+        return replace(self, layout=self.layout.narrow(axis, span), read=read)
+
+    def copied_to(self, device: torch.device) -> Packed:
+        return self.layout.copied_to(device) if device.type == "meta" else self.read(device)
+
+    def unpack_into(self, out: torch.Tensor) -> None:
+        self.read(out.device).unpack_into(out)
+
+    def is_ordered_as(self, other: Deferred) -> bool:
+        if self.act_order is None or other.act_order is None:
+            return self.act_order is other.act_order
+        return self.act_order.long().equal(other.act_order.long())
+
+
+Part = Packed | Deferred
