@@ -1,4 +1,4 @@
-"""What FP8 weights and an FP8 KV cache cost in perplexity. It runs on a GPU or a CPU.
+"""What quantised weights and an FP8 KV cache cost in perplexity. It runs on a GPU or a CPU.
 
 The default text, alice.txt, is the first two chapters of Alice's Adventures in Wonderland by
 Lewis Carroll (1865), which is in the public domain.
@@ -45,14 +45,14 @@ def main() -> None:
 
     print(f"{options.model}, {len(ids) - 1:,} tokens of {options.text.name}")
     exact = None
-    for precision, kv_cache in itertools.product(("bf16", "fp8"), repeat=2):
+    for precision, kv_cache in itertools.product(("bf16", "fp8", "int4", "mxfp4"), ("bf16", "fp8")):
         decoder = gp.Decoder.from_pretrained(
             options.model, precision, max_context=WINDOW, kv_cache=kv_cache
         )
         found = perplexity(decoder, ids)
         exact = exact or found
         print(
-            f"{precision:>4} weights, {kv_cache:>4} KV cache, on {decoder.device}: "
+            f"{precision:>5} weights, {kv_cache:>4} KV cache, on {decoder.device}: "
             f"{found:.3f} ({found / exact - 1:+.2%})",
             flush=True,
         )

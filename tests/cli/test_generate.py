@@ -160,7 +160,7 @@ def test_a_nan_weight_is_an_error_and_no_answer(generate, folder):
         (["--prompt=w1", "--template-var=a=1"], "--template-var needs a chat template"),
         (["--prompt=w1", "--stop="], "--stop is empty"),
         (["--prompt=w1", "--revision=v2"], "is a folder, which has no revision 'v2'"),
-        (["--prompt=w1", "--precision=int4"], "precision is 'int4'"),
+        (["--prompt=w1", "--precision=int3"], "precision is 'int3'"),
     ],
 )
 def test_bad_input_is_one_message(generate, folder, options, message):

@@ -307,8 +307,8 @@ def test_a_model_made_in_inference_mode_is_accelerated():
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(ArgumentError, match="precision is 'int4'"):
-        gp.accelerate(linear(), "int4")
+    with pytest.raises(ArgumentError, match="precision is 'int3'"):
+        gp.accelerate(linear(), "int3")
     with pytest.raises(ArgumentError, match="module is a str"):
         gp.accelerate("llama")
 

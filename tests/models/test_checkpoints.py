@@ -156,7 +156,7 @@ def test_a_head_is_shared_only_if_it_is_tied_and_the_same(tmp_path):
             {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
             "use_sliding_window = true",
         ),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, 'quant_method = "awq"'),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, 'quant_method = "hqq"'),
         ("llama", {"quantization_config": compressed(type="int")}, 'weights.type = "int"'),
         ("llama", {"quantization_config": BLOCKS | {"weight_block_size": [96, 128]}}, "96, 128"),
         ("llama", {"quantization_config": modelopt("NVFP4")}, 'quant_algo = "NVFP4"'),
@@ -229,8 +229,8 @@ def test_what_is_no_model_folder_is_refused(tmp_path):
         opened(str(tmp_path / "absent"))
     with pytest.raises(PipelineError, match=r"config\.json: cannot be read"):
         opened(tmp_path)
-    with pytest.raises(ArgumentError, match="precision is 'int4'"):
-        opened(tmp_path, "int4")
+    with pytest.raises(ArgumentError, match="precision is 'int3'"):
+        opened(tmp_path, "int3")
 
 
 def test_load_takes_its_sizes_from_the_config_beside_the_weights(tmp_path):

@@ -28,7 +28,7 @@ def row_errors(logits, expected):
 
 @each_kind
 @each_count
-@pytest.mark.parametrize(("precision", "most"), [("bf16", 0.015), ("fp8", 0.1)])
+@pytest.mark.parametrize(("precision", "most"), [("bf16", 0.015), ("fp8", 0.1), ("int4", 0.015)])
 def test_ranks_give_one_ranks_logits_for_a_seeded_model(device, kind, count, precision, most):
     """In FP8 the two runs soon round independently, by 2.7% in each of eight products.
 

@@ -42,6 +42,8 @@ TUNING = Tuning("H100", 1, {}, {Knob("h", "prefetch_ratio"): 0.5}).to_dict()
     [
         ("bf16", "Torch.BFloat16"),
         ("fp8", "AUTO"),
+        ("fp8", "int4"),
+        ("fp8", "MXFP4"),
         ("[x]", "x"),
         ("name: mlp", "state:"),
         ("residual: x", "residual: x, bias: null, pdl: false"),
@@ -65,6 +67,7 @@ def test_what_the_reader_accepts_validates(tmp_path, old, new):
         ("from:", "form:", "form"),
         ("dtype: bf16}", "dtype: bf16, from: a}", "from"),
         ("dtype: bf16}", "dtype: auto}", "auto"),
+        ("dtype: bf16}", "dtype: int4}", "int4"),
         ("fp8", "fp88", "fp88"),
         ("version: 1", "version: 2", "2"),
     ],

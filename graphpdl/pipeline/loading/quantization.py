@@ -102,7 +102,7 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
     else:
         groups = _entries(settings, "config_groups").values()
         layers = [_section(g, "weights") for g in groups if _format_of(g, settings) == _INT4]
-        sizes = [_size_in(each) or WHOLE_ROW for each in layers]
+        sizes = [_size_in(each) or WHOLE_ROW for each in layers if each]
         has_zeros = bool(layers) and all(each.get("symmetric") is False for each in layers)
         has_act_order = bool(layers) and all(each.get("actorder") in _BY_GROUP for each in layers)
     return Scheme(method, sizes or _GROUP_SIZES, zeros, has_zeros, has_act_order)
