@@ -29,7 +29,7 @@ class Int4(Nibbles):
     order: Tensor | None = None
     """For act-order, int32 [.., K]: the matrix's column that each stored column holds."""
 
-    name, groups = "int4", (128, 64, 32)
+    name, kernel_type, groups = "int4", "Int4", (128, 64, 32)
     scale_dtypes = (torch.bfloat16, torch.float16, torch.float32)
 
     @classmethod

@@ -12,7 +12,7 @@ _MANTISSA_BITS = 23  # Of float32, whose exponent field is an e8m0.
 
 
 class Mxfp4(Nibbles):
-    name, groups, scale_dtypes = "mxfp4", (32,), (torch.uint8,)
+    name, kernel_type, groups, scale_dtypes = "mxfp4", "Mxfp4", (32,), (torch.uint8,)
 
     def round_(self, rows: Tensor) -> None:
         """A scale puts its group's peak in e2m1's top binade. Ties go to the even code."""

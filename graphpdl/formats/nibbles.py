@@ -24,6 +24,9 @@ _AT_ONCE = 1 << 21  # Elements; bounds the wider copies made on the way.
 
 class Nibbles(Packed):
     scales: Tensor
+    zeros: Tensor | None = None
+    order: Tensor | None = None
+    """Only `Int4` has these two."""
 
     bits, has_kernels = 4, False
     groups: ClassVar[tuple[int, ...]]

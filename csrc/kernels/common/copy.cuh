@@ -74,6 +74,10 @@ __device__ __forceinline__ void early_copy_word(float* target, const float* weig
                : "memory");
 }
 
+__device__ __forceinline__ void early_copy_two_words(u32 target, const void* weight) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(weight) : "memory");
+}
+
 // Makes one of `barrier`'s arrivals once this thread's copied words have landed.
 __device__ __forceinline__ void arrive_after_words(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier.address())
@@ -101,7 +105,17 @@ __device__ __forceinline__ void copy_vector(void* target, const void* source) {
                : "memory");
 }
 
-// The same for what is read only once. Unless `wanted`, it reads nothing and gives zeros.
+// Unless `wanted`, it reads nothing and gives zeros.
+__device__ __forceinline__ void copy_vector_or_zeros(void* target, const void* source, u32 wanted) {
+  asm volatile(
+      "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, ignore; }"
+      :
+      : "r"(shared_address(target)), "l"(source), "r"(wanted)
+      : "memory");
+}
+
+// The same for what is read only once.
 //
 // `target` is a shared address that must come out of an XOR with something of the lane's own.
 // ptxas 13.0 to 13.3 makes an illegal instruction if it can split off a part that the warp shares.
@@ -112,6 +126,10 @@ __device__ __forceinline__ void stream_vector(u32 target, const void* source, u3
       :
       : "r"(target), "l"(source), "r"(wanted), "l"(evict_first_policy())
       : "memory");
+}
+
+__device__ __forceinline__ void early_stream_vector(u32 target, const void* weight, u32 wanted) {
+  stream_vector(target, weight, wanted);
 }
 
 // Makes a group of the thread's copies since the last call.

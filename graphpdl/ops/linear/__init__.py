@@ -54,7 +54,7 @@ def linear(
     check.output(out, shape)
     scheduling = check.scheduling(pdl, overlap_ratio, prefetch_ratio)
     fused = dict(bias=bias, norm=norm, eps=eps, activation=activation, residual=residual)
-    return _op.run(x.device, out, scheduling, weight, x=x, weight=weight, **fused)
+    return _op.run(x.device, out, scheduling, x=x, weight=weight, **fused)
 
 
 @_op.result

@@ -54,7 +54,7 @@ def joined_linear(
     if residual is not None:
         check.tensor("residual", residual, shape=shape)
     scheduling, function = check.scheduling(pdl), activation_named(activation, _NAME)
-    if (gpu := target_of(x.device, *weights)) is None:
+    if (gpu := target_of(x.device)) is None:
         return reference(x, weights, biases, how, function, residual)
     y = x.new_empty(shape)
     if y.numel():

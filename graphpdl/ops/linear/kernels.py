@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from graphpdl.formats.nibbles import Nibbles
 from graphpdl.formats.packed import ScaleGrid
 from graphpdl.formats.weight import Weight, packed_of
 from graphpdl.ops.dispatch import specialised
@@ -13,12 +14,13 @@ from graphpdl.ops.epilogue import Activation, Epilogue, activation_named, result
 from graphpdl.ops.gemm import kernels as gemm
 from graphpdl.ops.gemm.quantize import Quantization
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
-from graphpdl.ops.linear import heuristics
+from graphpdl.ops.linear import four_bit, heuristics
 from graphpdl.ops.linear.pacing import pacing
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.arithmetic import next_power_of_two
 from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit.program import Argument, PartOf
+from graphpdl.runtime.read_only import data_of
 from graphpdl.runtime.tensor_map import TensorMap
 
 Matrix = Weight | torch.Tensor
@@ -86,8 +88,11 @@ def launch_each(
     columns = x.shape[-1]
     tokens = x.numel() // columns
     rows = None
-    for weight, bias, activation, residual, out in products:
-        packed = packed_of(weight)
+    for product in products:
+        weight, bias, activation, residual, out = product
+        if isinstance(packed := packed_of(weight), Nibbles):
+            _launch_four_bit(product, packed, scheduling, gpu, x, norm)
+            continue
         if not heuristics.takes_gemm(tokens, packed.shape[0], columns):
             launch_one(out, scheduling, gpu, x, [weight], [bias], norm, activation, residual)
             continue
@@ -97,6 +102,21 @@ def launch_each(
         epilogue = Epilogue(activation, bias, residual, rows.factors)
         groups = gemm.Groups(tiled_for=next_power_of_two(tokens))
         gemm.launch(rows.packed, weight, groups, epilogue, out, scheduling, first)
+
+
+def _launch_four_bit(
+    product: Product, packed: Nibbles, scheduling: Scheduling, gpu: Gpu, x: torch.Tensor, norm: Norm
+) -> None:
+    weight, bias, activation, residual, out = product
+    assert isinstance(weight, Weight)
+    if packed.order is not None:
+        x = x.detach().index_select(-1, packed.order)
+        if norm.gain is not None:
+            norm = norm._replace(gain=data_of(norm.gain).detach().index_select(0, packed.order))
+    epilogue = Epilogue(activation, bias, residual)
+    if not four_bit.stream(out, scheduling, gpu, x, weight, norm.gain, norm.eps, epilogue):
+        wide = product._replace(weight=four_bit.unpacked(weight, scheduling))
+        launch_each([wide], scheduling, gpu, x, norm)
 
 
 def takes_norm(norm: Norm, x: torch.Tensor) -> bool:
@@ -119,6 +139,8 @@ def launch_one(
 ) -> bool:
     """One kernel for a few tokens. It launches nothing, and says so, if the weights do not join."""
     parts = [packed_of(weight) for weight in weights]
+    if any(isinstance(part, Nibbles) for part in parts):
+        return False
     heights, grids = [part.shape[0] for part in parts], [part.grid() for part in parts]
     scale_rows = _scale_rows(grids, heights)
     kinds = {(type(part), grid.across) for part, grid in zip(parts, grids, strict=True)}
