@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from support import models
-from support.backend import compiled, error
+from support.backend import compiled, error, reasons
 from support.four_bit import int4
 from support.ops import bf16
 from torch import nn
@@ -73,3 +73,4 @@ def test_the_backend_fuses_around_them(device, inductor, monkeypatch):
         for _ in range(3):
             assert error(step(x), block(x)) < 0.015
     assert "rmsnorm" in {each.op for each in explanation.fused}
+    assert "its 4-bit weight has no kernels" in reasons(explanation)

@@ -92,14 +92,13 @@ class _ScaledLinear(Swapped):
     _names: tuple[str, ...]
     """The attributes that hold the format's tensors."""
 
-    def _operands(self) -> list[torch.Tensor]:
-        return [getattr(self, name) for name in self._names]
-
-    def _as_weight(self) -> Any:
-        return as_weight(*self._operands(), format=self._format)
+    def _operands(self) -> tuple[torch.Tensor, ...]:
+        names = self._names  # A loop would slow every call.
+        both = getattr(self, names[0]), getattr(self, names[1])
+        return both if len(names) == 2 else (*both, getattr(self, names[2]))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, bias = self._as_weight(), _bias(self.bias)
+        weight, bias = as_weight(*self._operands(), format=self._format), _bias(self.bias)
         if input.dtype == torch.bfloat16:  # Casts that change nothing still cost microseconds.
             return ops.linear(input, weight, bias)
         return ops.linear(input.bfloat16(), weight, bias).to(input.dtype)
@@ -151,6 +150,9 @@ class QuantizedLinear(_ScaledLinear):
             return mirror(self._dequantized())
         with torch.inference_mode(False):
             return mirror(self._dequantized())
+
+    def _as_weight(self) -> Any:
+        return as_weight(*self._operands(), format=self._format)
 
     def _dequantized(self) -> torch.Tensor:
         return FORMATS[self._format](*self._operands()).dequantize().to(self._dtype_witness.dtype)

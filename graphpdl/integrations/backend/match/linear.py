@@ -33,15 +33,17 @@ def traced_call(traced: Traced, node: Node, op: str) -> dict[str, Any] | None:
     if node.target not in (overloads, overloads.default):
         return None
     given = bound(node, *argument_names(overloads.default))
+    # A `calls.Matrix` has no room for zero points or an act-order.
+    if any(given[key] not in (None, "bf16", "fp8") for key in given if key.endswith("_format")):
+        traced.refuse(node, "its 4-bit weight has no kernels")
+        return None
     is_usual = all(given.get(key, usual) == usual for key, usual in _SCHEDULING.items())
     return given if is_usual else None
 
 
 def matrix_of(traced: Traced, given: dict[str, Any], name: str) -> tuple[Any, ...] | None:
-    """A traced call's weight, if it may be read early. A `Matrix` has no room for 4-bit ones."""
+    """A traced call's weight, if it may be read early."""
     values, scales = given[name], given[f"{name}_scales"]
-    if given[f"{name}_format"] not in (None, "bf16", "fp8"):
-        return None
     if not all(each is None or traced.is_stable(each) for each in (values, scales)):
         return None
     return values, scales, given[f"{name}_format"] or "bf16"
