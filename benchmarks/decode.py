@@ -2,7 +2,8 @@
 
 Usage: decode.py [SECTION]...
   bf16 fp8 batch long generate       Llama-3.2-1B
-  large batches contexts kv_cache    Llama-3.1-8B; the last three need 45 GB
+  large int4                         Llama-3.1-8B
+  batches contexts kv_cache          the same, with 45 GB
   experts                            Qwen3-30B-A3B, which needs 40 GB
   small                              Qwen3-0.6B
   transformers                       its Llama-3.2-1B, which takes a minute or so to compile
@@ -211,6 +212,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     "batches": lambda: table(LARGE, (32, 1024), (64, 1024), (128, 1024), (256, 1024)),
     "contexts": lambda: table(LARGE, (1, 32768), (1, 131072)),
     "kv_cache": kv_cache,
+    "int4": lambda: table(Model("Llama-3.1-8B, int4", "llama", "int4", LLAMA_3_1_8B), (1, CONTEXT)),
     "small": lambda: table(SMALL, (1, CONTEXT), (1, 4096)),
     "experts": experts,
     "transformers": transformers,

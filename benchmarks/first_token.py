@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import graphpdl as gp
 
 LENGTHS = (512, 2048, 2100, 8192, 32768)
+PRECISIONS = ("bf16", "fp8", "int4")
 RUNS, SECONDS = 7, 1.0  # The most runs of one length, and the time after which three are enough.
 
 FirstToken = Callable[[list[int]], int]
@@ -69,13 +70,13 @@ def main() -> None:
     gp.set_pdl(True)
     prompts = [torch.randint(LLAMA_3_1_8B["vocab_size"], (n,)).tolist() for n in lengths]
     columns = []
-    for make in (theirs, *(functools.partial(ours, p, max(lengths)) for p in ("bf16", "fp8"))):
+    for make in (theirs, *(functools.partial(ours, p, max(lengths)) for p in PRECISIONS)):
         first_token = make()
         columns.append([milliseconds(first_token, prompt) for prompt in prompts])
         del first_token
         gc.collect()
         torch.cuda.empty_cache()
-    print(f"{'tokens':>7}{'transformers':>15}{'bf16':>19}{'FP8':>19}")
+    print(f"{'tokens':>7}{'transformers':>15}" + "".join(f"{p:>19}" for p in PRECISIONS))
     for length, peer, *own in zip(lengths, *columns, strict=True):
         cells = "".join(f"{ms:9.1f} ms {peer / ms:5.2f}×" for ms in own)
         print(f"{length:7,}{peer:12.1f} ms{cells}")

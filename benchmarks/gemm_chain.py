@@ -1,6 +1,6 @@
 """The shipped GEMM pipelines beside their peers.
 
-Usage: gemm_chain.py [ceiling] [peers] [large] [edges]
+Usage: gemm_chain.py [ceiling] [peers] [large] [four_bit] [edges]
 
 `peers` (Llama-3.2-1B) and `large` (eight layers of Llama-3.1-8B) need DeepGEMM, which is the wheel
 sgl-deep-gemm. It and cuBLASLt run the four bare GEMMs of each layer on the pipeline's own weights;
@@ -95,6 +95,40 @@ def large() -> None:
     compare("Llama-3.1-8B", 8, [8, 16, 32, 64, 128, 256])
 
 
+def loaded(text: str, **options: object) -> gp.Pipeline:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "pipeline.yaml")
+        path.write_text(text)
+        return gp.load(path, **options)
+
+
+def torch_four_bit_us(weights: list[gp.Weight], tokens: int) -> float:
+    """Its bare GEMMs, also with a scale and a zero point for each 128 columns."""
+    calls = []
+    for weight in weights:
+        rows, columns = weight.shape
+        x, scales = (
+            torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+            for shape in ((tokens, columns), (columns // 128, rows, 2))
+        )
+        calls.append((x, torch._convert_weight_to_int4pack(weight.data, 8), 128, scales))
+    return graph_us(lambda: [torch._weight_int4pack_mm(*each) for each in calls])
+
+
+def four_bit() -> None:
+    text = PIPELINES["gemm_chain"].read_text().replace("dtype: fp8", "dtype: int4")
+    buckets, rate = [1, 4, 8, 16, 32, 64], read_ceiling(torch.device("cuda", 0))
+    pipe = loaded(text, dims=MODELS["Llama-3.1-8B"] | {"layers": 8, "tokens": buckets})
+    weights = [pipe.weights[f"{name}.{i}"] for i in range(8) for name in GEMMS]
+    size = sum(weight.nbytes for weight in weights)
+    print(f"gemm_chain at Llama-3.1-8B's sizes in int4, 8 layers, {size / 1e6:.0f} MB, µs")
+    print("  tokens   plain  programmatic  of the ceiling   torch")
+    for tokens in buckets:
+        plain, ours = pipeline_us(pipe, tokens, False), pipeline_us(pipe, tokens)
+        share, theirs = size / ours * 1e6 / rate, torch_four_bit_us(weights, tokens)
+        print(f"  {tokens:6} {plain:7.1f} {ours:13.1f} {share:15.1%} {theirs:7.1f}")
+
+
 def without_prefetch(name: str, pipe: gp.Pipeline) -> gp.Pipeline:
     """The same pipeline on the same weights, with `prefetch_ratio: -1` on every linear."""
     document = yaml.safe_load(PIPELINES[name].read_text())
@@ -102,10 +136,7 @@ def without_prefetch(name: str, pipe: gp.Pipeline) -> gp.Pipeline:
         for step in entry.get("steps", [entry]):
             if step["op"] == "linear":
                 step["prefetch_ratio"] = -1
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "pipeline.yaml")
-        path.write_text(yaml.safe_dump(document, sort_keys=False))
-        return gp.load(path, weights=pipe.weights)
+    return loaded(yaml.safe_dump(document, sort_keys=False), weights=pipe.weights)
 
 
 def edges() -> None:
@@ -123,6 +154,6 @@ def edges() -> None:
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    for section in (ceiling, peers, large, edges):
+    for section in (ceiling, peers, large, four_bit, edges):
         if section.__name__ in sys.argv or len(sys.argv) == 1:
             section()

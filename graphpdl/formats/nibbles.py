@@ -28,7 +28,7 @@ class Nibbles(Packed):
     order: Tensor | None = None
     """Only `Int4` has these two."""
 
-    bits, has_kernels = 4, False
+    bits, has_gemms = 4, False
     groups: ClassVar[tuple[int, ...]]
     """The columns that a scale may cover, from the most."""
 

@@ -42,9 +42,9 @@ class Packed:
     bits: ClassVar[int]
     """Of a value, as the kernels stream it."""
     kernel_type: ClassVar[str]
-    """Its trait in common/formats.cuh."""
-    has_kernels: ClassVar[bool] = True
-    """Without them it has no trait, and the ops run their references on it."""
+    """Its trait in common/formats.cuh or common/four_bit.cuh."""
+    has_gemms: ClassVar[bool] = True
+    """Whether `gemm` and `moe` have kernels for it. If not, their references run."""
     scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float32,)
 
     @classmethod

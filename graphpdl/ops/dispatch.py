@@ -68,10 +68,10 @@ def has_steering() -> bool:
 def target_of(device: torch.device, *matrices: Weight | Packed | torch.Tensor) -> Gpu | None:
     """The GPU to launch for (or, on meta tensors, to plan for); None where the reference runs.
 
-    It runs on every device if one of the call's `matrices` is in a format that has no kernels.
+    It runs on every device if one of the call's `matrices` is in a format without `has_gemms`.
     """
     for matrix in matrices:
-        if not (format := format_of(matrix)).has_kernels:
+        if not (format := format_of(matrix)).has_gemms:
             if runs_kernels(device):
                 _say_it_is_slow(format.name)
             return None
@@ -82,7 +82,7 @@ def target_of(device: torch.device, *matrices: Weight | Packed | torch.Tensor) -
 
 @functools.cache
 def _say_it_is_slow(format: str) -> None:
-    log.warning(f"graphpdl: {format} weights have no kernels, so their slow torch references run")
+    log.warning(f"graphpdl: {format} experts have no kernels, so their slow torch reference runs")
 
 
 def without_autocast(reference: Callable[P, T]) -> Callable[P, T]:

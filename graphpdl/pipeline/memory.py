@@ -28,7 +28,7 @@ def weight_needs(recipes: Iterable[Recipe], device: torch.device) -> dict[str, i
     distinct = set(recipes)
     scratch = [recipe.staging_bytes for recipe in distinct]
     is_hopper = device.type == "cuda" and gpu_of(device).is_hopper
-    widened = (r.meta for r in distinct if not (is_hopper and format_of(r.meta).has_kernels))
+    widened = (r.meta for r in distinct if not (is_hopper and format_of(r.meta).has_gemms))
     scratch += [_REFERENCE_BYTES * math.prod(weight.shape[-2:]) for weight in widened]
     return {"weights": sum(r.nbytes for r in distinct), "working space": max(scratch, default=0)}
 

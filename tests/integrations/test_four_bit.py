@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from support import models
-from support.backend import compiled, error, reasons
+from support.backend import compiled, error, fusions
 from support.four_bit import int4
 from support.ops import bf16
 from torch import nn
@@ -57,7 +57,7 @@ def test_a_layer_that_does_not_fill_its_groups_is_skipped():
 
 @pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.slow)])
 @torch.no_grad()
-def test_the_backend_fuses_around_them(device, inductor, monkeypatch):
+def test_the_backend_fuses_into_them(device, inductor, monkeypatch):
     if not inductor:
         monkeypatch.setattr(backend.pieces, "compile_part", lambda module, *_: module.forward)
     layer = accelerated("mixtral", "int4", device)[0].model.layers[0]
@@ -72,5 +72,4 @@ def test_the_backend_fuses_around_them(device, inductor, monkeypatch):
     with gp.explain() as explanation, gp.wrap(compiled(block)) as step:
         for _ in range(3):
             assert error(step(x), block(x)) < 0.015
-    assert "rmsnorm" in {each.op for each in explanation.fused}
-    assert "its 4-bit weight has no kernels" in reasons(explanation)
+    assert {"linear norm residual", "linear"} <= set(fusions(explanation)), explanation

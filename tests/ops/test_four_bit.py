@@ -1,4 +1,4 @@
-"""4-bit weights have no kernels, so the ops run their references on them, on Hopper too."""
+"""4-bit weights outside `linear`, whose own tests are in linear/test_streamed.py."""
 
 import pytest
 import torch
@@ -32,12 +32,8 @@ def assert_rounded_once(found, expected):
 
 
 @each_kind
-@pytest.mark.parametrize("tokens", [1, 300])
-def test_linear_multiplies_them(device, kind, tokens):
-    weight, meant = drawn(kind, 72, 256, device=device)
-    for _ in range(2):  # The second call would repeat any launches that were kept.
-        x = bf16(tokens, 256, device=device)
-        assert_rounded_once(gp.ops.linear(x, weight), exact(x) @ meant.T)
+def test_the_gemm_and_joined_weights_multiply_them(device, kind):
+    (weight, meant), x = drawn(kind, 72, 256, device=device), bf16(2, 256, device=device)
     assert_rounded_once(gemm.dense(Plain(x), weight), exact(x) @ meant.T)
     wide = bf16(8, 256, device=device)
     both = joined_linear(x, [gp.Weight(wide), weight])
@@ -75,13 +71,10 @@ def test_torch_compile_passes_on_all_their_tensors(kind):
 
 
 @each_format
-def test_no_kernel_of_ours_is_planned_for_them(format):
+def test_no_expert_kernel_is_planned_for_them(format):
     matrix, stack = (gp.Weight.quantize(meta(*s), format) for s in [(64, 64), (2, 64, 64)])
     x, table = meta(64, 64), meta(64, dtype=torch.int32)
     with planning() as launches:
-        for rows in (x[:1], meta(300, 64)):
-            gp.ops.linear(rows, matrix, norm=meta(64))
-        joined_linear(x[:1], [meta(64, 64), matrix])
         gp.ops.moe(x, meta(2, 64), stack, meta(2, 64, 32), top_k=1)
         gp.ops.moe(x, meta(2, 64), meta(2, 128, 64), stack, top_k=1)
         gemm.dense(Plain(x), matrix)
@@ -91,14 +84,14 @@ def test_no_kernel_of_ours_is_planned_for_them(format):
     assert not any(launch.program.source for launch in launches)
 
 
-def test_hopper_says_once_that_they_are_slow(monkeypatch, caplog):
+def test_hopper_says_once_that_experts_are_slow(monkeypatch, caplog):
     monkeypatch.setattr(dispatch, "runs_kernels", lambda _: True)
     dispatch._say_it_is_slow.cache_clear()
-    weight = drawn("int4", 8, 32)[0]
+    stacks = [drawn("int4", 2, rows, 32)[0] for rows in (64, 32)]
     for tokens in (1, 2):
-        gp.ops.linear(bf16(tokens, 32), weight)
+        gp.ops.moe(bf16(tokens, 32), bf16(2, 32), *stacks, top_k=1)
     assert caplog.messages == [
-        "graphpdl: int4 weights have no kernels, so their slow torch references run"
+        "graphpdl: int4 experts have no kernels, so their slow torch reference runs"
     ]
 
 
@@ -110,13 +103,13 @@ def test_a_replay_follows_its_input(kind):
         for _ in range(4):
             x = bf16(2, 256, device="cuda")
             assert_rounded_once(step(x), exact(x) @ meant.T)
-        assert "linear" not in {node.name for node in step.graph(x).nodes}
+        assert "four_bit_linear" in {node.name for node in step.graph(x).nodes}
 
 
 @pytest.mark.parametrize(
     ("name", "format"), [("llama", "int4"), ("llama", "mxfp4"), ("mixtral", "int4")]
 )
-def test_a_model_replays_with_our_kernels_around_their_references(device, name, format):
+def test_a_model_replays(device, name, format):
     dims = SMALL_LLAMA | {"layers": 1, "head_size": 64}
     dims |= {"experts": 2, "top_k": 2} if name == "mixtral" else {}
     pipe = gp.load(name, dims, precision=format, device=device)
@@ -129,5 +122,5 @@ def test_a_model_replays_with_our_kernels_around_their_references(device, name, 
             found = pipe(**{key: value.to(device) for key, value in inputs.items()})["logits"]
         names = [node.name for node in pipe.graph(tokens=2).nodes]
     assert (found.cpu().float() - expected).norm() < 0.02 * expected.norm()
-    assert (names.count("linear"), names.count("embedding")) == (1, 1), "only the head's"
+    assert names.count("four_bit_linear") == (2 if name == "mixtral" else 4)
     assert not any(each.startswith("moe") for each in names)

@@ -19,10 +19,10 @@ def examples(name):
         DECLARED[name](**arguments)
 
 
-def linear(tokens, rows, columns, scales="blocks", fused=False):
+def linear(tokens, rows, columns, scales="fp8", fused=False):
     weight = gp.Weight(meta(rows, columns))
-    if scales == "blocks":
-        weight = gp.Weight.quantize(weight.data)
+    if isinstance(scales, str):
+        weight = gp.Weight.quantize(weight.data, scales)
     elif scales is not None:
         values = meta(rows, columns, dtype=torch.float8_e4m3fn)
         weight = gp.Weight(values, meta(*scales, dtype=torch.float32))
@@ -77,6 +77,9 @@ CASES = [
     partial(linear, 2048, 4096, 7168),
     partial(linear, 1, 128256, 2048, scales=None),
     partial(linear, 33, 576, 192, scales=None, fused=True),
+    partial(linear, 1, 28672, 4096, scales="int4", fused=True),
+    partial(linear, 16, 4096, 14336, scales="int4"),
+    partial(linear, 4, 2880, 2880, scales="mxfp4", fused=True),
     partial(joined, 1, (2048, 512, 512), 2048),
     partial(joined, 32, (4096, 512, 512), 2048, make=gp.Weight),
     partial(joined, 4, (8192, 8192), 2048, activation="geglu", norm_offset=1.0),

@@ -17,8 +17,8 @@ from graphpdl.formats.weight import Weight, borrowed
 from graphpdl.ops.linear.joined import joined_linear
 from graphpdl.runtime.launches import labelled
 
-Matrix = tuple[Tensor, Tensor | None, str]
-"""Values, scales and the name of their format."""
+Matrix = tuple[Any, ...]
+"""Values, scales, the name of their format, and then any further tensors of that."""
 
 
 def _call(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -44,10 +44,11 @@ def linear(
     centered: bool = False,
     pdl: bool = True,
 ) -> Tensor:
-    rows = x.reshape(-1, matrices[0][0].shape[-1])
+    weights = [_matrix(each) for each in matrices]
+    rows = x.reshape(-1, weights[0].shape[-1])
     return joined_linear(
         rows,
-        [_matrix(each) for each in matrices],
+        weights,
         [_vector(each) for each in biases],
         _vector(gain),
         eps,
@@ -104,13 +105,14 @@ def moe(
     residual: Tensor | None = None,
     **others: Any,
 ) -> Tensor:
-    rows = x.reshape(-1, gate_up[0].shape[-1])
+    first = _matrix(gate_up)
+    rows = x.reshape(-1, first.shape[-1])
     if router is None:
         others |= {key: others[key].reshape(len(rows), -1) for key in ("ids", "weights")}
     return ops.moe(
         rows,
-        router and _matrix(router),
-        _matrix(gate_up),
+        None if router is None else _matrix(router),
+        first,
         _matrix(down),
         norm=_vector(gain),
         residual=None if residual is None else residual.reshape(rows.shape),
@@ -137,8 +139,8 @@ ALL = (linear, norm, attention, moe, add, embedding, argmax)
 
 
 def _matrix(matrix: Matrix) -> Weight | Tensor:
-    values, scales, format = matrix
-    return _vector(values) if scales is None else borrowed(FORMATS[format](values, scales))
+    values, scales, format, *more = matrix
+    return _vector(values) if scales is None else borrowed(FORMATS[format](values, scales, *more))
 
 
 def _vector(tensor: Tensor | None) -> Any:

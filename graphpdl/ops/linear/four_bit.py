@@ -8,7 +8,7 @@ import torch
 
 from graphpdl.formats.nibbles import Nibbles
 from graphpdl.formats.packed import Format
-from graphpdl.formats.weight import Weight, packed_of
+from graphpdl.formats.weight import Weight, packed_of, tensors_of
 from graphpdl.ops.dispatch import choose, specialised
 from graphpdl.ops.epilogue import Activation, Epilogue, result_arguments
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
@@ -104,7 +104,8 @@ def stream(
     """One kernel, for x in the order of the stored columns. It says whether it takes the shape."""
     (rows, columns), activation = weight.shape, epilogue.activation
     tokens = x.numel() // columns
-    if tokens > MOST_TOKENS or rows % (_BAND * activation.halves):
+    is_aligned = not any(each.data_ptr() % 8 for each in tensors_of(weight))
+    if tokens > MOST_TOKENS or rows % (_BAND * activation.halves) or not is_aligned:
         return False
     problem = Config(
         **vars(_coding(weight)),

@@ -121,7 +121,7 @@ def test_a_cache_that_slides_gives_the_same_results(family, without_inductor):
     assert sum(count for name, count in counts.items() if "2 weights" in name) >= LAYERS
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "int4"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
 def test_an_accelerated_model_is_fused_alike(family, precision, without_inductor):
     model = seeded(CONFIGS[family](), "cpu")

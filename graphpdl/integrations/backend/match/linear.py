@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from graphpdl.formats import FORMATS
 from graphpdl.integrations.backend import calls
 from graphpdl.integrations.backend.fusing import Fuser
 from graphpdl.integrations.backend.traced import Facts, Traced, bound, name_of
@@ -33,20 +34,21 @@ def traced_call(traced: Traced, node: Node, op: str) -> dict[str, Any] | None:
     if node.target not in (overloads, overloads.default):
         return None
     given = bound(node, *argument_names(overloads.default))
-    # A `calls.Matrix` has no room for zero points or an act-order.
-    if any(given[key] not in (None, "bf16", "fp8") for key in given if key.endswith("_format")):
-        traced.refuse(node, "its 4-bit weight has no kernels")
-        return None
     is_usual = all(given.get(key, usual) == usual for key, usual in _SCHEDULING.items())
     return given if is_usual else None
 
 
 def matrix_of(traced: Traced, given: dict[str, Any], name: str) -> tuple[Any, ...] | None:
     """A traced call's weight, if it may be read early."""
-    values, scales = given[name], given[f"{name}_scales"]
-    if not all(each is None or traced.is_stable(each) for each in (values, scales)):
+    values, scales, *more = (given.get(name + end) for end in ("", "_scales", "_zeros", "_order"))
+    if not all(each is None or traced.is_stable(each) for each in (values, scales, *more)):
         return None
-    return values, scales, given[f"{name}_format"] or "bf16"
+    return values, scales, given[f"{name}_format"] or "bf16", *(more if any(more) else ())
+
+
+def columns_of(traced: Traced, matrix: Any) -> int:
+    values, _, format, *_ = matrix
+    return FORMATS[format](traced.value(values), None).shape[-1]
 
 
 def _adopt(fuser: Fuser, node: Node, given: dict[str, Any]) -> None:
@@ -109,7 +111,7 @@ def joined(fuser: Fuser, parts: Sequence[Node], end: Node) -> dict[str, Any] | N
         return None
     matrices = [each for given in arguments for each in given["matrices"]]
     biases = [each for given in arguments for each in given["biases"]]
-    kinds = {(traced.value(values).shape[1], format) for values, _, format in matrices}
+    kinds = {(columns_of(traced, each), each[2]) for each in matrices}
     if len(kinds) > 1 or len(matrices) > _MOST_JOINED or traced.is_written(x, min(parts), end):
         return None
     return {"x": x, "matrices": matrices, "biases": biases}
@@ -118,7 +120,7 @@ def joined(fuser: Fuser, parts: Sequence[Node], end: Node) -> dict[str, Any] | N
 def rows_of(traced: Traced, node: Node) -> int:
     """Of a product's input and result."""
     given: Any = node.kwargs
-    return traced.value(given["x"]).numel() // traced.value(given["matrices"][0][0]).shape[1]
+    return traced.value(given["x"]).numel() // columns_of(traced, given["matrices"][0])
 
 
 def place_joined(fuser: Fuser, parts: Sequence[Node], end: Node, arguments: Any) -> Node:

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from graphpdl.integrations.backend import calls
 from graphpdl.integrations.backend.fusing import Fuser
-from graphpdl.integrations.backend.match.linear import traced_call
+from graphpdl.integrations.backend.match.linear import columns_of, traced_call
 from graphpdl.integrations.backend.probe import (
     LOUD,
     REDUCTIONS,
@@ -166,7 +166,7 @@ def fold(fuser: Fuser) -> None:
         given: dict[str, Any] = dict(node.kwargs)
         taken: dict[str, Any] = dict(user.kwargs)
         matrix = taken["matrices"][0] if "matrices" in taken else taken["gate_up"]
-        if traced.value(matrix[0]).shape[-1:] != traced.value(given["gain"]).shape:
+        if (columns_of(traced, matrix),) != traced.value(given["gain"]).shape:
             continue
         residual = taken.get("residual")
         if traced.origin(taken["x"]) is not node or (residual and traced.root(residual) is node):
