@@ -179,7 +179,7 @@ class TestOnAGpu:
         return bf16(3, 64, device="cuda"), gp.Weight(bf16(72, 64, device="cuda"))
 
     @pytest.mark.parametrize(
-        ("name", "examples"), [("linear", (0, 1, 3)), ("rmsnorm", (0, 3)), ("moe", (0,))]
+        ("name", "examples"), [("linear", (0, 1, 3, 5)), ("rmsnorm", (0, 3)), ("moe", (0,))]
     )
     def test_a_repeat_on_other_memory_gives_a_checked_calls_bits(self, name, examples, checked):
         op = DECLARED[name]

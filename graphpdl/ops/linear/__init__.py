@@ -92,9 +92,6 @@ def reference(
 @_op.examples
 def _examples() -> Iterator[Arguments]:
     yield {"x": noise(3, 64), "weight": noise(72, 64)}
-    for tokens, format in ((3, "int4"), (20, "mxfp4"), (70, "int4")):
-        weight, gain = Weight.quantize(noise(208, 320), format), Weight(noise(320))
-        yield {"x": noise(tokens, 320), "weight": weight, "norm": gain, "activation": "swiglu"}
     for tokens in (2, 40):
         for activation in ("geglu", "gelu"):
             yield {
@@ -105,6 +102,9 @@ def _examples() -> Iterator[Arguments]:
                 "activation": activation,
                 "residual": noise(tokens, 200 // ACTIVATIONS[activation].halves),
             }
+    for tokens, format in ((3, "int4"), (20, "mxfp4"), (70, "int4")):
+        weight, gain = Weight.quantize(noise(208, 320), format), Weight(noise(320))
+        yield {"x": noise(tokens, 320), "weight": weight, "norm": gain, "activation": "swiglu"}
 
 
 def _output_columns(check: Checks, columns: int, matrix: torch.Size, activation: str | None) -> int:
