@@ -72,7 +72,7 @@ __global__ void __maxnreg__(Config::kRegisters)
     four_bit_linear(const u8* values, const void* scales, const u8* zeros, const bf16* gain,
                     const bf16* bias, const bf16* x, i64 x_stride, const bf16* residual,
                     i64 residual_stride, bf16* y, i64 y_stride, int tokens, float eps, int early,
-                    int lead, int trigger_after) {
+                    int trigger_after) {
   using S = FourBitShape<Config>;
   using AllWarps = NamedBarrier<1, S::kThreads>;
   extern __shared__ __align__(1024) u8 memory[];
@@ -109,10 +109,6 @@ __global__ void __maxnreg__(Config::kRegisters)
   for (int step = 0; step * S::kTiles < ringful; ++step) operand.copy(step);
   close_copies();
   const FourBitOutputs<S> outputs(work, bias, residual, residual_stride);
-  // The ring is full until x is here, so only this keeps memory busy.
-#pragma unroll 1
-  for (int stage = ringful; stage < least(ringful + lead, work.stages); ++stage)
-    weights.prefetch(stage);
   await_copies<0>();
   AllWarps::sync();
 

@@ -46,12 +46,6 @@ class FourBitStream {
     }
   }
 
-  __device__ __forceinline__ void prefetch(u32 stage) const {
-    const u32 row = work_.row_of(stage % S::kTiles, work_.lane / 16) + work_.lane / 2 % 8;
-    const u32 byte = work_.column_of(stage / S::kTiles) / 2 + work_.lane % 2 * 8 * S::kChunks;
-    if (!kRagged || byte < S::kRowBytes) early_prefetch(values_ + u64{row} * S::kRowBytes + byte);
-  }
-
   // Adds a stage that has landed to its tile's sums.
   template <class Operand>
   __device__ __forceinline__ void multiply(u32 stage, const Operand& operand) const {
