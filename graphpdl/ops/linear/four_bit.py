@@ -161,12 +161,12 @@ def unpacked(weight: Weight, scheduling: Scheduling) -> torch.Tensor:
 def configure(problem: Config, sm_count: int) -> Config | None:
     """As few waves of CTAs as leave each a deep ring. None if a row's scales do not fit."""
     is_wide = problem.columns >= _WARPS * 256
-    step = choose("step", {n: n for n in (256 if is_wide else 128, 128, 256)})
-    whole_sm = choose("whole_sm", {n: n for n in (int(problem.tokens >= 8), 0, 1)})
+    step = _chosen("step_columns", 256 if is_wide else 128, 128, 256)
+    whole_sm = _chosen("whole_sm", int(problem.tokens >= 8), 0, 1)
     room = HOPPER_SHARED_BYTES if whole_sm else _HALF_AN_SM
     stage_bytes = _WARPS * _BAND * step
-    wanted = choose("ring", {n: n for n in (32 if whole_sm else 48, 32, 48, 64)}) * 1024 // stage_bytes
-    in_flight = choose("early_kb", {n: n for n in (16, 32, 48, 96)}) * 1024 // stage_bytes
+    wanted = _chosen("ring_kb", 32 if whole_sm else 48, 32, 48, 64) * 1024 // stage_bytes
+    in_flight = _chosen("early_kb", 16, 32, 48, 96) * 1024 // stage_bytes
     for least in (wanted, 2):
         for waves in range(1, 1 + ceil_div(problem.all_tiles, sm_count)):
             tiles = ceil_div(problem.all_tiles, waves * sm_count)
@@ -189,13 +189,17 @@ def _pacing(config: Config, scheduling: Scheduling) -> dict[str, Argument]:
     stages, ratio = config.tiles * config.warp_steps, scheduling.overlap_ratio
     stage_bytes = _WARPS * _BAND * config.step_columns
     if ratio is None:
-        left = choose("left_kb", {n: n for n in (128, 64, 96, 160)}) * 1024 // stage_bytes
+        left = _chosen("trigger_kb", 128, 64, 96, 160) * 1024 // stage_bytes
         trigger_after = max(stages - left, _BEFORE_WAIT)
     elif ratio == NEVER:
         trigger_after = _NO_TRIGGER
     else:
         trigger_after = math.floor(ratio * stages) if ratio else _AT_ENTRY
     return {"early": scheduling.early_stages(stages), "trigger_after": trigger_after}
+
+
+def _chosen(knob: str, *options: int) -> int:
+    return choose(knob, {each: each for each in options})
 
 
 def _coding(weight: Weight) -> Coding:
