@@ -71,8 +71,10 @@ class Int4(Nibbles):
         return self.values, self.scales, self.zeros, self.order
 
     def narrow(self, axis: int, span: range) -> Self:
-        if self.order is None or axis == -3:
+        if self.order is None:
             return super().narrow(axis, span)
+        if axis == -3:
+            return self.map(lambda tensor: tensor[span.start : span.stop])
         if axis == -1:
             raise ArgumentError(
                 "its columns are in act-order, so ranks cannot share them; use one rank, or a "

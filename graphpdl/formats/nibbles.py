@@ -58,7 +58,11 @@ class Nibbles(Packed):
         return cls.empty(matrix.shape, group, matrix.device)._filled(matrix)
 
     def pack_alike(self, matrix: Tensor) -> Packed:
-        return self.copied_to(self.values.device)._filled(matrix)
+        """Its own values stay as they are, since rounding them again could move them."""
+        own = self.copied_to(self.values.device)
+        has_values = not (matrix.is_meta or self.values.is_meta)
+        is_same = has_values and self.dequantize().to(matrix.device, matrix.dtype).equal(matrix)
+        return own if is_same else own._filled(matrix)
 
     @classmethod
     def operand(cls) -> Format:

@@ -54,7 +54,11 @@ class Weight(ReadOnly):
         """
         _refuse_in_capture("making")
         packed = _format_named(format).pack(_wide(matrix))
-        return weight_of(packed) if cls is Weight else cls(packed.values, packed.scales, copy=False)
+        if cls is Weight or isinstance(packed, Nibbles):  # No constructor takes bare codes.
+            weight = object.__new__(cls)
+            weight._hold(packed)
+            return weight
+        return cls(packed.values, packed.scales, copy=False)
 
     @property
     def data(self) -> torch.Tensor:

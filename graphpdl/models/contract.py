@@ -40,6 +40,8 @@ def _spoilt(pipe: Pipeline, names: Iterable[str]) -> str | None:
 
 
 def _is_finite(weight: Weight) -> bool:
+    if weight.scales is not None and weight.scales.dtype == torch.uint8:
+        return not (weight.scales == 255).any()  # The NaN of e8m0; no 4-bit code is one.
     tensors = [weight.data] if weight.scales is None else [weight.data, weight.scales]
     parts = (part for tensor in tensors for part in tensor.flatten().split(_SEARCHED_AT_ONCE))
     return all(part.float().isfinite().all() for part in parts)

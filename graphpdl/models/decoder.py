@@ -21,6 +21,7 @@ from graphpdl.ops.checks import Checks
 from graphpdl.pipeline.loader import load, read_plan, require_precision
 from graphpdl.pipeline.loading.kv_cache import check_kv_cache, require_kv_cache
 from graphpdl.pipeline.loading.model_config import capped
+from graphpdl.pipeline.loading.quantization import require_kept
 from graphpdl.pipeline.loading.weights import Progress
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
 from graphpdl.runtime.device import resolve
@@ -89,6 +90,7 @@ class Decoder:
                 plan = read_plan(pipeline, None, None, config, ranks)[1]
                 require_model(plan)
                 check_kv_cache(plan, kv_cache)
+                require_kept(plan.spec.quantization, precision)
             except PipelineError as error:
                 raise PipelineError(f"{os.fspath(model)}: {error}") from None
             stop, weights = files.stop_tokens(config), files.weights(config)

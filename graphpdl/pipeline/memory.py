@@ -28,8 +28,9 @@ def weight_needs(recipes: Iterable[Recipe], device: torch.device) -> dict[str, i
     distinct = set(recipes)
     scratch = [recipe.staging_bytes for recipe in distinct]
     is_hopper = device.type == "cuda" and gpu_of(device).is_hopper
-    widened = (r.meta for r in distinct if not (is_hopper and format_of(r.meta).has_gemms))
-    scratch += [_REFERENCE_BYTES * math.prod(weight.shape[-2:]) for weight in widened]
+    for weight in (r.meta for r in distinct if not (is_hopper and format_of(r.meta).has_gemms)):
+        is_unpacked = is_hopper and len(weight.shape) == 2  # To bf16, by `linear`.
+        scratch.append((2 if is_unpacked else _REFERENCE_BYTES) * math.prod(weight.shape[-2:]))
     return {"weights": sum(r.nbytes for r in distinct), "working space": max(scratch, default=0)}
 
 

@@ -100,6 +100,26 @@ def test_a_share_of_joined_parts_keeps_its_values(format, axis, span):
     assert torch.equal(share.dequantize(), expected)
 
 
+def test_a_weight_is_not_moved_by_its_own_values():
+    weight = gp.Weight.quantize(bf16(64, 512, scale=0.02), "int4")
+    before = weight.dequantize()
+    assert torch.equal(weight.copy_(before.bfloat16()).dequantize(), before)
+
+
+def test_a_subclass_quantises_to_4_bits():
+    class Own(gp.Weight):
+        pass
+
+    weight = Own.quantize(matrix := bf16(8, 64), "int4")
+    assert type(weight) is Own
+    assert torch.equal(weight.dequantize(), gp.Weight.quantize(matrix, "int4").dequantize())
+
+
+def test_each_expert_keeps_its_act_order_in_a_share():
+    stack, meant = int4(4, 8, 64, order=torch.rand(4, 64).argsort())
+    assert torch.equal(packed_of(stack).narrow(-3, range(2, 4)).dequantize(), meant[2:])
+
+
 def test_int4_parts_of_different_layouts_join_exactly_unless_their_orders_differ():
     layouts = [{"group": 128, "zeros": False}, {"dtype": torch.bfloat16}]
     weights, meant = zip(*(int4(4, 128, **each) for each in layouts), strict=True)

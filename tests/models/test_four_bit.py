@@ -245,3 +245,41 @@ def test_parts_whose_act_orders_differ_are_named(tmp_path):
     with pytest.raises(PipelineError, match=r"k_proj\S+ and \S+v_proj\S+ differ in their act-ord"):
         recipes_of(tmp_path)
     assert weights_of(tmp_path, precision="bf16")["qkv.1"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+@pytest.mark.parametrize("side", ["input_activations", "output_activations"])
+def test_quantised_activations_are_refused_under_either_key(tmp_path, key, side):
+    settings = compressed()
+    settings["config_groups"]["group_0"][side] = {"num_bits": 8}
+    edit_config(models.tiny(tmp_path), **{key: settings})
+    with pytest.raises(PipelineError, match=f"{key}.config_groups.group_0.{side}"):
+        opened(tmp_path)
+
+
+def test_rounding_again_is_refused_from_the_config_alone(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(models.SIZES | {"model_type": "llama"}))
+    edit_config(tmp_path, quantization_config=GPTQ)
+    with pytest.raises(PipelineError, match="as int4, which fp8 would round again"):
+        opened(tmp_path, "fp8")
+
+
+def test_int4_parts_keep_their_values_beside_an_fp8_one(tmp_path):
+    meant, key = quantise(models.tiny(tmp_path), "compressed"), f"{LAYER}self_attn.v_proj.weight"
+    v = torch.randn(64, 192).to(models.FP8)
+
+    def change(tensors):
+        del tensors[f"{key}_packed"], tensors[f"{key}_shape"]
+        tensors.update({key: v, f"{key}_scale": torch.full((64, 1), 0.01)})
+
+    edit_tensors(tmp_path, change)
+    found = weights_of(tmp_path, precision="int4")["qkv.1"].dequantize()
+    assert torch.equal(found[:-64], torch.cat(parts_of(meant, "qkv.1")[:2]))
+    assert distance(found[-64:], v.float() / 100) < 0.12
+
+
+def test_a_nan_among_mxfp4_scales_is_named(tmp_path):
+    quantise(models.tiny(tmp_path), "mxfp4")
+    edit_tensors(tmp_path, lambda t: t[f"{LAYER}mlp.down_proj.weight_scale"][0].fill_(255))
+    with pytest.raises(PipelineError, match=r"'down\.1' holds NaN"):
+        opened(tmp_path).generate([[1, 2]], 2)

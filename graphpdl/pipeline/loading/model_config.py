@@ -15,7 +15,12 @@ from graphpdl.pipeline.loading.config_class import (
     settings_of,
     transformers_config,
 )
-from graphpdl.pipeline.loading.quantization import MODELOPT_FILE, allowed_settings, with_modelopt
+from graphpdl.pipeline.loading.quantization import (
+    MODELOPT_FILE,
+    allowed_settings,
+    settings_key,
+    with_modelopt,
+)
 from graphpdl.pipeline.spec.document import Keys, Node, Place
 
 Config = Mapping[str, Any]
@@ -260,8 +265,9 @@ def _overrule_base(rope: dict[str, Any], base: object) -> None:
 
 
 def _check_quantization(config: Config) -> None:
-    for path, allowed in allowed_settings(_look_up(config, "quantization_config")).items():
-        full = ("quantization_config", *path)
+    key = settings_key(config)
+    for path, allowed in allowed_settings(_look_up(config, key)).items():
+        full = (key, *path)
         if problem := _unsupported(".".join(map(str, full)), _look_up(config, full), allowed):
             if path[0] == "quantization":
                 problem = problem.replace("config.json", f"config.json, with {MODELOPT_FILE},", 1)

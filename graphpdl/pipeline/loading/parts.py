@@ -77,9 +77,13 @@ def rounded(
 def kept(
     format: Format, parts: Sequence[Part], shape: tuple[int, ...], device: torch.device
 ) -> Packed:
-    """The parts' own bits. One that is still wide is rounded by itself."""
-    own = [
-        format.pack(part.values.to(device)) if isinstance(part, Plain) else part.copied_to(device)
-        for part in parts
-    ]
+    """The parts' own bits. One that is wider is rounded by itself."""
+
+    def converted(part: Part) -> Packed:
+        if isinstance(part, Plain):
+            return format.pack(part.values.to(device))
+        copy = part.copied_to(device)
+        return copy if isinstance(copy, format) else format.pack(copy.dequantize())
+
+    own = list(map(converted, parts))
     return own[0] if own[0].shape == shape else format.join(own, shape)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from graphpdl.errors import PipelineError
 from graphpdl.formats.fp8 import BLOCK
 from graphpdl.formats.int4 import Int4
 
@@ -48,6 +49,7 @@ _GROUPS: dict[str, _Rules] = {
         "weights.group_size": _GROUP_SIZES,
         "weights.actorder": [*_BY_GROUP, "weight", "static", False],
         "input_activations": [],
+        "output_activations": [],
     },
     _MXFP4: {
         "weights.type": ["float"],
@@ -56,6 +58,7 @@ _GROUPS: dict[str, _Rules] = {
         "weights.strategy": ["group", "tensor_group"],
         "weights.group_size": [32],
         "input_activations": [],
+        "output_activations": [],
     },
 }
 _PACKINGS = {"gptq": ["gptq", "gptq_v2"], "awq": ["gemm", "GEMM"]}
@@ -84,6 +87,24 @@ class Scheme:
     has_zeros: bool
     has_act_order: bool
     """These two say that every matrix has such a tensor, so that its absence is an error."""
+
+
+def settings_key(config: Mapping[str, Any]) -> str:
+    """Early compressed-tensors wrote another, which matters only where codes are packed."""
+    is_packed = "pack" in str(_section(config, "compression_config").get("format"))
+    is_early = is_packed and not config.get("quantization_config")
+    return "compression_config" if is_early else "quantization_config"
+
+
+def require_kept(settings: Mapping[str, Any], precision: str) -> None:
+    """Refuses from the settings alone what the tensors would be refused for."""
+    formats = {"gptq": "int4", "awq": "int4", "mxfp4": "mxfp4", _INT4: "int4", _MXFP4: "mxfp4"}
+    for key in ("quant_method", "format"):
+        if (own := formats.get(str(settings.get(key)))) and precision not in ("auto", own, "bf16"):
+            raise PipelineError(
+                f"it is stored as {own}, which {precision} would round again; let its precision be "
+                f"auto, {own} or bf16"
+            )
 
 
 def scheme_of(settings: Mapping[str, Any]) -> Scheme:

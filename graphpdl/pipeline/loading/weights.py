@@ -268,7 +268,7 @@ def _from_parts(weight: Declared, parts: list[Part], device: torch.device) -> Re
     make: Callable[[], Packed]
     if format is Plain:
         make, staging = lambda: Plain(widened(parts, shape, weight.dtype, device)), 0
-    elif format in formats and formats <= {format, Plain}:
+    elif format in formats and formats <= {format, Plain, Fp8}:
         make, staging = functools.partial(kept, format, parts, shape, device), math.prod(shape) * 2
         meta = weight_of(_named(weight, lambda: kept(format, parts, shape, torch.device("meta"))))
     elif narrow := sorted(each.name for each in formats - {format} if issubclass(each, Nibbles)):

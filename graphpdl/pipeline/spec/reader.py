@@ -8,6 +8,7 @@ from pathlib import Path
 
 from graphpdl.errors import PipelineError
 from graphpdl.pipeline.loading.model_config import Config
+from graphpdl.pipeline.loading.quantization import settings_key
 from graphpdl.pipeline.parallel.split import with_shares
 from graphpdl.pipeline.registry import STEP_KEYS, Kind, known_ops
 from graphpdl.pipeline.spec.arguments import Arguments
@@ -50,7 +51,7 @@ def read_spec(
     inputs = {one.name: one for one in reader.declarations.read(section(fields, "inputs"), "input")}
     body = reader.fill(Body(root.place), fields)
     outputs = reader.outputs(fields["outputs"])
-    settings = (config or {}).get("quantization_config")
+    settings = config and config.get(settings_key(config))
     quantization = settings if isinstance(settings, Mapping) else {}
     return Spec(name, dims, reader.params.values, inputs, body, outputs, ranks, quantization)
 
