@@ -55,9 +55,7 @@ class Weight(ReadOnly):
         _refuse_in_capture("making")
         packed = _format_named(format).pack(_wide(matrix))
         if cls is Weight or isinstance(packed, Nibbles):  # No constructor takes bare codes.
-            weight = object.__new__(cls)
-            weight._hold(packed)
-            return weight
+            return weight_of(packed, cls)
         return cls(packed.values, packed.scales, copy=False)
 
     @property
@@ -145,10 +143,10 @@ class Weight(ReadOnly):
         return FORMATS[self._format](*self._tensors)
 
 
-def weight_of(packed: Packed) -> Weight:
+def weight_of(packed: Packed, kind: type[Weight] = Weight) -> Weight:
     """A `Weight` in any format, which shares the tensors' memory."""
     _refuse_in_capture("making")
-    weight = object.__new__(Weight)
+    weight = object.__new__(kind)
     weight._hold(packed)
     return weight
 

@@ -132,14 +132,8 @@ class Assembler:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"value_{i}")
         graph.output(tuple(copies[node] for node in outputs))
-        module = fx.GraphModule(torch.nn.Module(), graph)
         values = [self._traced.value(node) for node in inputs]
         storages = [value.untyped_storage() for value in values]
-        # AOTAutograd would join such inputs by their `_base`, which real and fake ones differ in.
-        if any(
-            storages.count(key) > 1 for node in piece for key in self._traced.facts[node].writes
-        ):
-            return _as_function(module.forward)
         key = (
             *((node.target, repr((node.args, node.kwargs))) for node in graph.nodes),
             *(
@@ -148,8 +142,12 @@ class Assembler:
             ),
         )
         if key not in self._compiled:
-            compiled = compile_part(module, values, self._traced.mode, dict(self._options))
-            self._compiled[key] = _as_function(compiled)
+            module, traced = fx.GraphModule(torch.nn.Module(), graph), self._traced
+            run = module.forward
+            # AOTAutograd joins aliases that are written by their `_base`, in which fakes differ.
+            if all(storages.count(s) < 2 for node in piece for s in traced.facts[node].writes):
+                run = compile_part(module, values, traced.mode, dict(self._options))
+            self._compiled[key] = _as_function(run)
         return self._compiled[key]
 
 

@@ -1,5 +1,6 @@
 """The launches for a 4-bit weight: streamed for a few tokens, and unpacked to bf16 for many."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from graphpdl.formats.weight import Weight, packed_of, tensors_of
 from graphpdl.ops.dispatch import choose, specialised
 from graphpdl.ops.epilogue import Activation, Epilogue, result_arguments
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
+from graphpdl.ops.linear.heuristics import BALLAST_WARPS, CTA_BYTES
 from graphpdl.ops.scheduling import NEVER, Scheduling
 from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
 from graphpdl.runtime.device import HOPPER_SHARED_BYTES, Gpu
@@ -20,8 +22,7 @@ from graphpdl.runtime.jit.program import Argument, Geometry, PartOf
 MOST_TOKENS = 64
 """Every 16 stream the weight again, so beyond this it is cheaper to unpack it once."""
 
-_WARPS, _BALLAST_WARPS, _REGISTERS = 8, 16, 72
-_HALF_AN_SM = 113 << 10  # Of its shared memory, so that two kernels overlap on it.
+_WARPS, _REGISTERS = 8, 72
 _BAND = 8
 _AT_ENTRY, _BEFORE_WAIT, _NO_TRIGGER = -2, -1, 1 << 30
 
@@ -123,7 +124,7 @@ def stream(
     gain, bias = (None if each is None else as_dense(each) for each in (gain, epilogue.bias))
     residual = None if epilogue.residual is None else as_rows(epilogue.residual, vectors=False)
     ctas = ceil_div(config.all_tiles, config.tiles) * ceil_div(tokens, config.tokens)
-    threads = 32 * (_BALLAST_WARPS if config.ballast else _WARPS)
+    threads = 32 * (BALLAST_WARPS[config.registers] if config.ballast else _WARPS)
     with rows_to_write(out, False, [x, gain, bias, weight], in_place=residual) as y:
         specialised("four_bit_linear", "linear/four_bit/linear.cuh", config).launch(
             x.device,
@@ -159,14 +160,22 @@ def unpacked(weight: Weight, scheduling: Scheduling) -> torch.Tensor:
 
 
 def configure(problem: Config, sm_count: int) -> Config | None:
-    """As few waves of CTAs as leave each a deep ring. None if a row's scales do not fit."""
+    """None if a row's scales do not fit."""
     is_wide = problem.columns >= _WARPS * 256
     step = _chosen("step_columns", 256 if is_wide else 128, 128, 256)
     whole_sm = _chosen("whole_sm", int(problem.tokens >= 8), 0, 1)
-    room = HOPPER_SHARED_BYTES if whole_sm else _HALF_AN_SM
+    ring_kb = _chosen("ring_kb", 32 if whole_sm else 48, 32, 48, 64)
+    return _fitted(problem, sm_count, step, whole_sm, ring_kb, _chosen("early_kb", 16, 32, 48, 96))
+
+
+@functools.cache
+def _fitted(
+    problem: Config, sm_count: int, step: int, whole_sm: int, ring_kb: int, early_kb: int
+) -> Config | None:
+    """As few waves of CTAs as leave each a deep ring."""
+    room = HOPPER_SHARED_BYTES if whole_sm else CTA_BYTES
     stage_bytes = _WARPS * _BAND * step
-    wanted = _chosen("ring_kb", 32 if whole_sm else 48, 32, 48, 64) * 1024 // stage_bytes
-    in_flight = _chosen("early_kb", 16, 32, 48, 96) * 1024 // stage_bytes
+    wanted, in_flight = (kb * 1024 // stage_bytes for kb in (ring_kb, early_kb))
     for least in (wanted, 2):
         for waves in range(1, 1 + ceil_div(problem.all_tiles, sm_count)):
             tiles = ceil_div(problem.all_tiles, waves * sm_count)

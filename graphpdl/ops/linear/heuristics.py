@@ -24,9 +24,9 @@ STAGE_BYTES = 16 << 10
 MOST_STAGES = 6
 _WIDE = 3072  # From this hidden size on, a launch of their own pays for half as many rows.
 _NARROW = 1024  # Up to this hidden size, latency bounds a layer's time and not bandwidth.
-_BALLAST_WARPS = {72: 16, 48: 21}
+BALLAST_WARPS = {72: 16, 48: 21}
 """By the registers of a thread, the warps with which an SM cannot take two CTAs at once."""
-_CTA_BYTES = 113 << 10  # Half an SM's shared memory, so that two kernels overlap on it.
+CTA_BYTES = 113 << 10  # Half an SM's shared memory, so that two kernels overlap on it.
 _ONE_KERNEL_KNOBS = ("tiling", "batch", "trigger", "early_in_flight", "in_flight", "lead")
 """A tuning that sets any of these was timed with one kernel, and keeps it."""
 
@@ -114,7 +114,7 @@ class Config(Problem):
         clusters = ceil_div(self.tiles, self.cluster_tiles)
         return Geometry(
             (clusters * self.split, 1, 1),
-            (32 * (_BALLAST_WARPS[self.registers] if self.ballast else 10), 1, 1),
+            (32 * (BALLAST_WARPS[self.registers] if self.ballast else 10), 1, 1),
             self.shared_bytes,
             (self.split, 1, 1) if self.split > 1 else None,
         )
@@ -179,7 +179,7 @@ def _sized(config: Config, clusters: int) -> Config:
     # A ring of fewer than four stages costs more than loading the activations in panels does.
     for stages in range(ring, min(ring, 4) - 1, -1):
         bare = _shared_bytes(config, stages, 0)
-        room = (_CTA_BYTES - bare) // (_shared_bytes(config, stages, 1) - bare)
+        room = (CTA_BYTES - bare) // (_shared_bytes(config, stages, 1) - bare)
         if room >= config.steps:
             break
     panel_steps = ceil_div(config.steps, ceil_div(config.steps, room))

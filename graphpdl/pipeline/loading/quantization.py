@@ -101,10 +101,14 @@ def require_kept(settings: Mapping[str, Any], precision: str) -> None:
     formats = {"gptq": "int4", "awq": "int4", "mxfp4": "mxfp4", _INT4: "int4", _MXFP4: "mxfp4"}
     for key in ("quant_method", "format"):
         if (own := formats.get(str(settings.get(key)))) and precision not in ("auto", own, "bf16"):
-            raise PipelineError(
-                f"it is stored as {own}, which {precision} would round again; let its precision be "
-                f"auto, {own} or bf16"
-            )
+            raise PipelineError(f"it {rounds_again(own, precision)}")
+
+
+def rounds_again(stored: str, precision: str) -> str:
+    return (
+        f"is stored as {stored}, which {precision} would round again; let its precision be auto, "
+        f"{stored} or bf16"
+    )
 
 
 def scheme_of(settings: Mapping[str, Any]) -> Scheme:

@@ -23,7 +23,7 @@ from graphpdl.pipeline.loading.deferred import Deferred, Part
 from graphpdl.pipeline.loading.four_bit import four_bit_part, keys_for
 from graphpdl.pipeline.loading.model_config import Config
 from graphpdl.pipeline.loading.parts import SCALE_SUFFIXES, cut, kept, rounded, scales_of, widened
-from graphpdl.pipeline.loading.quantization import Scheme, scheme_of
+from graphpdl.pipeline.loading.quantization import Scheme, rounds_again, scheme_of
 from graphpdl.pipeline.loading.seeded import Normal, distributions, seeded_weight
 from graphpdl.pipeline.loading.stored_keys import (
     are_equal,
@@ -272,10 +272,7 @@ def _from_parts(weight: Declared, parts: list[Part], device: torch.device) -> Re
         make, staging = functools.partial(kept, format, parts, shape, device), math.prod(shape) * 2
         meta = weight_of(_named(weight, lambda: kept(format, parts, shape, torch.device("meta"))))
     elif narrow := sorted(each.name for each in formats - {format} if issubclass(each, Nibbles)):
-        raise weight.place.error(
-            f"weight {weight.name!r} is stored as {narrow[0]}, which {format.name} would round "
-            f"again; let its precision be auto, {narrow[0]} or bf16"
-        )
+        raise weight.place.error(f"weight {weight.name!r} {rounds_again(narrow[0], format.name)}")
     else:
         dtypes = (part.values.dtype if isinstance(part, Plain) else torch.float32 for part in parts)
         widest = functools.reduce(torch.promote_types, dtypes)
