@@ -4,10 +4,11 @@ Usage: decode.py [SECTION]...
   bf16 fp8 batch long generate       Llama-3.2-1B
   large int4                         Llama-3.1-8B
   batches contexts kv_cache          the same, with 45 GB
+  lossless                           Qwen3-8B, beside bf16
   experts                            Qwen3-30B-A3B, which needs 40 GB
   small                              Qwen3-0.6B
   transformers                       its Llama-3.2-1B, which takes a minute or so to compile
-With no name, all run but `transformers`.
+With no name, all run but `transformers`. With GRAPHPDL_KERNELS=portable it times those kernels.
 """
 
 import functools
@@ -35,6 +36,17 @@ LLAMA_3_1_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
+}
+QWEN3_8B = {
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
     "tie_word_embeddings": False,
 }
 CONTEXT = 128
@@ -100,6 +112,14 @@ def table(model: Model, *rows: tuple[int, int]) -> None:
 def kv_cache() -> None:
     bf16, fp8 = (report(LARGE, 64, 4096, kv_cache=dtype) for dtype in ("bf16", "fp8"))
     print(f"  the FP8 cache is {bf16 / fp8:.2f}× as fast")
+
+
+def lossless() -> None:
+    bf16, packed = (
+        report(Model(f"Qwen3-8B, {precision}", "qwen3", precision, QWEN3_8B), context=576)
+        for precision in ("bf16", "lossless")
+    )
+    print(f"  lossless is {bf16 / packed:.2f}× as fast")
 
 
 def time_step(title: str, loop: TokenLoop, context: int) -> float:
@@ -213,6 +233,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     "contexts": lambda: table(LARGE, (1, 32768), (1, 131072)),
     "kv_cache": kv_cache,
     "int4": lambda: table(Model("Llama-3.1-8B, int4", "llama", "int4", LLAMA_3_1_8B), (1, CONTEXT)),
+    "lossless": lossless,
     "small": lambda: table(SMALL, (1, CONTEXT), (1, 4096)),
     "experts": experts,
     "transformers": transformers,

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import graphpdl as gp
 
 LENGTHS = (512, 2048, 2100, 8192, 32768)
-PRECISIONS = ("bf16", "fp8", "int4")
+PRECISIONS = ("bf16", "fp8", "int4", "lossless")
 RUNS, SECONDS = 7, 1.0  # The most runs of one length, and the time after which three are enough.
 
 FirstToken = Callable[[list[int]], int]

@@ -4,7 +4,7 @@ Usage: gemm_chain.py [ceiling] [peers] [large] [four_bit] [edges]
 
 `peers` (Llama-3.2-1B) and `large` (eight layers of Llama-3.1-8B) need DeepGEMM, which is the wheel
 sgl-deep-gemm. It and cuBLASLt run the four bare GEMMs of each layer on the pipeline's own weights;
-ours also do the norms, quantisation, SwiGLU and residuals.
+ours also do the norms, quantisation, SwiGLU and residuals. `four_bit` needs humming-kernels.
 """
 
 import sys
@@ -115,6 +115,24 @@ def torch_four_bit_us(weights: list[gp.Weight], tokens: int) -> float:
     return graph_us(lambda: [torch._weight_int4pack_mm(*each) for each in calls])
 
 
+def humming_layers(weights: list[gp.Weight]) -> list[torch.nn.Module]:
+    """The same values, rounded anew in its own format. It turns its own PDL on."""
+    from humming.layer import HummingLayer
+
+    layers, format = [], {"dtype": "uint4", "group_size": 128, "has_zero_point": True}
+    for weight in weights:
+        layer = HummingLayer(*weight.shape, dict(format), torch_dtype=torch.bfloat16).cuda()
+        layer.load_from_unquantized(weight.dequantize().bfloat16())
+        layer.transform()
+        layers.append(layer)
+    return layers
+
+
+def humming_us(layers: list[torch.nn.Module], tokens: int) -> float:
+    xs = [torch.randn(tokens, each.shape_k, dtype=torch.bfloat16, device="cuda") for each in layers]
+    return graph_us(lambda: [layer(x) for layer, x in zip(layers, xs, strict=True)])
+
+
 def four_bit() -> None:
     text = PIPELINES["gemm_chain"].read_text().replace("dtype: fp8", "dtype: int4")
     buckets, rate = [1, 4, 8, 16, 32, 64], read_ceiling(torch.device("cuda", 0))
@@ -122,11 +140,13 @@ def four_bit() -> None:
     weights = [pipe.weights[f"{name}.{i}"] for i in range(8) for name in GEMMS]
     size = sum(weight.nbytes for weight in weights)
     print(f"gemm_chain at Llama-3.1-8B's sizes in int4, 8 layers, {size / 1e6:.0f} MB, µs")
-    print("  tokens   plain  programmatic  of the ceiling   torch")
+    print("  tokens   plain  programmatic  of the ceiling   torch  Humming")
+    layers = humming_layers(weights)
     for tokens in buckets:
         plain, ours = pipeline_us(pipe, tokens, False), pipeline_us(pipe, tokens)
         share, theirs = size / ours * 1e6 / rate, torch_four_bit_us(weights, tokens)
-        print(f"  {tokens:6} {plain:7.1f} {ours:13.1f} {share:15.1%} {theirs:7.1f}")
+        print(f"  {tokens:6} {plain:7.1f} {ours:13.1f} {share:15.1%} {theirs:7.1f}", end="")
+        print(f" {humming_us(layers, tokens):8.1f}")
 
 
 def without_prefetch(name: str, pipe: gp.Pipeline) -> gp.Pipeline:

@@ -2,18 +2,27 @@ import gc
 
 import pytest
 import torch
+from support.cards import CARD
 
 import graphpdl as gp
 from graphpdl.cli import main
 from graphpdl.measure import ceiling
 
-HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-
 
 def pytest_collection_modifyitems(items):
+    """`hopper` and `programmatic` narrow `gpu`, so a test's CPU cases run whatever the card."""
     for item in items:
-        if item.get_closest_marker("gpu") and not HOPPER:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU (compute capability 9.0)"))
+        marks = {mark.name for mark in item.iter_markers()}
+        if "gpu" in marks and (lacking := _lacking(marks)):
+            item.add_marker(pytest.mark.skip(reason=f"needs {lacking}"))
+
+
+def _lacking(marks):
+    if CARD is None:
+        return "a GPU that runs the kernels"
+    if "hopper" in marks and not CARD.is_hopper:
+        return "Hopper's own kernels"
+    return "programmatic edges" if "programmatic" in marks and not CARD.has_pdl else None
 
 
 def pytest_collection_finish():
@@ -24,7 +33,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    """Runs a test on the references, and on the kernels where there is a Hopper GPU."""
+    """Runs a test on the references, and on the kernels where a GPU runs them."""
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
 
 

@@ -57,6 +57,7 @@ def python(*arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.programmatic
 def test_a_short_run_passes(device):
     scale = ["--replays=120"]
     if device.type == "cuda":
@@ -67,6 +68,7 @@ def test_a_short_run_passes(device):
 
 
 @pytest.mark.slow
+@pytest.mark.programmatic
 def test_one_wrong_bit_fails_it(endurance, after_each_call, device):
     def spoil(number, logits):
         if number == 40:
@@ -78,6 +80,7 @@ def test_one_wrong_bit_fails_it(endurance, after_each_call, device):
 
 
 @pytest.mark.slow
+@pytest.mark.programmatic
 def test_a_leak_fails_it(endurance, after_each_call, device):
     leaked = []
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.every_kernel import FAULTS, GROUPS, plant
+from support.every_kernel import FAULTS, GROUPS, HOPPERS_TILINGS, plant
 from support.sanitizer import digest, is_clean, sanitize
 
 from graphpdl.runtime.jit.program import intercepting
@@ -52,7 +52,9 @@ needs_the_tool = pytest.mark.skipif(
 
 @pytest.mark.gpu
 @needs_the_tool
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(
+    "group", [pytest.param(g, marks=[pytest.mark.hopper] * (g in HOPPERS_TILINGS)) for g in GROUPS]
+)
 @pytest.mark.parametrize("tool", PLANTED)
 def test_a_tool_finds_nothing_whatever_the_ids_and_counts(tool, group):
     output = sanitize(tool, group)

@@ -55,7 +55,7 @@ PrecisionOption = Annotated[
     str,
     typer.Option(
         "--precision",
-        help="For `dtype: auto`: fp8, bf16, int4, mxfp4, or auto for the checkpoint's.",
+        help="For `dtype: auto`: fp8, bf16, lossless, int4, mxfp4, or auto for the checkpoint's.",
     ),
 ]
 KvCacheOption = Annotated[

@@ -13,10 +13,11 @@ _STYLES = {"ok": "green", "limited": "yellow", "broken": "bold red"}
 
 def doctor(as_json: common.JsonOption = False) -> None:
     """Show the GPU, driver, compiler and cache, and what will run here."""
+    from graphpdl.measure.agreement import compare
     from graphpdl.runtime.diagnosis import diagnose
 
-    with common.progress("Trying the compiler"):
-        facts = diagnose()
+    with common.progress("Trying the compiler and the kernels"):
+        facts = diagnose(compare)
     ok = all(fact.status != "broken" for fact in facts)
     if as_json:
         common.print_json({"ok": ok, "facts": [dataclasses.asdict(fact) for fact in facts]})

@@ -51,7 +51,7 @@ def generate(
         str | None, Option(metavar="NAME", help="A branch, tag or commit on the hub.")
     ] = None,
     precision: Annotated[
-        str, Option(help="fp8, bf16, int4, mxfp4, or auto for the checkpoint's.")
+        str, Option(help="fp8, bf16, lossless, int4, mxfp4, or auto for the checkpoint's.")
     ] = "auto",
     kv_cache: common.KvCacheOption = "auto",
     max_context: Annotated[int, Option(min=1, help="The cache's length, in tokens.")] = 4096,

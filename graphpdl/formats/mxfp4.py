@@ -33,6 +33,9 @@ class Mxfp4(Nibbles):
         grouped = wide.unflatten(-1, (self.scales.shape[-1], self.group))
         return grouped.mul_(_powers(self.scales)[..., None]).flatten(-2)
 
+    def is_finite(self) -> bool:
+        return not (self.scales == _NAN).any()
+
 
 def _powers(scales: Tensor) -> Tensor:
     """As float32, in which the least of them is subnormal."""

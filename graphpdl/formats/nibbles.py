@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -14,12 +14,10 @@ from torch import Tensor
 
 from graphpdl.errors import ArgumentError
 from graphpdl.formats.bf16 import Plain
-from graphpdl.formats.packed import Format, Packed, ScaleGrid
+from graphpdl.formats.packed import Format, Packed, ScaleGrid, bands
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-_AT_ONCE = 1 << 21  # Elements; bounds the wider copies made on the way.
 
 
 class Nibbles(Packed):
@@ -127,12 +125,6 @@ class Nibbles(Packed):
                         "Weight.quantize: matrix holds NaN or infinity; expected finite values"
                     )
         return self
-
-
-def bands(rows: int, columns: int) -> Iterator[range]:
-    """A matrix's rows, a few at a time. Each band starts on a multiple of 8."""
-    step = 8 * max(1, _AT_ONCE // (8 * columns))
-    return (range(first, min(first + step, rows)) for first in range(0, rows, step))
 
 
 def joined_rows(tensors: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:

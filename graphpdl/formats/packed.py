@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _BAND_ROWS = 256
+_AT_ONCE = 1 << 21  # Elements; bounds the wider copies made on the way.
 
 
 class ScaleGrid(NamedTuple):
@@ -24,6 +25,12 @@ class ScaleGrid(NamedTuple):
     @property
     def across(self) -> int:
         return 0 if self.scales is None else self.scales.shape[-1]
+
+    @property
+    def expert_stride(self) -> int:
+        """From one expert's scales to the next's; 0 if they all have the same."""
+        scales = self.scales
+        return 0 if scales is None or scales.dim() < 3 or len(scales) == 1 else scales[0].numel()
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +51,7 @@ class Packed:
     kernel_type: ClassVar[str]
     """Its trait in common/formats.cuh or common/four_bit.cuh."""
     has_gemms: ClassVar[bool] = True
-    """Whether `gemm` and `moe` have kernels for it. If not, their references run."""
+    """Whether wgmma multiplies it as it lies. If not, the portable kernels unpack it."""
     scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float32,)
 
     @classmethod
@@ -83,6 +90,16 @@ class Packed:
     def dequantize(self) -> Tensor:
         """A float32 copy."""
         raise NotImplementedError
+
+    def unpacked(self, dtype: torch.dtype) -> Tensor:
+        """A copy in that dtype."""
+        return self.dequantize().to(dtype)
+
+    def is_finite(self) -> bool:
+        """A few values at a time, since the KV cache may have left little memory."""
+        tensors = (each for each in self.tensors if each is not None and each.is_floating_point())
+        parts = (part for tensor in tensors for part in tensor.flatten().split(_AT_ONCE))
+        return all(part.float().isfinite().all() for part in parts)
 
     def grid(self) -> ScaleGrid:
         """Raises if the scales do not fit the values."""
@@ -137,3 +154,9 @@ class Packed:
 
 
 Format = type[Packed]
+
+
+def bands(rows: int, columns: int) -> Iterator[range]:
+    """A matrix's rows, a few at a time. Each band starts on a multiple of 8."""
+    step = 8 * max(1, _AT_ONCE // (8 * columns))
+    return (range(first, min(first + step, rows)) for first in range(0, rows, step))

@@ -9,6 +9,7 @@ import torch
 
 from graphpdl.errors import ArgumentError, CaptureError
 from graphpdl.formats import FORMATS, as_packed
+from graphpdl.formats.lossless import Lossless
 from graphpdl.formats.nibbles import Nibbles
 from graphpdl.formats.packed import Format, Packed
 from graphpdl.runtime.device import is_capturing
@@ -51,10 +52,11 @@ class Weight(ReadOnly):
 
         "fp8" is e4m3 with a scale per 128 × 128 block, and "bf16" a copy. "int4" has a scale and
         a zero point for each 128 columns (or 64 or 32), and "mxfp4" a power of two for each 32.
+        "lossless" holds bf16's own bits in about 12, or is a bf16 copy if they do not compress.
         """
         _refuse_in_capture("making")
         packed = _format_named(format).pack(_wide(matrix))
-        if cls is Weight or isinstance(packed, Nibbles):  # No constructor takes bare codes.
+        if cls is Weight or packed.values.dtype == torch.uint8:  # No constructor takes bare codes.
             return weight_of(packed, cls)
         return cls(packed.values, packed.scales, copy=False)
 
@@ -81,7 +83,7 @@ class Weight(ReadOnly):
 
     @property
     def nbytes(self) -> int:
-        """Bytes of values, scales and zero points together."""
+        """Bytes of the values and of all that goes with them, such as scales."""
         return sum(tensor.nbytes for tensor in tensors_of(self))
 
     def dequantize(self) -> torch.Tensor:
@@ -91,7 +93,7 @@ class Weight(ReadOnly):
     def copy_(self, tensor: torch.Tensor, scales: torch.Tensor | None = None) -> Weight:
         """Replace the values in place, so that captured graphs see them.
 
-        A block-scaled or 4-bit weight given a wider tensor and no scales quantises it.
+        A block-scaled, 4-bit or lossless weight given a wider tensor and no scales packs it.
         """
         _refuse_in_capture("updating")
         _require_tensor("tensor", tensor)
@@ -101,6 +103,11 @@ class Weight(ReadOnly):
             )
         is_wider = scales is None and self.scales is not None and tensor.dtype != self.dtype
         own = self._unchecked()
+        if isinstance(own, Lossless) and not is_wider:
+            raise ArgumentError(
+                "Weight.copy_: a lossless weight's codes and scales cannot be set apart; "
+                "pass its values in 16 bits or more, without scales"
+            )
         new = own.pack_alike(_wide(tensor)) if is_wider else _checked(tensor, scales, own)
         given, held = _scales_in_words(new), _scales_in_words(own)
         if given != held:
@@ -119,7 +126,7 @@ class Weight(ReadOnly):
 
     def __repr__(self) -> str:
         scales = "" if self.scales is None else f", scales={list(self.scales.shape)}"
-        kind = self.dtype if self.shape == self.data.shape else self._format
+        kind = self._format if scales and self.dtype == torch.uint8 else self.dtype
         return f"Weight({list(self.shape)}, {kind}{scales}, device='{self.device}')"
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -553,12 +553,12 @@ def _gpu_generators(watch: Watch) -> list[torch.Generator]:
 
 
 def _device_among(devices: Sequence[torch.device]) -> torch.device:
-    """Where a step with tensors on these devices runs. Off Hopper, one notice says what differs."""
+    """Where a step with tensors on these devices runs. Without kernels, one notice says so."""
     device = next(
         (d for d in devices if d.type == "cuda"), devices[0] if devices else resolve(None)
     )
-    if device.type != "cuda" or not gpu_of(device).is_hopper:
-        runs_kernels(device)
+    if device.type != "cuda" or gpu_of(device).capability != (9, 0):
+        runs_kernels(device)  # On Hopper it may raise, though the step may have no op of ours.
     return device
 
 

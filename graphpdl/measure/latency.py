@@ -124,7 +124,7 @@ def measure(
     speedup, interval = rounds.speedup(plain, programmatic)
     nbytes = traffic.weight_bytes + traffic.cache_bytes
     return Measurement(
-        gpu=gpu.name,
+        gpu=gpu.title,
         plain=Latency._of(plain, nbytes, ceiling),
         programmatic=Latency._of(programmatic, nbytes, ceiling),
         speedup=speedup,

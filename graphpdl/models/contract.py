@@ -6,14 +6,13 @@ from collections.abc import Iterable
 import torch
 
 from graphpdl.errors import PipelineError
-from graphpdl.formats.weight import Weight
+from graphpdl.formats.weight import packed_of
 from graphpdl.graph.blame import depth_of_caller
 from graphpdl.pipeline.pipeline import Pipeline, plan_of, unread_tensors
 from graphpdl.pipeline.plan import Plan
 
 _DIMS = ("context", "block_size", "table", "blocks", "vocab")
 _MOST_NAMED = 5
-_SEARCHED_AT_ONCE = 1 << 24  # Elements, since the KV cache may have left little memory.
 
 
 def nan_error(pipe: Pipeline, prompt: int) -> PipelineError:
@@ -35,16 +34,8 @@ def require_finite_routers(pipe: Pipeline) -> None:
 
 
 def _spoilt(pipe: Pipeline, names: Iterable[str]) -> str | None:
-    name = next((name for name in names if not _is_finite(pipe.weights[name])), None)
+    name = next((name for name in names if not packed_of(pipe.weights[name]).is_finite()), None)
     return name and f"Its weight {name!r} holds NaN or infinity; fetch or save the checkpoint again"
-
-
-def _is_finite(weight: Weight) -> bool:
-    if weight.scales is not None and weight.scales.dtype == torch.uint8:
-        return not (weight.scales == 255).any()  # The NaN of e8m0; no 4-bit code is one.
-    tensors = [weight.data] if weight.scales is None else [weight.data, weight.scales]
-    parts = (part for tensor in tensors for part in tensor.flatten().split(_SEARCHED_AT_ONCE))
-    return all(part.float().isfinite().all() for part in parts)
 
 
 def warn_of_unread(pipeline: Pipeline) -> None:

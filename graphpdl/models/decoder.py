@@ -70,9 +70,9 @@ class Decoder:
         """Load a folder or a hub name, with a KV cache of `max_batch` sequences of `max_context`.
 
         `precision` is "fp8", "bf16", "int4", "mxfp4", or "auto" for what the checkpoint has;
-        embedding and lm_head stay bf16. `pipeline` replaces the shipped one for the model's type.
-        With a `group` it is tensor parallel; all ranks must make the same calls, and get the same
-        results.
+        embedding and lm_head stay bf16. "lossless" packs those and the rest with no bit changed.
+        `pipeline` replaces the shipped one for the model's type. With a `group` it is tensor
+        parallel; all ranks must make the same calls, and get the same results.
         `revision` is a branch, tag or commit on the hub, from which all its files then come.
         `kv_cache` is "bf16", "fp8", or "auto" for what the checkpoint declares.
         """

@@ -33,7 +33,7 @@ class KernelOp:
     """An op that launches kernels. Each method but `run` and `example_calls` decorates a part.
 
     The parts take their arguments by name. `writes` names those that the op changes, besides `out`.
-    `matrices` names those that may be a `Weight` in any format.
+    `matrices` names those that may be a `Weight` in the lossless format, or also in others.
     With `keeps_launches` eager calls are cheap; `call_or_repeat` says what that asks of an op.
     """
 
@@ -47,7 +47,7 @@ class KernelOp:
         if writes and keeps_launches:
             raise TypeError("an op that writes its arguments cannot keep its launches")
         self.writes, self.keeps_launches = tuple(writes), keeps_launches
-        self._matrices = tuple(matrices)
+        self.matrices = tuple(matrices)
         self._parts: dict[str, Callable[..., Any]] = {}
 
     def function(self, function: Callable[P, T]) -> Callable[P, T]:
@@ -56,7 +56,7 @@ class KernelOp:
         For two results it is annotated `-> tuple[torch.Tensor, torch.Tensor]`, and its `out`
         is a tuple with a tensor or None for each.
         """
-        torch_op = TorchOp(function, self.writes, self._matrices, self._parts)
+        torch_op = TorchOp(function, self.writes, self.matrices, self._parts)
 
         def op(*args: P.args, **kwargs: P.kwargs) -> T:
             if torch.compiler.is_dynamo_compiling():
@@ -105,18 +105,13 @@ class KernelOp:
         with torch.device(device):
             return list(self._parts["examples"]())
 
-    def run(
-        self,
-        device: torch.device,
-        out: Any,
-        scheduling: Scheduling,
-        *matrices: Any,
-        **operands: Any,
-    ) -> Any:
-        """Hand a checked call to the implementation for its device and its matrices' formats."""
+    def run(self, device: torch.device, out: Any, scheduling: Scheduling, **operands: Any) -> Any:
+        """Hand a checked call to the implementation for its device."""
         parts = self._parts
-        gpu = target_of(device, *matrices)
-        if gpu is None:
+        gpu = target_of(device)
+        own = parts.get("hopper") if gpu and gpu.is_hopper else None
+        launch = own or parts.get("portable")
+        if gpu is None or launch is None:
             return deliver(parts["reference"](**operands), out)
         if out is None:
             out = parts["result"](**operands)
@@ -124,7 +119,7 @@ class KernelOp:
             pairs = zip(out, parts["result"](**operands), strict=True)
             out = tuple(fresh if given is None else given for given, fresh in pairs)
         if out.numel() if isinstance(out, torch.Tensor) else any(each.numel() for each in out):
-            (parts.get("hopper") or parts["portable"])(out, scheduling, gpu, **operands)
+            launch(out, scheduling, gpu, **operands)
             if self.writes:  # How `wrap` and autograd see a kernel's writes.
                 written = (operands[name] for name in self.writes)
                 torch.autograd.graph.increment_version([t for t in written if t is not None])

@@ -11,7 +11,7 @@ import torch
 
 from graphpdl.formats.packed import Packed
 from graphpdl.formats.weight import Weight, format_of
-from graphpdl.runtime.device import H100, Gpu, gpu_of, log, runs_kernels
+from graphpdl.runtime.device import H100, Gpu, gpu_of, runs_kernels
 from graphpdl.runtime.jit.program import Program
 
 P = ParamSpec("P")
@@ -29,12 +29,15 @@ _steering: ContextVar[_Steering | None] = ContextVar("steering", default=None)
 
 
 @contextmanager
-def steered(settings: Mapping[str, object], gpu: Gpu = H100) -> Iterator[dict[str, list[Any]]]:
+def steered(
+    settings: Mapping[str, object], gpu: Gpu | None = None
+) -> Iterator[dict[str, list[Any]]]:
     """Give launch settings to the op called in the block, which on meta tensors plans for `gpu`.
 
+    By default that is the GPU of the enclosing block, or else an H100.
     Yields the values that the op then offers for each of its knobs.
     """
-    steering = _Steering(settings, gpu, {})
+    steering = _Steering(settings, gpu or _planned_gpu(), {})
     token = _steering.set(steering)
     try:
         yield steering.offered
@@ -65,24 +68,20 @@ def has_steering() -> bool:
     return _steering.get() is not None
 
 
-def target_of(device: torch.device, *matrices: Weight | Packed | torch.Tensor) -> Gpu | None:
-    """The GPU to launch for (or, on meta tensors, to plan for); None where the reference runs.
-
-    It runs on every device if one of the call's `matrices` is in a format without `has_gemms`.
-    """
-    for matrix in matrices:
-        if not (format := format_of(matrix)).has_gemms:
-            if runs_kernels(device):
-                _say_it_is_slow(format.name)
-            return None
+def target_of(device: torch.device) -> Gpu | None:
+    """The GPU to launch for (or, on meta tensors, to plan for); None where the reference runs."""
     if device.type == "meta":
-        return steering.gpu if (steering := _steering.get()) else H100
+        return _planned_gpu()
     return gpu_of(device) if runs_kernels(device) else None
 
 
-@functools.cache
-def _say_it_is_slow(format: str) -> None:
-    log.warning(f"graphpdl: {format} experts have no kernels, so their slow torch reference runs")
+def _planned_gpu() -> Gpu:
+    return steering.gpu if (steering := _steering.get()) else H100
+
+
+def takes_wgmma(gpu: Gpu | None, *matrices: Weight | Packed | torch.Tensor) -> bool:
+    """Whether Hopper's own GEMMs serve, which need a format that is multiplied as it lies."""
+    return gpu is not None and gpu.is_hopper and all(format_of(m).has_gemms for m in matrices)
 
 
 def without_autocast(reference: Callable[P, T]) -> Callable[P, T]:

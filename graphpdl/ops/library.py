@@ -28,7 +28,7 @@ _WEIGHT = "Weight"
 _TYPES = {torch.Tensor: "Tensor", float: "float", int: "SymInt", bool: "bool", str: "str"}
 """In a torch schema. Of a union's types, the first that is listed here crosses the dispatcher."""
 
-_REVISION = 2
+_REVISION = 3
 """Ends each traced call. Raising it keeps torch from reusing code that it compiled wrongly."""
 
 
@@ -87,23 +87,34 @@ def forget(tensor: torch.Tensor) -> None:
 
 _WEIGHT_FIELDS = ("Tensor? {}", "Tensor? {}_scales", "str? {}_format")
 """What crosses the dispatcher for a parameter that may be a `Weight`."""
-_MATRIX_FIELDS = ("Tensor? {}_zeros=None", "Tensor? {}_order=None")
+FURTHER_FIELDS = ("{}_third", "{}_fourth", "{}_fifth")
 """A format's further tensors. They end the schema, where older callers leave them out."""
 
 
+def those_in_use(further: Sequence[Any]) -> Sequence[Any]:
+    """Of a matrix's `FURTHER_FIELDS`, which its format may have fewer of."""
+    count = len(further)
+    while count and further[count - 1] is None:
+        count -= 1
+    return further[:count]
+
+
 def _flatten_weight(value: Any) -> tuple[list[Any], list[Any]]:
-    """Its `_WEIGHT_FIELDS` and its `_MATRIX_FIELDS`."""
+    """Its `_WEIGHT_FIELDS` and its `FURTHER_FIELDS`."""
+    unused = [None] * len(FURTHER_FIELDS)
     if not isinstance(value, (Weight, _TracedWeight)):
-        return [value, None, None], [None, None]
+        return [value, None, None], unused
     packed = packed_of(value) if isinstance(value, Weight) else value.packed
-    return [packed.values, packed.scales, packed.name], list(packed.tensors[2:]) or [None, None]
+    return [packed.values, packed.scales, packed.name], [*packed.tensors[2:], *unused][
+        : len(unused)
+    ]
 
 
 def _unflatten_weight(data: Any, scales: Any, format: str | None, *more: Any, real: bool) -> Any:
     """Fake tensors make no `Weight`, so the result is then anything of the weight's shape."""
     if format is None:
         return data
-    others = (scales, *more) if any(each is not None for each in more) else (scales,)
+    others = (scales, *those_in_use(more))
     return as_weight(data, *others, format=format) if real else _packed(format, data, *others)
 
 
@@ -177,7 +188,8 @@ class TorchOp:
             default = f"={self._defaults[key]!r}" if key in later else ""
             fields += [form.format(key) + default for form in forms]
         fields.append("int revision=0")
-        fields += [form.format(key) for key in self._matrices for form in _MATRIX_FIELDS]
+        further = (form.format(key) for key in self._matrices for form in FURTHER_FIELDS)
+        fields += [f"Tensor? {name}=None" for name in further]
         returns = f"({', '.join(['Tensor'] * results)})" if results else "Tensor"
         return f"({', '.join(fields)}) -> {returns}"
 
@@ -191,7 +203,7 @@ class TorchOp:
         }
         next(values, None)  # The revision.
         for key in self._matrices:
-            given[key] += itertools.islice(values, len(_MATRIX_FIELDS))
+            given[key] += itertools.islice(values, len(FURTHER_FIELDS))
         return {
             key: _unflatten_weight(*value, real=real) if self._types[key] == _WEIGHT else value
             for key, value in given.items()

@@ -12,7 +12,7 @@ from graphpdl.ops.declaration import Arguments, KernelOp, noise
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.layout import as_rows, rows_to_write
 from graphpdl.ops.scheduling import Scheduling
-from graphpdl.runtime.arithmetic import ceil_div
+from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
 from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit.program import Geometry
 
@@ -23,7 +23,7 @@ _MOST_THREADS = 512  # With _CLUSTER, it fixes the order of top-p's sums, and so
 _THREADS = 256  # Fewer warps repeat less of a draw's bookkeeping; more hide more latency.
 _MOST_HELD = 4096  # Groups to a CTA: 64 KB, so that three CTAs still share an SM.
 _THREADS_PER_SM = 1024  # Leaves each 64 registers.
-_CLUSTER = 8  # CTAs to a row: the most that every card takes.
+_CLUSTER = 8  # CTAs to a row: the most that every Hopper card takes.
 _COLDEST = 1e-30  # Keeps 1 / temperature within float32.
 _STRIDE = 0x9E3779B97F4A7C15
 _MIXES = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # A shift, then a factor.
@@ -126,7 +126,7 @@ def _result(logits: torch.Tensor, **_: object) -> torch.Tensor:
     return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
 
 
-@_op.hopper
+@_op.portable
 def _launch(
     out: torch.Tensor,
     scheduling: Scheduling,
@@ -147,10 +147,11 @@ def _launch(
     positions = None if positions is None else positions.reshape(-1)
     wide_positions = positions is not None and positions.dtype == torch.int64
     config = configure(vocab, temperature > 0, top_k < vocab, top_p < 1, wide_positions)
-    config = replace(config, mark_empty=mark_empty)
+    config = replace(config if gpu.is_hopper else _in_one_cta(config), mark_empty=mark_empty)
     rows = as_rows(logits, config.aligned)
     grid, block = (len(rows) * config.ctas, 1, 1), (config.threads, 1, 1)
-    geometry = Geometry(grid, block, config.shared_bytes, cluster=(config.ctas, 1, 1))
+    cluster = (config.ctas, 1, 1) if config.ctas > 1 else None
+    geometry = Geometry(grid, block, config.shared_bytes, cluster)
     with rows_to_write(out[..., None], False, [rows, seed_tensor, positions]) as ids:
         specialised("sample", "sample/sample.cuh", config).launch(
             logits.device,
@@ -234,6 +235,21 @@ def configure(vocab: int, random: bool, top_k: bool, top_p: bool, wide_positions
         top_k=top_k,
         top_p=top_p,
         wide_positions=wide_positions,
+    )
+
+
+def _in_one_cta(config: Config) -> Config:
+    """For cards without clusters. Top-p's sums keep their order, so the draws are the same."""
+    partial_sums = config.ctas * config.threads * config.sums
+    sums = next_power_of_two(ceil_div(partial_sums, _THREADS_PER_SM))
+    threads = partial_sums // sums
+    return replace(
+        config,
+        ctas=1,
+        threads=threads,
+        ctas_per_sm=_THREADS_PER_SM // threads,
+        held=min(ceil_div(config.vocab, _GROUP * threads), _MOST_HELD // threads),
+        sums=sums,
     )
 
 

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from graphpdl.runtime.device import Gpu
+
 NEVER = -1
 """The value of a ratio that turns its overlap or prefetch off."""
 
@@ -52,6 +54,6 @@ class Scheduling:
 DEFAULT = Scheduling()
 
 
-def cycles_to_read(size: int, bytes_per_ns: int) -> int:
-    """For kernels that space their requests to memory by an SM's clock."""
-    return int(size / bytes_per_ns * _CYCLES_PER_NS)
+def cycles_to_read(size: int, h100_bytes_per_ns: int, gpu: Gpu) -> int:
+    """For kernels that space their requests by an SM's clock, at a like share of any memory."""
+    return int(size / (h100_bytes_per_ns * gpu.memory_speed) * _CYCLES_PER_NS * gpu.sm_speed)

@@ -59,10 +59,10 @@ def load(
     `dims` replaces the file's sizes. `weights` is a dict, or a safetensors file or folder; without
     it they come from `seed`. Tensors in `state` are used in place, and other states start as zeros.
     `precision` decides `dtype: auto` for weights, and `kv_cache` for the KV cache: "bf16", "fp8",
-    or "auto" for what the checkpoint declares; weights may also be "int4" or "mxfp4". `config` is
-    a model's config.json, by default the one beside its weights. `progress(done, total)` is called
-    after each weight. With a `group`, each of its ranks holds its share of the weights, and all
-    must make the same calls.
+    or "auto" for what the checkpoint declares; weights may also be "int4" or "mxfp4". "lossless"
+    packs the bf16 matrices too, with no bit changed. `config` is a model's config.json, by default
+    the one beside its weights. `progress(done, total)` is called after each weight. With a `group`,
+    each of its ranks holds its share of the weights, and all must make the same calls.
     """
     device = resolve(device)
     ranks = ranks_of(group, device)

@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 
 from graphpdl.errors import DeviceError
-from graphpdl.formats.weight import format_of
+from graphpdl.formats.packed import Packed
+from graphpdl.formats.weight import packed_of
 from graphpdl.pipeline.loading.weights import Recipe
 from graphpdl.pipeline.spec.schema import Declared
 from graphpdl.pipeline.words import amount
-from graphpdl.runtime.device import gpu_of
+from graphpdl.runtime.device import runs_kernels
 
 _REFERENCE_BYTES = 12  # For each element of a matrix: its values, scales and product in float32.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -27,11 +28,18 @@ def tensor_bytes(tensors: Iterable[Declared], rows: int) -> int:
 def weight_needs(recipes: Iterable[Recipe], device: torch.device) -> dict[str, int]:
     distinct = set(recipes)
     scratch = [recipe.staging_bytes for recipe in distinct]
-    is_hopper = device.type == "cuda" and gpu_of(device).is_hopper
-    for weight in (r.meta for r in distinct if not (is_hopper and format_of(r.meta).has_gemms)):
-        is_unpacked = is_hopper and len(weight.shape) == 2  # To bf16, by `linear`.
-        scratch.append((2 if is_unpacked else _REFERENCE_BYTES) * math.prod(weight.shape[-2:]))
+    has_kernels = device.type == "cuda" and runs_kernels(device)
+    scratch += [_scratch_bytes(packed_of(recipe.meta), has_kernels) for recipe in distinct]
     return {"weights": sum(r.nbytes for r in distinct), "working space": max(scratch, default=0)}
+
+
+def _scratch_bytes(weight: Packed, has_kernels: bool) -> int:
+    """What a product with it takes for a moment."""
+    size, is_stack = math.prod(weight.shape[-2:]), len(weight.shape) == 3
+    if not has_kernels:
+        return _REFERENCE_BYTES * size
+    is_unpacked = not is_stack and weight.operand() is not weight.format  # For many rows.
+    return weight.operand().row_bytes(size) if is_unpacked else 0
 
 
 def require_memory(subject: str, needs: dict[str, int], device: torch.device) -> None:

@@ -64,6 +64,8 @@ class Op:
     built_in: bool = False
     writes: tuple[str, ...] = ()
     """The arguments that a built-in op writes, besides `out`."""
+    matrices: tuple[str, ...] = ()
+    """Those of a built-in op that may be lossless."""
 
 
 _registered: dict[str, Op] = {}
@@ -116,8 +118,9 @@ def _built_in(function: Callable[..., Any], ranks: Ranks) -> Op:
 @functools.cache
 def _declared(function: Callable[..., Any]) -> Op:
     name = function.__name__
-    writes = KERNEL_OPS[name].writes if name in KERNEL_OPS else ()
-    return replace(_describe(name, function, function), built_in=True, writes=writes)
+    op = replace(_describe(name, function, function), built_in=True)
+    own = KERNEL_OPS.get(name)
+    return op if own is None else replace(op, writes=own.writes, matrices=own.matrices)
 
 
 def _describe(name: str, function: Callable[..., Any], meta: Callable[..., Any] | None) -> Op:

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from graphpdl.errors import GraphPDLError
-from graphpdl.formats.weight import Weight, packed_of, weight_of
+from graphpdl.formats.weight import Weight, format_of, packed_of, weight_of
 from graphpdl.pipeline.execute import owned_outputs, perform, step_error
 from graphpdl.pipeline.plan import Call, Plan
 from graphpdl.pipeline.registry import is_built_in
@@ -111,7 +111,12 @@ def _layout(value: Any) -> Hashable:
     if value is _UNKNOWN:
         return None
     tensor = data_of(value)
-    return isinstance(value, Weight), tensor.dtype, tensor.shape, tensor.stride()
+    return (
+        isinstance(value, Weight) and format_of(value).name,
+        tensor.dtype,
+        tensor.shape,
+        tensor.stride(),
+    )
 
 
 def _attempt(call: Call, values: dict[str, Any]) -> list[torch.Tensor] | None:

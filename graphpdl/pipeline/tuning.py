@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphpdl.errors import ArgumentError
-from graphpdl.formats.weight import Weight
+from graphpdl.formats.weight import Weight, format_of
 from graphpdl.ops.checks import Checks
 from graphpdl.ops.dispatch import steered
 from graphpdl.pipeline.execute import TunedPlan, with_steps
@@ -128,10 +128,15 @@ def describe_weights(plan: Plan, weights: Mapping[str, Weight]) -> dict[str, str
     first_rounds = {call.step: call for call in reversed(plan.calls)}
     used = {call.tensors[key] for step, call in first_rounds.items() for key in step.tensors}
     return {
-        name: f"{name_of(weight.dtype)} {'x'.join(map(str, weight.shape))}".strip()
+        name: f"{_kind_of(weight)} {'x'.join(map(str, weight.shape))}".strip()
         for name, weight in weights.items()
         if name in used
     }
+
+
+def _kind_of(weight: Weight) -> str:
+    format = format_of(weight)
+    return name_of(weight.dtype) if format.has_gemms else format.name
 
 
 def settings_of(step: str, settings: Settings) -> dict[str, Scalar]:
@@ -228,13 +233,13 @@ def _fitting(
 ) -> tuple[dict[int, Tuning], str]:
     """The first that fits each bucket, or else why none does. A CPU plans with any GPU's."""
     readable = [tuning for tuning in tunings if tuning is not None]
-    here = [tuning for tuning in readable if gpu is None or tuning.gpu == gpu.name]
+    here = [tuning for tuning in readable if gpu is None or tuning.gpu == gpu.title]
     alike = [tuning for tuning in here if tuning.weights == weights]
     fitting = {tuning.bucket: tuning for tuning in reversed(alike) if tuning.bucket in buckets}
     if not readable:
         return {}, "was tuned by a later graphpdl"
     if gpu and not here:
-        return {}, f"was tuned on {readable[0].gpu} and this is {gpu.name}"
+        return {}, f"was tuned on {readable[0].gpu} and this is {gpu.title}"
     if not alike:
         then = here[0].weights
         name = next(name for name in (*weights, *then) if weights.get(name) != then.get(name))

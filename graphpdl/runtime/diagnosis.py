@@ -10,8 +10,8 @@ from cuda.bindings import driver
 
 from graphpdl import __version__
 from graphpdl.errors import GraphPDLError, first_line
-from graphpdl.runtime import shipped
-from graphpdl.runtime.device import Gpu, gpu_of
+from graphpdl.runtime import environment, shipped
+from graphpdl.runtime.device import H100, Gpu, as_chosen, dotted, gpu_of, is_cuda_13, why_references
 from graphpdl.runtime.driver import call
 from graphpdl.runtime.flag import get_pdl
 from graphpdl.runtime.inspect import sass
@@ -20,10 +20,12 @@ from graphpdl.runtime.jit.compiler import compile_kernel
 from graphpdl.runtime.jit.program import Geometry, Program
 
 Status = Literal["ok", "limited", "broken"]
-_Answer = tuple[Status, str]
+Answer = tuple[Status, str]
 
 _TRIED_CARD, _TRIED_TORCH = "NVIDIA H100 80GB HBM3", "2.11"
 """The one pair that graphpdl has run on. docs/limits.md says the same."""
+_TRIED_PTX = ((8, 0), (8, 6))
+_INSPECTED = ((8, 0), (8, 6), (8, 9), (10, 0), (12, 0))
 
 _PROBE = """#include <graphpdl/pdl.cuh>
 __global__ void probe(int* y) { graphpdl::wait(); *y = 1; }
@@ -44,10 +46,11 @@ class Fact:
     detail: str
 
 
-def diagnose() -> list[Fact]:
+def diagnose(compare: Callable[[torch.device], Answer]) -> list[Fact]:
+    """`compare` tries the ops on each GPU that runs the kernels."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     facts = [
-        Fact("graphpdl", "ok", f"{__version__}, PDL flag {'on' if get_pdl() else 'off'}"),
+        _ask("graphpdl", _graphpdl),
         _ask("torch", _torch),
         _ask("driver", _driver),
         _ask("compiler", _compiler),
@@ -56,50 +59,66 @@ def diagnose() -> list[Fact]:
         _ask("cache", _cache),
         Fact("pipelines", "ok", str(shipped.CONFIGS)),
     ]
-    facts += [_ask(str(device), functools.partial(_gpu, device)) for device in gpus]
+    for device in gpus:
+        facts.append(card := _ask(str(device), functools.partial(_gpu, device)))
+        if card.status == "ok":
+            facts.append(_ask(f"{device} ops", functools.partial(compare, device)))
     no_gpu = "torch sees none: the torch references run eagerly on the CPU; nothing is replayed"
     return facts if gpus else [*facts, Fact("gpu", "limited", no_gpu)]
 
 
-def what_runs_on(gpu: Gpu, cuda: str | None) -> _Answer:
+def what_runs_on(gpu: Gpu, cuda: str | None) -> Answer:
     """The path that a card gets, beside a torch that was built for this version of CUDA."""
-    has_13 = (cuda or "").startswith("13.")
-    if gpu.is_hopper and has_13:
-        return "ok", "the kernels run, in graphs with programmatic edges"
-    if gpu.is_hopper:
+    if reason := why_references(gpu, cuda):
+        return "limited", f"the torch references run, in graphs with plain edges: {reason}"
+    if not is_cuda_13(cuda):
         return "broken", "every op is refused; install a CUDA 13 build of torch 2.11 or later"
-    path = "the torch references run, in graphs with plain edges"
-    if not has_13:
-        path += "; a gp.Kernel needs a CUDA 13 build of torch"
-    elif gpu.capability > (9, 0):
-        path += "; only your own kernels get programmatic ones"
-    return "limited", path
+    kernels = "Hopper's own kernels" if gpu.is_hopper else "the portable kernels"
+    path = f"{kernels} run, in graphs with {'programmatic' if gpu.has_pdl else 'plain'} edges"
+    if gpu.stands_in:
+        path += f", from PTX for {dotted(gpu.capability)} as {environment.CAPABILITY} asks"
+    return "ok", path
 
 
 def what_has_run_on(gpu: Gpu, torch_version: str) -> str:
+    tried_ptx = " and ".join(map(dotted, _TRIED_PTX))
     if gpu.name != _TRIED_CARD:
-        return f"This card is untried: graphpdl has run only on an {_TRIED_CARD} (SXM)"
+        untried = f"This card is untried: graphpdl has run only on an {_TRIED_CARD} (SXM)"
+        if gpu.capability == (9, 0) or gpu.capability < (8, 0):
+            return untried
+        untried += f", where the portable kernels also ran from PTX for {tried_ptx}"
+        if gpu.capability in _INSPECTED:
+            untried += f". For {dotted(gpu.capability)} the tests compile and inspect them"
+        return untried
+    if gpu.stands_in and gpu.capability not in _TRIED_PTX:
+        return f"This PTX is untried: graphpdl has run on this card only from that for {tried_ptx}"
     if not torch_version.startswith(f"{_TRIED_TORCH}."):
         return f"This torch is untried: graphpdl has run on this card only with {_TRIED_TORCH}"
     return "graphpdl is tested on this card, with this torch"
 
 
-def _ask(name: str, question: Callable[[], _Answer]) -> Fact:
+def _ask(name: str, question: Callable[[], Answer]) -> Fact:
     try:
         return Fact(name, *question())
     except (GraphPDLError, RuntimeError) as error:
         return Fact(name, "broken", str(error))
 
 
-def _torch() -> _Answer:
+def _graphpdl() -> Answer:
+    as_chosen(H100)  # Raises for a misspelt variable.
+    flag, kernels = "on" if get_pdl() else "off", environment.chosen_kernels()
+    return "ok", f"{__version__}, PDL flag {flag}, {environment.KERNELS}={kernels}"
+
+
+def _torch() -> Answer:
     if torch.version.cuda is None:
         return "limited", f"{torch.__version__}, without CUDA; the kernels need a CUDA 13 build"
-    if not torch.version.cuda.startswith("13."):
+    if not is_cuda_13(torch.version.cuda):
         return "limited", f"{torch.__version__}, for CUDA {torch.version.cuda}; the kernels need 13"
     return "ok", f"{torch.__version__}, for CUDA {torch.version.cuda}"
 
 
-def _driver() -> _Answer:
+def _driver() -> Answer:
     try:
         version = call(driver.cuDriverGetVersion)
     except (RuntimeError, OSError):  # How cuda-python reports that there is no libcuda.
@@ -110,20 +129,20 @@ def _driver() -> _Answer:
     return "ok", found
 
 
-def _compiler() -> _Answer:
+def _compiler() -> Answer:
     found = toolchain.find_nvrtc()
     compile_kernel(_PROBE, "probe")
     return "ok", f"NVRTC {found.version} at {found.path}"
 
 
-def _disassembler() -> _Answer:
+def _disassembler() -> Answer:
     path = toolchain.find_nvdisasm()
     if not sass.inspect(compile_kernel(_PROBE, "probe")).waits:
         return "broken", f"{path} shows no wait in a kernel that has one"
     return "ok", path
 
 
-def _headers() -> _Answer:
+def _headers() -> Answer:
     try:
         compile_kernel(_HEADERS_PROBE, "probe")
     except GraphPDLError:
@@ -134,18 +153,17 @@ def _headers() -> _Answer:
     return "ok", ", ".join(map(str, toolchain.include_directories()))
 
 
-def _cache() -> _Answer:
+def _cache() -> Answer:
     if not cache.is_writable():
         return "limited", f"{cache.directory()} is not writable; set GRAPHPDL_CACHE_DIR"
     return "ok", f"{cache.directory()}, with {len(cache.entries())} kernels"
 
 
-def _gpu(device: torch.device) -> _Answer:
+def _gpu(device: torch.device) -> Answer:
     gpu = gpu_of(device)
-    major, minor = gpu.capability
-    card = f"{gpu.name}, compute capability {major}.{minor}, {gpu.sm_count} SMs"
+    card = f"{gpu.title}, compute capability {dotted(gpu.capability)}, {gpu.sm_count} SMs"
     status, path = what_runs_on(gpu, torch.version.cuda)
-    if status != "broken" and (fault := _fault_of(device, kernels=gpu.is_hopper)):
+    if status != "broken" and (fault := _fault_of(device, kernels=status == "ok")):
         status, path = "broken", fault
     return status, f"{card}: {path}. {what_has_run_on(gpu, torch.__version__)}"
 

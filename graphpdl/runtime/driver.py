@@ -1,13 +1,15 @@
 """Checked calls into the CUDA driver, through cuda-python."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cuda.bindings import driver
 
 from graphpdl.errors import DeviceError
+
+_EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\0"
 
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
@@ -33,3 +35,45 @@ def on_gpu(index: int) -> Iterator[None]:
         yield
     finally:
         call(driver.cuCtxPopCurrent)
+
+
+def peak_rates(index: int) -> tuple[int, int]:
+    """Memory's GB/s and an SM's MHz. A card that does not tell gives 0."""
+    memory_khz = _attribute("MEMORY_CLOCK_RATE", index)
+    bytes_per_cycle = 2 * _attribute("GLOBAL_MEMORY_BUS_WIDTH", index) // 8  # Double data rate.
+    return memory_khz * bytes_per_cycle // 10**6, _attribute("CLOCK_RATE", index) // 1000
+
+
+def clusters_held(index: int, sizes: Sequence[int]) -> tuple[int, ...]:
+    """For each size, how many clusters run at once if a CTA takes a whole SM.
+
+    It is empty if the driver will not say, since only speed depends on it.
+    """
+    shared_bytes = _attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", index)
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    with suppress(DeviceError), on_gpu(index):
+        module = call(driver.cuModuleLoadData, _EMPTY_KERNEL)
+        kernel = call(driver.cuModuleGetFunction, module, b"empty")
+        call(driver.cuFuncSetAttribute, kernel, limit, shared_bytes)
+        launches = (_one_cluster(size, shared_bytes) for size in sizes)
+        return tuple(call(driver.cuOccupancyMaxActiveClusters, kernel, each) for each in launches)
+    return ()
+
+
+def _one_cluster(size: int, shared_bytes: int) -> driver.CUlaunchConfig:
+    cluster = driver.CUlaunchAttribute()
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x = size
+    cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
+    launch = driver.CUlaunchConfig()
+    launch.gridDimX, launch.blockDimX = size, 32
+    launch.gridDimY = launch.gridDimZ = launch.blockDimY = launch.blockDimZ = 1
+    launch.sharedMemBytes, launch.attrs, launch.numAttrs = shared_bytes, [cluster], 1
+    return launch
+
+
+def _attribute(name: str, index: int) -> int:
+    call(driver.cuInit, 0)
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    status, value = driver.cuDeviceGetAttribute(attribute, call(driver.cuDeviceGet, index))
+    return value if status == driver.CUresult.CUDA_SUCCESS else 0

@@ -1,12 +1,15 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
 import torch
+from support.cards import OTHERS
 from support.pipelines import SMALL_ARGUMENTS
 
 import graphpdl as gp
 from graphpdl.errors import CompileError
+from graphpdl.measure import agreement
 from graphpdl.runtime import diagnosis
 from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.diagnosis import what_has_run_on, what_runs_on
@@ -24,6 +27,7 @@ SMALL = [*SMALL_ARGUMENTS, "--dim", "tokens=1,4"]
 
 
 @pytest.mark.slow
+@pytest.mark.programmatic
 def test_check_covers_every_bucket(cli, device):
     status, printed, _ = cli("check", *SMALL, "--device", str(device), "--json")
     runs = json.loads(printed)["runs"]
@@ -57,9 +61,33 @@ def test_doctor_says_what_will_run(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_doctor_finds_nothing_wrong_on_hopper(cli):
+def test_doctor_finds_nothing_wrong_and_compares_each_op(cli):
     facts = json.loads(cli("doctor", "--json")[1])["facts"]
     assert [fact for fact in facts if fact["status"] != "ok"] == []
+    compared = next(fact["detail"] for fact in facts if fact["name"] == "cuda:0 ops")
+    assert all(case.name in compared for case in agreement._cases()), compared
+
+
+def test_doctor_names_a_misspelt_variable(cli, monkeypatch):
+    monkeypatch.setenv("GRAPHPDL_KERNELS", "fast")
+    status, printed, _ = cli("doctor", "--json")
+    first = json.loads(printed)["facts"][0]
+    assert (status, first["status"]) == (1, "broken")
+    assert "GRAPHPDL_KERNELS is 'fast'" in first["detail"]
+
+
+def test_the_comparison_credits_no_reference_as_a_kernel():
+    assert agreement.compare(torch.device("cpu")) == ("ok", "these agree with the references: ")
+
+
+@pytest.mark.parametrize("factor", [1.05, math.nan])
+def test_the_comparison_names_a_wrong_result(monkeypatch, factor):
+    factors = iter([1, factor])
+    case = agreement._Case("halves", lambda x: x * next(factors), {"x": torch.ones(4)})
+    monkeypatch.setattr(agreement, "_cases", lambda: [case])
+    status, words = agreement.compare(torch.device("cpu"))
+    assert status == "broken"
+    assert words.startswith(f"halves is {factor - 1:.1%} off")
 
 
 @pytest.mark.slow
@@ -81,13 +109,13 @@ def test_doctor_shows_where_the_shipped_pipelines_lie(cli):
 @pytest.mark.parametrize(
     ("capability", "cuda", "status", "ending"),
     [
-        ((7, 5), "13.0", "limited", "references run, in graphs with plain edges"),
-        ((8, 0), "13.0", "limited", "references run, in graphs with plain edges"),
-        ((8, 9), "12.8", "limited", "plain edges; a gp.Kernel needs a CUDA 13 build of torch"),
-        ((9, 0), "13.0", "ok", "the kernels run, in graphs with programmatic edges"),
+        ((7, 5), "13.0", "limited", "7.5 and the kernels need 8.0 to 12.x"),
+        ((8, 0), "13.0", "ok", "the portable kernels run, in graphs with plain edges"),
+        ((8, 9), "12.8", "limited", "for CUDA 12.8 and the kernels need a CUDA 13 build"),
+        ((9, 0), "13.0", "ok", "Hopper's own kernels run, in graphs with programmatic edges"),
         ((9, 0), "12.8", "broken", "install a CUDA 13 build of torch 2.11 or later"),
-        ((10, 0), "13.0", "limited", "plain edges; only your own kernels get programmatic ones"),
-        ((12, 0), "12.8", "limited", "plain edges; a gp.Kernel needs a CUDA 13 build of torch"),
+        ((10, 0), "13.0", "ok", "the portable kernels run, in graphs with programmatic edges"),
+        ((12, 0), "12.8", "limited", "for CUDA 12.8 and the kernels need a CUDA 13 build"),
     ],
 )
 def test_each_generation_is_told_what_it_gets(capability, cuda, status, ending):
@@ -107,6 +135,14 @@ def test_each_generation_is_told_what_it_gets(capability, cuda, status, ending):
 )
 def test_only_one_card_with_one_torch_is_called_tested(name, version, words):
     assert words in what_has_run_on(Gpu(name, (9, 0), 132, 0), version)
+
+
+def test_a_portable_card_is_told_what_was_run_and_what_only_compiled():
+    ada, thor = (what_has_run_on(Gpu("card", each, 1, 0), "2.11.0") for each in [(8, 9), (11, 0)])
+    assert thor.startswith("This card is untried")
+    assert thor.endswith("also ran from PTX for 8.0 and 8.6")
+    assert ada == f"{thor}. For 8.9 the tests compile and inspect them"
+    assert {card.capability for card in OTHERS.values()} == set(diagnosis._INSPECTED)
 
 
 def test_the_test_for_other_cards_passes_where_torch_works(device):

@@ -54,6 +54,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("file", READERS)
+@pytest.mark.programmatic
 def test_run_saves_what_the_library_gives_and_reads_it_back(command, device, file):
     x, pipe = bf16(4, 128), gp.load("mlp.yaml", device=device, seed=3)
     np.save("x.npy", x.float().numpy())
@@ -83,6 +84,7 @@ def test_run_past_the_largest_bucket_says_that_nothing_was_replayed(command):
     assert "past the largest bucket" in out
 
 
+@pytest.mark.programmatic
 def test_graph_gives_each_edge_a_kind_and_a_reason(command, device):
     for flag, kind in [("", "programmatic"), ("--no-pdl", "plain")]:
         line = f"graph mlp.yaml --device {device} {flag}"

@@ -16,7 +16,7 @@ def source(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--device", "cpu"], "tune on a Hopper GPU"),
+        (["--device", "cpu"], "which do not run on cpu"),
         (["--budget", "0"], "budget is 0"),
         (["--budget", "nan"], "budget is nan"),
         (["--output", "absent/t.yaml"], "cannot be written"),

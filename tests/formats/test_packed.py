@@ -10,7 +10,7 @@ from support.pipelines import SMALL_LLAMA, edited, load_text
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError, PipelineError
-from graphpdl.formats import FORMATS, nibbles
+from graphpdl.formats import FORMATS
 from graphpdl.formats.mxfp4 import Mxfp4
 from graphpdl.formats.weight import packed_of
 from graphpdl.pipeline.loading.parts import cut, kept
@@ -21,7 +21,7 @@ each_format = pytest.mark.parametrize("format", ["int4", "mxfp4"])
 
 @pytest.mark.parametrize(("columns", "group"), [(256, 128), (576, 64), (96, 32)])
 def test_int4_rounds_to_the_nearest_of_16_steps_over_a_groups_range(columns, group, monkeypatch):
-    monkeypatch.setattr(nibbles, "_AT_ONCE", 1)
+    monkeypatch.setattr("graphpdl.formats.packed._AT_ONCE", 1)
     matrix = bf16(2, 19, columns) + 0.5
     matrix[0, 0], matrix[0, 1], matrix[0, 2] = 0, matrix[0, 1].abs(), -matrix[0, 2].abs()
     weight = gp.Weight.quantize(matrix, format="int4")

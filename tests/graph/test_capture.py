@@ -77,6 +77,7 @@ def test_only_the_least_recently_used_signature_loses_its_graph(x):
     assert function.runs == 7
 
 
+@pytest.mark.programmatic
 def test_edges_into_torchs_kernels_stay_plain_and_the_flag_flips_the_rest(x, gain):
     def function(x):
         h = gp.ops.rmsnorm(gp.ops.rmsnorm(x, gain), gain).neg()

@@ -16,6 +16,7 @@ def doubles_after_waiting(source, target):
     tl.store(target + offsets, 2 * tl.load(source + offsets))
 
 
+@pytest.mark.programmatic
 def test_a_declared_triton_kernel_gets_a_programmatic_edge_and_writes_to_its_argument():
     def function(x, out):
         doubles_after_waiting[(1,)](x + 1, out)

@@ -102,6 +102,7 @@ def test_torch_compile_traces_a_whole_accelerated_model(precision):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [None, "inductor"])
+@pytest.mark.programmatic
 def test_a_wrapped_accelerated_model_gets_programmatic_edges(backend):
     model = nn.Sequential(LlamaRMSNorm(128), linear()).to("cuda", torch.bfloat16)
     gp.accelerate(model)

@@ -13,6 +13,8 @@ from graphpdl.integrations.deep_gemm import scales as deep_gemm_scales
 from graphpdl.runtime import launches
 from graphpdl.runtime.jit.program import intercepting, memory_of
 
+pytestmark = pytest.mark.hopper
+
 
 @pytest.fixture(autouse=True)
 def _default_settings():

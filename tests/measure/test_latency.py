@@ -85,6 +85,7 @@ def test_the_kv_cache_counts_in_the_rates_of_measure_and_trace():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("flag", [False, True])
+@pytest.mark.programmatic
 def test_a_small_pipeline_is_measured_with_l2_cleared(flag):
     pipe = small_pipeline("cuda")
     gp.set_pdl(flag)

@@ -279,6 +279,7 @@ def test_each_step_reads_one_more_token_of_each_rows_kv_cache(folder, kv_cache):
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_the_step_is_one_graph_that_ends_in_two_torch_kernels(folder):
     decoder = opened(folder, "cuda")
     step = TokenLoop(decoder.pipeline).steps.get(1, Sampling())

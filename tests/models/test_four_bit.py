@@ -15,7 +15,6 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import graphpdl as gp
 from graphpdl.errors import PipelineError
-from graphpdl.formats import nibbles
 from graphpdl.formats.weight import packed_of
 from graphpdl.pipeline.loader import read_plan
 from graphpdl.pipeline.loading import four_bit as layouts
@@ -69,7 +68,7 @@ def parts_of(meant, name):
 )
 def test_what_a_maker_packed_has_the_values_that_it_gives(tmp_path, file, monkeypatch):
     """The makers round each product to 16 bits, once."""
-    monkeypatch.setattr(nibbles, "_AT_ONCE", 1)
+    monkeypatch.setattr("graphpdl.formats.packed._AT_ONCE", 1)
     with safe_open(file, "pt") as fixture:
         tensors = {key: fixture.get_tensor(key) for key in fixture.keys()}  # noqa: SIM118
         for case, config in fixture.metadata().items():

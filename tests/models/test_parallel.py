@@ -133,6 +133,7 @@ outputs: [x, view, joined]
 
 
 @each_kind
+@pytest.mark.hopper
 def test_with_one_rank_the_marks_add_no_node(device, kind):
     graph = rank_work.edges(None, device, kind)
     assert len(graph.nodes) == 2 + 2 * (5 if kind == "llama" else 6)
@@ -140,6 +141,7 @@ def test_with_one_rank_the_marks_add_no_node(device, kind):
 
 
 @each_kind
+@pytest.mark.programmatic
 def test_the_collectives_are_in_the_graph_with_plain_edges_into_them(device, kind):
     graph = ranks.results(2, rank_work.edges, kind, device=device)[0]
     theirs = [node for node in graph.nodes if re.match("nccl|all_", node.name)]

@@ -159,6 +159,7 @@ def test_torch_compile_traces_it_whole(terms, backend):
 
 
 @pytest.mark.slow
+@pytest.mark.programmatic
 def test_check_examines_its_launches(tmp_path, device):
     report = gp.check(load_text(tmp_path, POST_NORM, device), tokens=4)
     assert report.ok, str(report)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.cards import OTHERS
 from support.ops import bf16, meta
 from support.pipelines import edited, load_text
 
@@ -9,6 +10,7 @@ import graphpdl as gp
 from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.ops import declaration
 from graphpdl.ops.checks import Checks
+from graphpdl.ops.dispatch import steered
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.pipeline import registry
 
@@ -118,6 +120,18 @@ def test_hopper_prefers_its_own_kernels_and_nothing_is_launched_for_no_rows(decl
     op.hopper(lambda out, scheduling, gpu, **operands: launches.append(("hopper", scheduling)))
     halves(meta(3, 8))
     assert launches == [("portable", Scheduling(pdl=False)), ("hopper", Scheduling())]
+
+
+def test_other_cards_take_the_portable_kernels_or_else_the_reference(declared, monkeypatch):
+    halves, op, launches = declared
+    launches.clear()
+    monkeypatch.setattr(op, "_parts", dict(op._parts))
+    op.hopper(lambda out, scheduling, gpu, **operands: launches.append(("hopper", scheduling)))
+    with steered({}, OTHERS["8.6"]), steered({}):  # As a tuned step is planned.
+        halves(meta(3, 8))
+        del op._parts["portable"]
+        halves(meta(3, 8))
+    assert launches == [("portable", Scheduling())]
 
 
 def test_torch_sees_a_kernels_write_to_a_declared_argument(halves):

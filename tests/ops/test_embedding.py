@@ -8,6 +8,7 @@ from support.ops import (
     assert_safe_behind_a_slow_producer,
     bf16,
 )
+from support.outliers import same_bits, spiked
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
@@ -26,6 +27,21 @@ def test_rows_are_copied_and_stay_inside_the_output(device, columns):
         assert gp.ops.embedding(ids, table, out=guarded.out) is guarded.out
         assert torch.equal(guarded.out, table.data[ids]), shape
         assert guarded.intact(), shape
+
+
+@pytest.mark.parametrize("columns", [32, 576, 40960])
+def test_a_lossless_table_gives_its_own_bits(device, columns):
+    """In the widest, a row has more exceptions than a CTA has threads."""
+    matrix = spiked(9, columns, count=columns // 64 + 2)
+    matrix[4, -columns // 32 :] = torch.inf
+    table = gp.Weight.quantize(matrix.to(device), "lossless")
+    assert table.dtype == torch.uint8
+    ids, guarded = torch.arange(-1, 11).view(2, 6), Guarded((2, 6, columns), device, gap=8)
+    expected = torch.cat([torch.zeros_like(matrix[:1]), matrix, torch.zeros_like(matrix[:2])])
+    gp.ops.embedding(ids.int().to(device), table, out=guarded.out)
+    assert same_bits(guarded.out, expected.view(2, 6, columns))
+    assert guarded.intact()
+    assert same_bits(gp.ops.embedding(torch.tensor(4, device=device), table), matrix[4])
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
@@ -64,9 +80,10 @@ def test_only_the_rows_read_count_as_weight_bytes():
     with recording() as launches:
         gp.ops.embedding(ids, gp.Weight(table))
         gp.ops.embedding(ids, table)
+        gp.ops.embedding(ids, gp.Weight.quantize(table, "lossless"))
         with intercepting(Call.launch):
             gp.ops.embedding(ids, gp.Weight(table))
-    assert [launch.weight_bytes for launch in launches] == [3 * 64 * 2, 0, 3 * 64 * 2]
+    assert [launch.weight_bytes for launch in launches] == [3 * 128, 0, 3 * 96, 3 * 128]
 
 
 def test_torch_compile_traces_through_it():
@@ -96,7 +113,9 @@ def test_a_chain_of_lookups_and_choices_keeps_its_bits_with_programmatic_edges()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [gp.Weight, torch.clone])
+@pytest.mark.parametrize(
+    "kind", [gp.Weight, torch.clone, lambda t: gp.Weight.quantize(t, "lossless")]
+)
 def test_a_slow_producer_changes_nothing(kind):
     table, ids = kind(bf16(50, 576, device="cuda")), torch.arange(3, device="cuda")
     assert_safe_behind_a_slow_producer("embedding", lambda i: gp.ops.embedding(i + 1, table), ids)
@@ -108,6 +127,7 @@ def test_a_slow_producer_changes_nothing(kind):
         ({"ids": [1]}, "ids is a list"),
         ({"ids": torch.ones(2)}, "ids is float32; convert it to int32 or int64"),
         ({"table": gp.Weight.quantize(bf16(4, 16))}, "table is float8_e4m3fn"),
+        ({"table": gp.Weight.quantize(bf16(4, 32), "int4")}, "table is uint8"),
         ({"table": bf16(16)}, r"table has shape \[16\]; expected \[vocab, hidden\]"),
         ({"table": bf16(0, 16)}, "at least one row"),
         ({"out": bf16(16)}, r"out has shape \[16\]; expected \[2, 16\]"),

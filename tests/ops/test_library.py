@@ -146,6 +146,7 @@ def test_a_dropped_tensor_takes_its_weight_along():
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_a_compiled_step_replays_with_its_weights_read_early():
     x, gain, weight = operands("cuda")
     function = compiled(block, "inductor")

@@ -1,8 +1,10 @@
 import itertools
 import math
+import re
 
 import pytest
 import torch
+from support.cards import OTHERS
 from support.ops import (
     LAYOUTS,
     RATIOS,
@@ -16,8 +18,11 @@ from support.ops import (
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
+from graphpdl.ops.dispatch import steered
 from graphpdl.ops.sample import reference
 from graphpdl.runtime import launches
+from graphpdl.runtime.device import H100
+from graphpdl.runtime.jit.program import intercepting
 
 VOCAB = 1000
 DRAWS = 3000
@@ -268,6 +273,19 @@ def test_a_draw_turns_at_the_same_top_p_as_in_the_release(vocab, top_k, seed, to
     logits = (torch.arange(vocab) ** 2 * 7919 % 65521 / 8192).bfloat16().cuda()
     top_ps = torch.tensor([top_p_bits - 1, top_p_bits]).int().view(torch.float32).tolist()
     assert [gp.ops.sample(logits, 1.3, top_k, top_p, seed=seed).item() for top_p in top_ps] == ids
+
+
+@pytest.mark.parametrize("vocab", [1, 2048, 8193, 10241, 20001, 30720, 30721, 151936, 300000])
+def test_one_cta_has_a_clusters_partial_sums_and_so_its_draws(vocab):
+    def partial_sums(gpu):
+        calls = []
+        with steered({}, gpu), intercepting(calls.append):
+            gp.ops.sample(meta(1, vocab), **FILTERED, seed=1)
+        geometry, source = calls[0].geometry, calls[0].program.source
+        assert geometry.block[0] in range(32, 1025, 32)
+        return geometry.grid[0] * geometry.block[0] * int(re.search(r"kSums = (\d+)", source)[1])
+
+    assert partial_sums(OTHERS["8.6"]) == partial_sums(H100)
 
 
 def test_one_kernel_serves_any_number_of_rows():

@@ -117,6 +117,7 @@ def test_slice_takes_columns_and_launches_nothing(tmp_path):
         load_text(tmp_path, text, dims={"n": 6})
 
 
+@pytest.mark.programmatic
 def test_the_graph_names_its_steps_and_follows_the_flag(tmp_path, device):
     pipe = load_text(tmp_path, edited("out: h", "out: h, name: up, pdl: false"), device)
     assert {edge.kind for edge in pipe.graph(tokens=4).edges} == {"plain"}

@@ -40,6 +40,7 @@ def test_both_forms_give_the_same_logits_and_cache(device, pipeline):
     assert list(other.inputs) == ["ids", "positions", "block_tables"]
 
 
+@pytest.mark.programmatic
 def test_tools_make_up_a_table_for_each_sequence(device):
     pipe = gp.load("llama", DIMS, device=device)
     starts = torch.tensor([0, 3, 4], device=device)

@@ -1,4 +1,4 @@
-"""What a card other than Hopper gets: the torch references, captured in a graph."""
+"""What a card without kernels gets: the torch references, captured in a graph."""
 
 import pytest
 

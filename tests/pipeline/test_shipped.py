@@ -43,6 +43,7 @@ def test_rmsnorm_gemm_is_a_norm_and_a_product(device):
     assert error_of(pipe(x=x.to(device))["y"], expected) < 1.5 * ROUNDING
 
 
+@pytest.mark.programmatic
 def test_gemm_chain_is_a_llama_layer_without_attention(device):
     dims = {"layers": 2, "hidden": 256, "q": 128, "kv": 64, "width": 512}
     pipe, given = gp.load("gemm_chain", dims, device=device), bf16(4, 256)

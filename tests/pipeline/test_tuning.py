@@ -29,6 +29,7 @@ def test_every_round_of_the_tuned_bucket_gets_the_settings(tmp_path, caplog):
     assert not notices(caplog)
 
 
+@pytest.mark.hopper
 def test_the_graph_and_the_values_follow_the_file(tmp_path, device):
     tuned, plain = load_text(tmp_path, TUNED, device), load_text(tmp_path, MLP, device)
     x = bf16(3, 128, device=device)
@@ -72,11 +73,31 @@ def test_a_tuning_that_does_not_fit_leaves_the_defaults(tmp_path, caplog, text, 
     assert launches_of(tuned, 4) == launches_of(plain, 4)
 
 
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "lossless"])
+def test_a_tuning_tells_apart_formats_whose_values_are_bytes(tmp_path, caplog, format):
+    load_text(tmp_path, TUNED.replace("dtype: fp8", f"dtype: {format}"))
+    assert f"and here it is {format} 512x128" in notices(caplog)[0]
+
+
 def test_each_gpu_takes_its_own_tuning():
     tunings = [tuning.Tuning(name, 1, {}, {}) for name in ("A", "B")]
     fitting = [tuning._fitting(tunings, Gpu(name, (9, 0), 1, 1), {}, [1]) for name in "BC"]
     assert fitting[0][0] == {1: tunings[1]}
     assert fitting[1] == ({}, "was tuned on A and this is C")
+
+
+@pytest.mark.parametrize(
+    ("change", "title"),
+    [
+        ({"prefers_portable": True}, "A (portable)"),
+        ({"capability": (8, 6), "stands_in": True}, "A (as 8.6)"),
+        ({"prefers_references": True}, "A (references)"),
+    ],
+)
+def test_a_tuning_for_hoppers_kernels_does_not_fit_its_other_paths(change, title):
+    gpu = Gpu(**{"name": "A", "capability": (9, 0), "sm_count": 1, "l2_bytes": 1} | change)
+    found = tuning._fitting([tuning.Tuning("A", 1, {}, {})], gpu, {}, [1])
+    assert found == ({}, f"was tuned on A and this is {title}")
 
 
 def test_the_number_of_rounds_is_free(tmp_path, caplog):

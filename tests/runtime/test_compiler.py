@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from graphpdl.errors import CompileError
+from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit import cache, compiler, toolchain
 from graphpdl.runtime.jit.compiler import compile_kernel, statistics
 from graphpdl.runtime.jit.signature import Parameter
@@ -198,10 +199,10 @@ def test_cudas_device_headers_can_be_included():
     )
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)])
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (10, 3), (11, 0), (12, 1)])
 def test_a_waiting_kernel_compiles_for_other_cards(capability):
     source = "#include <graphpdl/pdl.cuh>\n__global__ void idle() { graphpdl::wait(); }"
-    other = compile_kernel(source, "idle", compiler.architecture_of(capability))
+    other = compile_kernel(source, "idle", compiler.architecture_of(Gpu("card", capability, 1, 1)))
     assert other.cubin != compile_kernel(source, "idle").cubin
 
 

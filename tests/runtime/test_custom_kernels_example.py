@@ -17,6 +17,7 @@ def test_without_a_gpu_it_says_that_nothing_ran(capsys):
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_it_copies_with_both_kinds_of_edge(capsys):
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     printed = capsys.readouterr().out

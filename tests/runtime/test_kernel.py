@@ -183,6 +183,7 @@ def test_every_kind_of_argument_arrives(scalars, pair):
     ("entry", "options"),
     [("neighbour<true>", {"cluster": 2}), ("neighbour<false>", {"cooperative": True})],
 )
+@pytest.mark.hopper
 def test_blocks_cooperate_with_much_shared_memory(entry, options, flag):
     y = torch.zeros(16, dtype=torch.int32, device="cuda")
     with gp.pdl(flag):
@@ -199,6 +200,7 @@ def test_a_cooperative_grid_that_cannot_fit_is_explained():
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_a_waiting_kernel_gets_programmatic_edges_unless_it_opts_out():
     x, w = torch.randn(256, device="cuda"), gp.Weight(torch.randn(256, device="cuda"))
     step = gp.wrap(lambda x: planted.add("sound", planted.add("sound", x * 2, w), w, pdl=False))

@@ -55,6 +55,7 @@ def test_torchs_work_becomes_nodes_that_do_not_wait(op, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.programmatic
 def test_the_planned_graph_is_the_captured_one(op, tmp_path):
     gp.register_op("between", OPS[op][0])
     planned, captured = graph_of(tmp_path), graph_of(tmp_path, "cuda")

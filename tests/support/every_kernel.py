@@ -150,6 +150,15 @@ GROUPS = {
         partial(linear, FP8, 8, 1100, 592, "split 6 fold 1 groups 1"),
         partial(linear, BF16, 19, 136, 592, "split 4 fold 1 groups 1 packed"),
     ],
+    "portable_linear": [
+        partial(linear, partial(gp.Weight.quantize, format=format), *sizes)
+        for format, *sizes in [
+            ("int4", 1, 9002, 2368),
+            ("mxfp4", 13, 74, 9056),
+            ("lossless", 2, 1002, 6176),
+            ("lossless", 40, 138, 1056),
+        ]
+    ],
     "joined_linear": [
         partial(joined, row_scaled, 3, (192, 64, 40)),
         partial(joined, FP8, 1, (200, 200), activation="swiglu", norm_offset=1.0),
@@ -202,6 +211,8 @@ GROUPS = {
     **{f"{name}_examples": [partial(examples, name)] for name in KERNEL_OPS},
     "measuring": [measuring],
 }
+HOPPERS_TILINGS = {"linear", "linear_clusters", "gemm", "gemm_clusters", "gemm_groups"}
+"""The groups that only Hopper's own kernels can run."""
 
 
 def plant(fault):

@@ -1,6 +1,7 @@
 """The oracle for `linear`: its documented arithmetic in float64, with none of its code."""
 
 import torch
+from support.cards import CARD
 from support.ops import ROUNDING, Guarded, assert_within, bf16, exact
 from support.products import ACTIVATIONS, FP8, GATED, activated
 
@@ -51,7 +52,7 @@ class Layer:
             operand = operand / (exact(x).square().mean(-1, keepdim=True) + eps).sqrt()
         operand = operand.to(self.device)
         value = (operand @ self.matrix.T).cpu() + (0 if bias is None else exact(bias))
-        on_wgmma = self.precision == "fp8" and y.is_cuda
+        on_wgmma = self.precision == "fp8" and y.is_cuda and CARD.is_hopper
         slack = (_WGMMA_FP8 if on_wgmma else _FLOAT32) * (
             operand**2 @ self.matrix.T**2
         ).sqrt().cpu()

@@ -2,7 +2,9 @@
 
 import math
 
+import pytest
 import torch
+from support.cards import CARD, EDGE_WITH_THE_FLAG
 
 import graphpdl as gp
 
@@ -93,10 +95,12 @@ def assert_edges_keep_the_bits(function, *args):
             for call in range(4):
                 assert torch.equal(step(*args), expected), f"call {call} with pdl={flag}"
             kinds = {edge.kind for edge in step.graph(*args).edges}
-            assert kinds == {"programmatic" if flag else "plain"}
+            assert kinds == {EDGE_WITH_THE_FLAG if flag else "plain"}
 
 
 def assert_safe_behind_a_slow_producer(names, function, *args):
+    if CARD and not CARD.has_pdl:
+        pytest.skip("needs programmatic edges")
     report = gp.check(gp.wrap(function), *args)
     assert report.ok, str(report)
     assert sorted(report.passed) == sorted(names.split()), str(report)

@@ -3,9 +3,10 @@
 // A *worker* is a cluster of one or two CTAs, and a *unit* one tile for one kv head. All units'
 // steps are laid end to end, tile after tile, and *cut* into a share of equal cost for each worker.
 // So a worker has whole units and at most two parts of one, whose partials `attention_merge` joins.
-// One CTA makes the plan while the others write the cache. sm90/shape.cuh explains tiles and steps.
+// One CTA makes the plan while the others write the cache. prefill/tiles.cuh explains the words.
 #pragma once
 
+#include <graphpdl/attention/agreed.cuh>
 #include <graphpdl/common/span.cuh>
 
 namespace graphpdl {
@@ -190,17 +191,17 @@ class Segments {
     while (pass_ < S::kKvHeads) {
       const int unit = (first_whole + S::kKvHeads - 1 - pass_) / S::kKvHeads * S::kKvHeads + pass_ +
                        done_++ * S::kKvHeads;
-      if (uniform(unit < to.unit)) return segment = whole(unit), true;
+      if (agreed(unit < to.unit)) return segment = whole(unit), true;
       ++pass_, done_ = 0;
     }
     const bool within_one = from.unit == to.unit;
-    if (pass_ == S::kKvHeads && (++pass_, uniform(to.step > 0 && !(within_one && from.step)))) {
+    if (pass_ == S::kKvHeads && (++pass_, agreed(to.step > 0 && !(within_one && from.step)))) {
       segment = whole(to.unit);
       segment.tile.steps = to.step;
       segment.partial = partial_place(blockIdx.x / S::kCluster, true);
       return true;
     }
-    if (pass_ == S::kKvHeads + 1 && (++pass_, uniform(from.step > 0))) {
+    if (pass_ == S::kKvHeads + 1 && (++pass_, agreed(from.step > 0))) {
       segment = whole(from.unit);
       segment.tile.first_step += from.step;
       segment.tile.steps = (within_one ? to.step : segment.tile.steps) - from.step;

@@ -29,7 +29,7 @@ struct Sequences {
 };
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads)
+__global__ void __launch_bounds__(Config::kThreads, Config::kLeastCtas)
     attention_write(const bf16* qkv, i64 qkv_stride, const Index<Config::kWidePositions>* positions,
                     int position_stride, const bf16* q_gain, const bf16* k_gain, float eps,
                     Rope rope, const float* rope_table, uint4* k_cache, uint4* v_cache,

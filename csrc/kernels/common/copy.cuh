@@ -74,8 +74,11 @@ __device__ __forceinline__ void early_copy_word(float* target, const float* weig
                : "memory");
 }
 
-__device__ __forceinline__ void early_copy_two_words(u32 target, const void* weight) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(weight) : "memory");
+// The same for the first `bytes` of an aligned word. The rest become zeros.
+__device__ __forceinline__ void early_copy_up_to_word(u32* target, const void* weight, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(target)),
+               "l"(weight), "r"(bytes)
+               : "memory");
 }
 
 // Makes one of `barrier`'s arrivals once this thread's copied words have landed.
@@ -128,8 +131,16 @@ __device__ __forceinline__ void stream_vector(u32 target, const void* source, u3
       : "memory");
 }
 
-__device__ __forceinline__ void early_stream_vector(u32 target, const void* weight, u32 wanted) {
-  stream_vector(target, weight, wanted);
+// As stream_vector, for a weight. L2 fetches the whole line, of which a later copy may take the
+// rest.
+__device__ __forceinline__ void early_copy_vector(u32 target, const void* weight, u32 wanted,
+                                                  u64 policy) {
+  asm volatile(
+      "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"
+      "  cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, ignore, %3; }"
+      :
+      : "r"(target), "l"(weight), "r"(wanted), "l"(policy)
+      : "memory");
 }
 
 // Makes a group of the thread's copies since the last call.

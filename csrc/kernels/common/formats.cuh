@@ -3,6 +3,7 @@
 //   kBits     of one value
 //   Vector    eight values
 //   unpack    makes them 16 bits each, for `multiply`, which is mma.sync on such values
+//   kFactor   by which the unpacked values fall short
 //   Operand   the format that activations take to meet it
 //
 // A format that is an Operand also has `pack`, and says in kScaled whether each 128 columns of a
@@ -15,6 +16,7 @@ namespace graphpdl {
 
 struct Bf16 {
   static constexpr int kBits = 16;
+  static constexpr float kFactor = 1;
   static constexpr bool kScaled = false;
   using Vector = uint4;
   using Operand = Bf16;
@@ -31,6 +33,7 @@ struct Bf16 {
 // e4m3, which half precision holds exactly. Values are scaled so that their peak becomes kLargest.
 struct Fp8 {
   static constexpr int kBits = 8;
+  static constexpr float kFactor = 1;
   static constexpr bool kScaled = true;
   static constexpr float kLargest = 448.f, kSmallestPeak = 1e-4f;
   using Vector = uint2;

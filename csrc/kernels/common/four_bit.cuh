@@ -1,10 +1,11 @@
 // The 4-bit formats of graphpdl/formats, as traits. A word holds eight codes, the first lowest.
 //
-//   bias   what `pair` needs to know of a group's zero point
-//   pair   codes i and i + 4 of a word as two bf16, exactly, and without their scale
+//   key      what `unpack` needs to know of a group's zero point; kUsualKey where there is none
+//   unpack   a word's values in bf16, exactly, but without their scale and over kFactor.
+//            They come in the order 0, 4, 1, 5, 2, 6, 3, 7.
 #pragma once
 
-#include <graphpdl/common/numbers.cuh>
+#include <graphpdl/common/formats.cuh>
 
 namespace graphpdl {
 
@@ -37,29 +38,50 @@ __device__ __forceinline__ u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   return a;
 }
 
-// Under the exponent of 128, a bf16's last bits count in ones.
+// Eight bf16 values, shuffled to meet a word's.
+__device__ __forceinline__ uint4 in_order_of_codes(const uint4& v) {
+  return {__byte_perm(v.x, v.z, 0x5410), __byte_perm(v.x, v.z, 0x7632),
+          __byte_perm(v.y, v.w, 0x5410), __byte_perm(v.y, v.w, 0x7632)};
+}
+
+// A bf16's low byte alone counts in steps of 2^-133, so either of its nibbles needs only a mask.
 struct Int4 {
-  static constexpr u32 kMiddle = 8;
+  static constexpr int kBits = 4;
+  static constexpr float kFactor = 64;
+  static constexpr u32 kUsualKey = 0xbe00 * kTwice;  // -8 / kFactor.
+  using Operand = Bf16;
 
-  static __device__ __forceinline__ u32 bias(u32 zero) { return (0xc300 + zero) * kTwice; }
-
-  static __device__ __forceinline__ u32 pair(u32 word, int i, u32 bias) {
-    u32 raised;  // The compiler would take two instructions, for having two constants.
-    asm("lop3.b32 %0, %1, 0x000f000f, 0x43004300, 0xea;" : "=r"(raised) : "r"(word >> 4 * i));
-    return multiply_add_pairs(raised, 0x3f80 * kTwice, bias);
+  static __device__ __forceinline__ u32 key(u32 zero) {
+    return multiply_add_pairs(zero * kTwice, kLowUnit | kMinusZeros, kMinusZeros);
   }
+
+  static __device__ __forceinline__ uint4 unpack(u32 word, u32 key) {
+    const auto low = [&](u32 bits) {
+      return multiply_add_pairs(bits & 0xf * kTwice, kLowUnit, key);
+    };
+    const auto high = [&](u32 bits) {
+      return multiply_add_pairs(bits & 0xf0 * kTwice, kHighUnit, key);
+    };
+    return {low(word), high(word), low(word >> 8), high(word >> 8)};
+  }
+
+ private:
+  static constexpr u32 kLowUnit = 0x7f00 * kTwice, kHighUnit = 0x7d00 * kTwice;  // 2^127, 2^123.
 };
 
 // In a bf16's sign and its bits 6 to 8, an e2m1 code reads as its value over 2^126.
 struct Mxfp4 {
-  static constexpr u32 kMiddle = 0;
+  static constexpr int kBits = 4;
+  static constexpr float kFactor = 1;
+  static constexpr u32 kUsualKey = kMinusZeros;
+  using Operand = Bf16;
 
-  static __device__ __forceinline__ u32 bias(u32) { return kMinusZeros; }
-
-  static __device__ __forceinline__ u32 pair(u32 word, int i, u32 bias) {
-    const u32 codes = word >> 4 * i & 0xf * kTwice;
-    const u32 placed = codes * (1 << 12 | 1 << 6) & 0x81c0 * kTwice;
-    return multiply_add_pairs(placed, 0x7e80 * kTwice, bias);
+  static __device__ __forceinline__ uint4 unpack(u32 word, u32 key) {
+    const auto pair = [&](u32 bits) {
+      const u32 placed = (bits & 0xf * kTwice) * (1 << 12 | 1 << 6) & 0x81c0 * kTwice;
+      return multiply_add_pairs(placed, 0x7e80 * kTwice, key);
+    };
+    return {pair(word), pair(word >> 4), pair(word >> 8), pair(word >> 12)};
   }
 };
 

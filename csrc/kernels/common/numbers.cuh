@@ -59,7 +59,11 @@ __device__ __forceinline__ float peak_of(const float (&v)[8]) {
 // The same for bf16 values, which are compared two at a time.
 __device__ __forceinline__ float peak_of(const uint4& packed) {
   const auto larger = [](u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 860
     asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#else
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(a) : "r"(a & 0x7fff7fffu), "r"(b & 0x7fff7fffu));
+#endif
     return a;
   };
   const u32 pair = larger(larger(packed.x, packed.y), larger(packed.z, packed.w));
@@ -88,10 +92,52 @@ __device__ __forceinline__ u32 to_half_pair(float low, float high) {
   return pair;
 }
 
+// Cards below 8.9 have no FP8 instructions. These give the same bits as those do.
+namespace emulated {
+
+// Rounds to the nearest e4m3, with ties to even. It saturates at 448, and a NaN becomes 0x7f.
+__device__ __forceinline__ u32 to_fp8(float value) {
+  constexpr u32 kLeastNormal = 121u << 23;  // 2^-6, whose spacing the subnormals share.
+  const float magnitude = fminf(fabsf(value), 448.f);
+  const u32 binade = max(__float_as_uint(magnitude) & 0x7f800000u, kLeastNormal);
+  // 2^20 times the binade has e4m3's spacing as its last place, so the sum counts those steps.
+  const u32 rounder = binade + (20u << 23);
+  const u32 steps = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(rounder))) - rounder;
+  const u32 code = steps + ((binade - kLeastNormal) >> 20);
+  return value != value ? 0x7fu : code | (__float_as_uint(value) >> 24 & 0x80u);
+}
+
+// The bits of `ones` where kMask is set, and else those of `zeros`.
+template <u32 kMask>
+__device__ __forceinline__ u32 select_bits(u32 ones, u32 zeros) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(ones) : "r"(zeros), "n"(kMask));
+  return ones;
+}
+
+// An e4m3's exponent and mantissa, one bit lower, are those of a half that is 256 times smaller.
+// A NaN also gets the half's top exponent bit, from the carry that only its seven ones make.
+__device__ __forceinline__ uint2 fp8_to_halves(u32 quad) {
+  constexpr u32 kTops = 0x80808080u;
+  const u32 magnitudes = select_bits<kTops>((quad & ~kTops) + 0x01010101u, quad);
+  const u32 high_bytes = select_bits<kTops>(quad, magnitudes >> 1), low_bytes = quad << 7 & kTops;
+  const auto times_256 = [](u32 pair) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00u));
+    return pair;
+  };
+  return {times_256(__byte_perm(low_bytes, high_bytes, 0x5140)),
+          times_256(__byte_perm(low_bytes, high_bytes, 0x7362))};
+}
+
+}  // namespace emulated
+
 __device__ __forceinline__ unsigned short to_fp8_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
   unsigned short pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
   return pair;
+#else
+  return emulated::to_fp8(low) | emulated::to_fp8(high) << 8;
+#endif
 }
 
 __device__ __forceinline__ uint4 to_bf16(const float (&v)[8]) {
@@ -104,6 +150,7 @@ __device__ __forceinline__ uint2 to_fp8(const float (&v)[8], float factor) {
   u32 quads[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i)
+#if __CUDA_ARCH__ >= 890
     asm("{ .reg .b16 low, high;"
         "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
         "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
@@ -111,11 +158,16 @@ __device__ __forceinline__ uint2 to_fp8(const float (&v)[8], float factor) {
         : "=r"(quads[i])
         : "f"(v[4 * i] * factor), "f"(v[4 * i + 1] * factor), "f"(v[4 * i + 2] * factor),
           "f"(v[4 * i + 3] * factor));
+#else
+    quads[i] = to_fp8_pair(v[4 * i] * factor, v[4 * i + 1] * factor) |
+               u32{to_fp8_pair(v[4 * i + 2] * factor, v[4 * i + 3] * factor)} << 16;
+#endif
   return {quads[0], quads[1]};
 }
 
 // Four e4m3 values to half precision, which holds them exactly.
 __device__ __forceinline__ uint2 fp8_to_halves(u32 quad) {
+#if __CUDA_ARCH__ >= 890
   uint2 pairs;
   asm("{ .reg .b16 low, high;"
       "  mov.b32 {low, high}, %2;"
@@ -124,6 +176,9 @@ __device__ __forceinline__ uint2 fp8_to_halves(u32 quad) {
       : "=r"(pairs.x), "=r"(pairs.y)
       : "r"(quad));
   return pairs;
+#else
+  return emulated::fp8_to_halves(quad);
+#endif
 }
 
 // 1 / value, correctly rounded for ordinary values, without the branch that a division brings.

@@ -1,4 +1,5 @@
 // Reductions over the cluster that holds a row. Every thread takes part and gets the same bits.
+// In the portable kernel a row has one CTA, which needs none of a cluster's instructions.
 #pragma once
 
 #include <graphpdl/sample/row.cuh>
@@ -49,9 +50,11 @@ __device__ __forceinline__ void share_out(Visit visit) {
 template <class C>
 class Cluster {
   static constexpr int kWarps = C::kCtas * C::kThreads / 32;
+  static constexpr bool kAlone = C::kCtas == 1;
 
  public:
-  static constexpr int kCounters = 32 * C::kCtas;
+  static constexpr int kCopies = 8, kCounters = 32 * kCopies;
+  static_assert(kAlone || C::kCtas == kCopies, "each CTA is sent one copy of a count");
 
   struct Mailbox {
     float4 trays[2][most(kWarps * C::kSums, kCounters / 4)];
@@ -59,16 +62,18 @@ class Cluster {
   };
 
   __device__ __forceinline__ Cluster(Mailbox& mailbox, int rank) : mailbox_(mailbox), rank_(rank) {
-    if (threadIdx.x == 0) {
+    if (!kAlone && threadIdx.x == 0) {
       for (Barrier& full : mailbox.full) full.init(1);
       publish_barriers();
     }
     __syncthreads();
-    arrive_at_cluster();
+    if (!kAlone) arrive_at_cluster();
   }
 
   // Comes before the first reduction, and after the loads, which hide it.
-  __device__ __forceinline__ void join() { await_cluster(); }
+  __device__ __forceinline__ void join() {
+    if (!kAlone) await_cluster();
+  }
 
   __device__ __forceinline__ Choice best(Choice choice) {
     choice = best_of_warp<C::kTopP>(choice);
@@ -103,18 +108,18 @@ class Cluster {
   }
 
   // Lane l gets the sum over the CTAs of their count l, which `count(i)` gives for each of the
-  // kCtas adjacent threads with i / kCtas == l. It starts with a barrier of the CTA.
+  // kCopies adjacent threads with i / kCopies == l. It starts with a barrier of the CTA.
   template <class Count>
   __device__ __forceinline__ int count_by_lane(Count count) {
     __syncthreads();  // Stands in, too, for the parts of warps that have none to send.
     float* tray = reinterpret_cast<float*>(open(kCounters * sizeof(float)));
     share_out<C, kCounters>([&](u32 i) {
-      send(tray + 32 * rank_ + i / C::kCtas, i % C::kCtas, __int_as_float(count(i)), full());
+      post(tray + 32 * rank_ + i / kCopies, i % kCopies, __int_as_float(count(i)));
     });
     close();
     int total = 0;
 #pragma unroll
-    for (int i = 0; i < kCounters; i += 32) total += __float_as_int(tray[i + threadIdx.x % 32]);
+    for (int i = 0; i < 32 * C::kCtas; i += 32) total += __float_as_int(tray[i + threadIdx.x % 32]);
     return total;
   }
 
@@ -127,22 +132,34 @@ class Cluster {
     float4* tray = open(kParts * sizeof(float4));
 #pragma unroll
     for (int i = 0; i < kEach; ++i)
-      if (lane < C::kCtas) send(tray + i * kWarps + warp, lane, parts[i], full());
+      if (lane < C::kCtas) post(tray + i * kWarps + warp, lane, parts[i]);
     close();
 #pragma unroll
     for (int i = 0; i < kParts; i += 32)
       if (i + lane < kParts) take(tray[i + lane]);
   }
 
+  // To CTA `rank`, if there is one.
+  template <class T>
+  __device__ __forceinline__ void post(T* place, int rank, T value) {
+    if constexpr (!kAlone)
+      send(place, rank, value, full());
+    else if (rank == 0)
+      *place = value;
+  }
+
   __device__ __forceinline__ Barrier& full() { return mailbox_.full[round_ % 2]; }
 
   __device__ __forceinline__ float4* open(int bytes) {
-    if (threadIdx.x == 0) full().arrive_expecting(bytes);
+    if (!kAlone && threadIdx.x == 0) full().arrive_expecting(bytes);
     return mailbox_.trays[round_ % 2];
   }
 
   __device__ __forceinline__ void close() {
-    full().await(round_ / 2);
+    if constexpr (kAlone)
+      __syncthreads();
+    else
+      full().await(round_ / 2);
     ++round_;
   }
 

@@ -111,7 +111,11 @@ class Logits {
     }
 #pragma unroll 1
     for (int i = C::kHeld; i < Row<C>::kGroups; ++i)
-      if (i % kStep == first) visit(row_.load(i), row_.column(i));
+      if (i % kStep == first) {
+        const uint4 group = row_.load(i);
+        // A lone CTA holds little of a long row, so it pays to pass over groups here too.
+        if (C::kCtas > 1 || largest_of(group) >= threshold) visit(group, row_.column(i));
+      }
   }
 
  private:

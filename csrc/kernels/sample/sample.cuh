@@ -1,4 +1,5 @@
-// The next token of each row of logits, one cluster to a row. ops/sample.py is its reference.
+// The next token of each row of logits, one cluster or one CTA to a row. ops/sample.py is its
+// reference.
 //
 // Before its wait it only sets up shared memory. Every sum of floats has a fixed order.
 #pragma once

@@ -42,9 +42,9 @@ class Histogram {
         return sum_of_octet(quad.x + quad.y + quad.z + quad.w);
       }));
       if (run < 0) return floor;
-      const int bin =
-          32 * run +
-          find(k, cluster.count_by_lane([&](u32 i) { return bins_[32 * run + i / C::kCtas]; }));
+      const int bin = 32 * run + find(k, cluster.count_by_lane([&](u32 i) {
+                        return bins_[32 * run + i / Cluster<C>::kCopies];
+                      }));
       if (bin < kNarrow) return logit_at(ordinal_of(top) - bin);
       const int highest = ordinal_of(top) - kNarrow - (bin - kNarrow) * kWidth;
       top = logit_at(highest);

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -72,9 +73,9 @@ class _Skip(Exception):
 def accelerate(module: nn.Module, precision: str = "fp8", compile: bool = False) -> Acceleration:
     """Make the linear layers, RMSNorms and experts of a bf16 model run on our kernels, in place.
 
-    "fp8", "int4" and "mxfp4" quantise linear weights and let go of the originals; "bf16" uses them
-    where they are. Layers that are FP8 already stay so, and tied weights stay bf16 and tied.
-    For inference only.
+    "fp8", "int4" and "mxfp4" quantise linear weights and let go of the originals, and "lossless"
+    packs them with no bit changed; "bf16" uses them where they are. Layers that are FP8 already
+    stay so, and tied weights stay bf16 and tied. For inference only.
     With `compile`, a transformers model's `generate` decodes with one graph replay a token.
     """
     if not isinstance(module, nn.Module):
@@ -156,12 +157,15 @@ def _swap_linear(layer: nn.Linear, precision: str, holders: Counter[object]) -> 
         layers.AdoptedLinear.swap(layer, _scale_name(layer))
         return "FP8 linear, adopted with its scales"
     _require_bf16(weight)
-    if precision != "bf16" and holders[_place(weight)] == 1:
-        layers.QuantizedLinear.swap(layer, precision)
-        return f"{_shown(precision)} linear"
+    is_tied = holders[_place(weight)] > 1
+    if precision != "bf16" and not is_tied:
+        with suppress(layers.IncompressibleError):
+            layers.QuantizedLinear.swap(layer, precision)
+            return f"{_shown(precision)} linear"
     _require_shareable(weight)
     layers.Bf16Linear.swap(layer)
-    return "bf16 linear" if precision == "bf16" else "bf16 linear, since its weight is tied"
+    why = "its weight is tied" if is_tied else "its weight does not compress"
+    return "bf16 linear" if precision == "bf16" else f"bf16 linear, since {why}"
 
 
 def _swap_conv1d(layer: nn.Module, precision: str, holders: Counter[object]) -> str:
@@ -173,11 +177,13 @@ def _swap_conv1d(layer: nn.Module, precision: str, holders: Counter[object]) -> 
     _require_shareable(layer.get_parameter("bias"))
     if holders[_place(weight)] > 1:
         raise _Skip("its weight is tied, and would have to be transposed")
-    if precision == "bf16":
-        transposed.Bf16Conv1D.swap(layer)
-    else:
-        transposed.QuantizedConv1D.swap(layer, precision)
-    return f"{_shown(precision)} linear, transposed"
+    if precision != "bf16":
+        with suppress(layers.IncompressibleError):
+            transposed.QuantizedConv1D.swap(layer, precision)
+            return f"{_shown(precision)} linear, transposed"
+    transposed.Bf16Conv1D.swap(layer)
+    why = "" if precision == "bf16" else ", since its weight does not compress"
+    return f"bf16 linear, transposed{why}"
 
 
 def _swap_experts(layer: nn.Module, precision: str, holders: Counter[object]) -> str:
@@ -191,13 +197,16 @@ def _swap_experts(layer: nn.Module, precision: str, holders: Counter[object]) ->
     if activation is None:
         name = layers.original_class(layer).__name__
         raise _Skip(f"{name} is not just a weighted sum of SwiGLU or GeGLU experts")
-    if precision != "bf16" and all(holders[_place(stack)] == 1 for stack in stacks):
-        experts.QuantizedExperts.swap(layer, activation, precision)
-        return f"{_shown(precision)} experts"
+    are_tied = any(holders[_place(stack)] > 1 for stack in stacks)
+    if precision != "bf16" and not are_tied:
+        with suppress(layers.IncompressibleError):
+            experts.QuantizedExperts.swap(layer, activation, precision)
+            return f"{_shown(precision)} experts"
     for stack in stacks:
         _require_shareable(stack)
     experts.Experts.swap(layer, activation)
-    return "bf16 experts" if precision == "bf16" else "bf16 experts, since their weights are tied"
+    why = "their weights are tied" if are_tied else "their weights do not compress"
+    return "bf16 experts" if precision == "bf16" else f"bf16 experts, since {why}"
 
 
 def _swap_norm(layer: nn.Module) -> str:

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from graphpdl import ops
 from graphpdl.formats import FORMATS
-from graphpdl.formats.weight import Weight, tensors_of
+from graphpdl.formats.weight import Weight, packed_of
 from graphpdl.integrations.accelerate.mirror import LostWriteError, Mirror, mirror
 from graphpdl.integrations.accelerate.norms import rms_epsilon
 from graphpdl.ops.library import as_weight, forget
@@ -27,6 +27,10 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _classes: dict[tuple[type, type], type[Swapped]] = {}
 _current = WeakIdKeyDictionary()
 """For each quantised layer, the `_WriteBack`s whose copies still show its weight."""
+
+
+class IncompressibleError(Exception):
+    """The lossless format would leave a weight in bf16, so its layer has not been changed."""
 
 
 class Swapped(HookedModule):
@@ -95,7 +99,7 @@ class _ScaledLinear(Swapped):
     def _operands(self) -> tuple[torch.Tensor, ...]:
         names = self._names  # A loop would slow every call.
         both = getattr(self, names[0]), getattr(self, names[1])
-        return both if len(names) == 2 else (*both, getattr(self, names[2]))
+        return both if len(names) == 2 else (*both, *[getattr(self, each) for each in names[2:]])
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias = as_weight(*self._operands(), format=self._format), _bias(self.bias)
@@ -135,9 +139,12 @@ class QuantizedLinear(_ScaledLinear):
 
     @classmethod
     def swap(cls, layer: Any, format: str) -> None:
-        tensors = tensors_of(Weight.quantize(layer.weight, format))
-        layer._format, layer._names = format, (*cls._names, "_zeros")[: len(tensors)]
-        for name, tensor in zip(layer._names, tensors, strict=True):
+        packed = packed_of(Weight.quantize(layer.weight, format))
+        if packed.name != format:
+            raise IncompressibleError
+        tensors = {f"_{name}": each for name, each in vars(packed).items() if each is not None}
+        layer._format, layer._names = format, tuple(tensors)
+        for name, tensor in tensors.items():
             layer.register_buffer(name, tensor, persistent=False)
         layer.register_buffer("_dtype_witness", layer.weight.new_empty(0), persistent=False)
         del layer.weight
@@ -155,7 +162,7 @@ class QuantizedLinear(_ScaledLinear):
         return as_weight(*self._operands(), format=self._format)
 
     def _dequantized(self) -> torch.Tensor:
-        return FORMATS[self._format](*self._operands()).dequantize().to(self._dtype_witness.dtype)
+        return FORMATS[self._format](*self._operands()).unpacked(self._dtype_witness.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

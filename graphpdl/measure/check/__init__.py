@@ -90,7 +90,7 @@ def _gathering() -> Iterator[list[Evidence]]:
 
 def _examine(call: Call) -> Evidence:
     early = call.pdl and call.program.waits
-    has_pdl = call.device.type == "cuda" and gpu_of(call.device).capability >= (9, 0)
+    has_pdl = call.device.type == "cuda" and gpu_of(call.device).has_pdl
     outcome = race(call) if early and has_pdl else None
     if outcome is None:
         call.launch()

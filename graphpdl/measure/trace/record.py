@@ -62,7 +62,7 @@ def trace(
     return Trace(
         name=_name_of(target, step),
         dims=_dims_of(target, kwargs),
-        gpu=gpu_of(device).name,
+        gpu=gpu_of(device).title,
         ceiling_bytes_per_second=read_ceiling(device),
         clock_resolution_ns=_clock_resolution_ns(device),
         missing_nodes=max(0, nodes - min(len(plain.spans), len(programmatic.spans))),

@@ -31,7 +31,7 @@ from graphpdl.pipeline.tuning import (
     settings_of,
     tuned_steps,
 )
-from graphpdl.runtime.device import Gpu, gpu_of
+from graphpdl.runtime.device import Gpu, gpu_of, runs_kernels
 from graphpdl.runtime.flag import pdl
 from graphpdl.runtime.jit.program import Program
 
@@ -65,10 +65,10 @@ class Result:
 def require_tunable(device: torch.device, seconds: float) -> Gpu:
     if not 0 < seconds < math.inf:
         raise ArgumentError(f"the budget is {seconds}; expected a number of seconds above 0")
-    if device.type != "cuda" or not gpu_of(device).is_hopper:
-        name = gpu_of(device).name if device.type == "cuda" else device
+    if device.type != "cuda" or not runs_kernels(device):
+        name = gpu_of(device).title if device.type == "cuda" else device
         raise DeviceError(
-            f"tuning times the kernels, which do not run on {name}; tune on a Hopper GPU"
+            f"tuning times the kernels, which do not run on {name}; `graphpdl doctor` says why"
         )
     return gpu_of(device)
 
@@ -92,7 +92,7 @@ def tune(
 
     weights = {name: meta_like(weight) for name, weight in pipe.weights.items()}
     probe = Probe(plan, weights, bucket, gpu)
-    blank = Tuning(gpu.name, bucket, describe_weights(plan, weights), {})
+    blank = Tuning(gpu.title, bucket, describe_weights(plan, weights), {})
     start = probe.applicable(next(filter(blank.replaces, earlier), blank).settings)
     with plan.spec.ranks.together("earlier tunings") as same:
         same.append(start)
@@ -108,7 +108,7 @@ def tune(
         threads.shutdown(cancel_futures=True)
     notes = {"graphpdl": __version__, "median_us": round(found.after_us, 1)}
     dims = {name: bucket if isinstance(n, list) else n for name, n in pipe.dims.items()}
-    tuning = Tuning(gpu.name, bucket, blank.weights, found.settings, {**notes, "dims": dims})
+    tuning = Tuning(gpu.title, bucket, blank.weights, found.settings, {**notes, "dims": dims})
     return Result(tuning, found.before_us, found.after_us, found.tried, found.converged, clock())
 
 

@@ -171,7 +171,7 @@ def _result(
     return qkv.new_empty(qkv.shape[0], qkv.shape[1] - written)
 
 
-@_op.hopper
+@_op.portable
 def _launch(out: torch.Tensor, scheduling: Scheduling, gpu: Gpu, **operands: Any) -> None:
     call = Call(**operands)
     starts = call.query_starts
@@ -211,6 +211,7 @@ def _examples() -> Iterator[Arguments]:
     yield paged() | {"window": 20, "rope_frequencies": Weight(torch.rand(32))}
     yield paged() | {"qkv": noise(3, 6 * 64), "write_cache": False, "rope": False}
     yield paged() | {"query_starts": torch.tensor([0, 2, 2, 3]), "q_norm": gain}
+    yield paged(torch.float8_e4m3fn) | {"query_starts": torch.tensor([0, 1, 1, 3]), "window": 20}
     static = paged() | {
         "k_cache": noise(3, 2, 70, 64).transpose(1, 2),
         "v_cache": noise(3, 2, 70, 64).transpose(1, 2),

@@ -19,8 +19,8 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
     fused = call.write_cache and heuristics.fuses_writes(rows, keys)
     if call.write_cache and not fused:
         written = call.positions if call.write_positions is None else call.write_positions
-        write_cache(replace(call, positions=written), scheduling)
-    plan = heuristics.plan(call.shape, fused, rows, keys, gpu.sm_count)
+        write_cache(replace(call, positions=written), scheduling, gpu)
+    plan = heuristics.plan(call.shape, fused, rows, keys, gpu)
     program = specialised("attention", "attention/decode/attention.cuh", plan.config)
     writes, mask = call.write_positions, call.mask
     common: dict[str, Argument] = {

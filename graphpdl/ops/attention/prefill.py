@@ -10,12 +10,12 @@ from graphpdl.ops.attention.call import MOST_CONTEXT, Call, Shape
 from graphpdl.ops.attention.write import Planning, write_cache
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.scheduling import Scheduling
-from graphpdl.runtime.arithmetic import ceil_div
+from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
 from graphpdl.runtime.device import Gpu, clusters_held
 from graphpdl.runtime.jit.program import Argument, Geometry
 from graphpdl.runtime.tensor_map import BOX_BYTES, PagedMap
 
-_THREADS, _MERGE_THREADS = 384, 1024
+_THREADS, _HOPPER_THREADS, _MERGE_THREADS = 256, 384, 1024
 _CTA_QUERIES = 128
 _CUT_WORDS, _TILE_WORDS = 4, 8
 _PARTIAL_EXTRA = 8
@@ -30,13 +30,17 @@ _QUERIES_TO_HIDE_A_DECODE = 4096
 
 @dataclass(frozen=True)
 class Config(Shape):
-    """The kernel's constants; attention/sm90/shape.cuh explains them."""
+    """The kernel's constants; attention/prefill/tiles.cuh explains them."""
 
     keys: int
-    box_keys: int
     cluster: int
     windowed: bool
     shared_bytes: int
+
+
+@dataclass(frozen=True)
+class HopperConfig(Config):
+    box_keys: int
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,8 @@ class MergeConfig:
 
 
 def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
-    config = _configured(call)
-    cluster, workers = config.cluster, clusters_held(config.cluster, gpu.sm_count)
+    config = _for_hopper(call) if gpu.is_hopper else _portable(call)
+    cluster, workers = config.cluster, clusters_held(config.cluster, gpu.sm_count, gpu)
     tile_queries = _CTA_QUERIES * cluster
     most_tiles = len(y) * config.group // tile_queries + len(call.block_tables)
     plan = y.new_empty((workers + 1) * _CUT_WORDS + most_tiles * _TILE_WORDS, dtype=torch.int32)
@@ -57,7 +61,7 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
     partials = y.new_empty(
         (2 * workers, tile_queries, config.size + _PARTIAL_EXTRA), dtype=torch.float32
     )
-    write_cache(call, scheduling, Planning(plan, workers, cluster, config.keys, positions, y))
+    write_cache(call, scheduling, gpu, Planning(plan, workers, cluster, config.keys, positions, y))
 
     common: dict[str, Argument] = {
         "plan": plan,
@@ -71,15 +75,18 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
         **call.head_arguments(),
         **call.page_arguments(),
         **common,
-        "k_cache": PagedMap(call.k_cache, config.box_keys),
-        "v_cache": PagedMap(call.v_cache, config.box_keys),
         "window": call.window,
         "scale": call.score_scale,
     }
-    attend = specialised("attention_prefill", "attention/sm90/prefill.cuh", config)
+    header, threads = "attention/prefill/attention.cuh", _THREADS
+    if isinstance(config, HopperConfig):
+        header, threads = "attention/sm90/prefill.cuh", _HOPPER_THREADS
+        offered["k_cache"] = PagedMap(call.k_cache, config.box_keys)
+        offered["v_cache"] = PagedMap(call.v_cache, config.box_keys)
+    attend = specialised("attention_prefill", header, config)
     geometry = Geometry(
         (workers * cluster, 1, 1),
-        (_THREADS, 1, 1),
+        (threads, 1, 1),
         config.shared_bytes,
         (cluster, 1, 1) if cluster > 1 else None,
     )
@@ -87,17 +94,32 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
     attend.launch(y.device, geometry, arguments, scheduling.pdl)
 
     merge = MergeConfig(config.size, config.kv_heads, config.group, cluster)
-    specialised("attention_merge", "attention/sm90/merge.cuh", merge).launch(
+    specialised("attention_merge", "attention/prefill/merge.cuh", merge).launch(
         y.device, Geometry((workers, cluster, 1), (_MERGE_THREADS, 1, 1)), common, scheduling.pdl
     )
 
 
-def _configured(call: Call) -> Config:
+def _portable(call: Call) -> Config:
+    """A step takes 32 KB at most, so that the three of `Shared` fit every card."""
+    shape = Shape(**call.shape)
+    keys = 128 if shape.size <= 64 else 64 if shape.size <= 128 else 32
+    wide, narrow = (max(32, next_power_of_two(shape.size * width)) for width in (2, 1))
+    key_bytes = 2 * (wide + narrow) if shape.format is Fp8 else 3 * wide
+    return Config(
+        **call.shape,
+        keys=keys,
+        cluster=1,
+        windowed=call.window < MOST_CONTEXT,
+        shared_bytes=2 * keys * key_bytes + _BOOKKEEPING_BYTES,
+    )
+
+
+def _for_hopper(call: Call) -> HopperConfig:
     shape = Shape(**call.shape)
     # Wider heads leave fewer registers for scores.
     keys = 128 if shape.size <= 128 else 64 if shape.size <= 192 else 32
     box_keys = math.gcd(shape.page, keys)
-    return Config(
+    return HopperConfig(
         **call.shape,
         keys=keys,
         box_keys=box_keys,

@@ -7,9 +7,12 @@ import torch
 from graphpdl.ops.attention.call import Call, Shape
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.scheduling import Scheduling
+from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit.program import Argument, Geometry
 
 _THREADS = 128
+_LEAST_CTAS = 4
+"""On an SM. Given no such bound, ptxas may spill on other cards to fit one CTA more."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Config(Shape):
     wide_starts: bool
     keys: int
     cluster: int
+    least_ctas: int
     threads: int = _THREADS
 
 
@@ -39,7 +43,9 @@ class Planning:
     """Its padding rows are zeroed."""
 
 
-def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = None) -> None:
+def write_cache(
+    call: Call, scheduling: Scheduling, gpu: Gpu, planning: Planning | None = None
+) -> None:
     starts = call.query_starts
     config = Config(
         **call.shape,
@@ -48,6 +54,7 @@ def write_cache(call: Call, scheduling: Scheduling, planning: Planning | None = 
         wide_starts=starts is not None and starts.dtype == torch.int64,
         keys=planning.keys if planning else 1,
         cluster=planning.cluster if planning else 1,
+        least_ctas=0 if gpu.is_hopper else _LEAST_CTAS,
     )
     arguments: dict[str, Argument] = {
         **call.head_arguments(),

@@ -1,15 +1,15 @@
 """GEMMs of many rows with a weight: dense, and grouped (contiguous or masked). One launch each.
 
-Internal: callers check the arguments. The left side `a` is in the format of the weight's operand,
-as `quantize.quantize_rows` makes it, though its scales may have any strides. K is a multiple of
-16, and results are bf16, rounded once.
+Only Hopper has the kernel. Internal: callers check the arguments. The left side `a` is in the
+format of the weight's operand, as `quantize.quantize_rows` makes it, though its scales may have any
+strides. K is a multiple of 16, and results are bf16, rounded once.
 """
 
 import torch
 
 from graphpdl.formats.packed import Packed
 from graphpdl.formats.weight import packed_of
-from graphpdl.ops.dispatch import deliver, target_of, without_autocast
+from graphpdl.ops.dispatch import deliver, takes_wgmma, target_of, without_autocast
 from graphpdl.ops.epilogue import Epilogue
 from graphpdl.ops.gemm.heuristics import Grouping
 from graphpdl.ops.gemm.kernels import Groups, Matrix, launch
@@ -30,7 +30,7 @@ def dense(
 
     The M rows of the residual and of `out` may span several dimensions.
     """
-    if target_of(a.values.device, weight) is None:
+    if not takes_wgmma(target_of(a.values.device), weight):
         y = reference(a, weight, epilogue)
         return y if out is None else deliver(y.view(out.shape), out)
     out = _new_result(a, weight, epilogue) if out is None else out
@@ -56,7 +56,7 @@ def contiguous(
     such rows costs nothing, so M may be an upper bound. `tiled_for` chooses the tiles in M's place.
     """
     out = _new_result(a, weight, epilogue) if out is None else out
-    if target_of(out.device, weight) is not None:
+    if takes_wgmma(target_of(out.device), weight):
         layout = Groups(Grouping.CONTIGUOUS, groups, alignment, tiled_for)
         return launch(a, weight, layout, epilogue, out, scheduling)
     result = out
@@ -81,7 +81,7 @@ def masked(
     `counts` is int32 [E]; it is read after the wait and clamped to 0 ... M. Other rows are not
     written. `expected_rows`, a typical count, only chooses the tiles.
     """
-    if target_of(out.device, weight) is not None:
+    if takes_wgmma(target_of(out.device), weight):
         layout = Groups(Grouping.MASKED, counts, expected_rows)
         return launch(a, weight, layout, _BARE, out, scheduling)
     rows = torch.arange(out.shape[1], device=out.device)[:, None]

@@ -12,7 +12,7 @@ from graphpdl.formats.packed import Format
 from graphpdl.ops.dispatch import choose
 from graphpdl.ops.epilogue import Activation
 from graphpdl.runtime.arithmetic import ceil_div
-from graphpdl.runtime.device import HOPPER_SHARED_BYTES
+from graphpdl.runtime.device import H100, HOPPER_SHARED_BYTES, Gpu, clusters_held
 from graphpdl.runtime.jit.program import Geometry
 
 _MOST_REGISTERS = 232  # Of a consumer thread, when two warpgroups multiply.
@@ -22,7 +22,7 @@ _QUANTIZE_BYTES = 3 << 10  # Of shared memory, which two of its CTAs need to sta
 _MANY_TOKENS = 8192  # From here on, all counts are tiled alike.
 _BAND_TOKENS = 2048  # Of the tiles that run together; their values should stay in L2.
 
-# Bandwidths measured on an H100, in bytes a nanosecond.
+# Bandwidths measured on an H100, in bytes a nanosecond. Another card's speeds scale them.
 _MEMORY_RATE = 3000
 _L2_RATE_OF_SM = 85
 _EXCHANGE_RATE = 20
@@ -117,6 +117,7 @@ class Plan:
     tokens: int
     cta_stages: int
     """The most stages that one CTA may stream."""
+    gpu: Gpu
 
 
 @dataclass(frozen=True)
@@ -132,20 +133,25 @@ class _Load:
 
 
 def plan(
-    problem: Problem, tokens: int, group_rows: int, sm_count: int, tiled_for: int | None = None
+    problem: Problem,
+    tokens: int,
+    group_rows: int,
+    sm_count: int,
+    tiled_for: int | None = None,
+    gpu: Gpu = H100,
 ) -> Plan:
     """`group_rows` is a contiguous GEMM's alignment, or the count that a masked one expects."""
     rows = tiled_for or tokens
     if problem.grouping == Grouping.CONTIGUOUS:
         groups = min(problem.groups, ceil_div(rows, group_rows))
         load = _Load(groups, _coarse(max(rows // groups, group_rows)))
-        tilings = _tilings(problem, load, (group_rows,), sm_count)
-        return _lay_out(next(iter(tilings.values())), _Load(1, tokens), sm_count)
+        tilings = _tilings(problem, load, (group_rows,), sm_count, gpu)
+        return _lay_out(next(iter(tilings.values())), _Load(1, tokens), sm_count, gpu)
     expected = min(group_rows, rows) if problem.grouping == Grouping.MASKED else rows
     load = _Load(problem.groups, _coarse(expected))
-    tilings = _tilings(problem, load, (64, 128) if expected > 64 else (64,), sm_count)
+    tilings = _tilings(problem, load, (64, 128) if expected > 64 else (64,), sm_count, gpu)
     config = choose("tiles", tilings) if problem.chained else next(iter(tilings.values()))
-    return _lay_out(config, _Load(problem.groups, tokens), sm_count)
+    return _lay_out(config, _Load(problem.groups, tokens), sm_count, gpu)
 
 
 def _coarse(tokens: int) -> int:
@@ -156,16 +162,16 @@ def _coarse(tokens: int) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _tilings(
-    problem: Problem, load: _Load, heights: tuple[int, ...], sm_count: int
+    problem: Problem, load: _Load, heights: tuple[int, ...], sm_count: int, gpu: Gpu
 ) -> dict[str, Config]:
     """By name, the fastest first."""
-    options = _candidates(problem, load, heights, sm_count)
-    ranked = sorted(options, key=lambda config: _nanoseconds(config, load, sm_count))
+    options = _candidates(problem, load, heights, sm_count, gpu)
+    ranked = sorted(options, key=lambda config: _nanoseconds(config, load, sm_count, gpu))
     return {config.name: config for config in ranked}
 
 
 def _candidates(
-    problem: Problem, load: _Load, heights: tuple[int, ...], sm_count: int
+    problem: Problem, load: _Load, heights: tuple[int, ...], sm_count: int, gpu: Gpu
 ) -> Iterator[Config]:
     clusters = [(False, 1)]
     if problem.grouping != Grouping.CONTIGUOUS or load.tokens >= 8 * heights[0]:
@@ -176,7 +182,7 @@ def _candidates(
     for height, width, (paired, split) in itertools.product(heights, widths, clusters):
         config = _sized(_tiled(problem, load, height, width, paired, split))
         least_clusters = load.tiles(config) if split > 1 else 1  # Split-K has only one tile.
-        if config.stages >= 3 and _clusters_that_fit(config, sm_count) >= least_clusters:
+        if config.stages >= 3 and _clusters_that_fit(config, sm_count, gpu) >= least_clusters:
             yield config
 
 
@@ -234,24 +240,28 @@ def _sized(config: Config) -> Config:
     )
 
 
-def _clusters_that_fit(config: Config, sm_count: int) -> int:
+def _clusters_that_fit(config: Config, sm_count: int, gpu: Gpu) -> int:
     """Clusters of more than two leave about a tenth of the SMs unused."""
+    if gpu.clusters and sm_count >= config.cluster:
+        return clusters_held(config.cluster, sm_count, gpu)
     return (sm_count if config.cluster <= 2 else sm_count * 10 // 11) // config.cluster
 
 
-def _nanoseconds(config: Config, load: _Load, sm_count: int) -> float:
+def _nanoseconds(config: Config, load: _Load, sm_count: int, gpu: Gpu) -> float:
     """An estimate that is good enough to rank tilings. Limits that are close slow each other."""
     height, width = config.height, config.width
     tiles = load.tiles(config)
-    waves = ceil_div(tiles, _clusters_that_fit(config, sm_count))
+    waves = ceil_div(tiles, _clusters_that_fit(config, sm_count, gpu))
     pieces = waves * config.steps * config.depth
-    multiply = 35 + (height + 16) * width / 54 + 2 * (width // config.scale_run)
+    multiply = (
+        35 + (height + 16) * width / (54 * gpu.tensor_speed) + 2 * (width // config.scale_run)
+    )
     own_rows = height + width // (2 if config.paired else 1)
-    memory = load.groups * config.rows * config.row_bytes / _MEMORY_RATE
+    memory = load.groups * config.rows * config.row_bytes / (_MEMORY_RATE * gpu.memory_speed)
     memory *= 1.05 if config.depth == 1 else 1  # Memory prefers runs of 256 bytes.
-    limits = pieces * multiply, pieces * 128 * own_rows / _L2_RATE_OF_SM, memory
-    exchange = 4 * height * width * (1 - 1 / config.split) / _EXCHANGE_RATE
-    store = 2 * height * width / config.split / _STORE_RATE
+    limits = pieces * multiply, pieces * 128 * own_rows / (_L2_RATE_OF_SM * gpu.sm_speed), memory
+    exchange = 4 * height * width * (1 - 1 / config.split) / (_EXCHANGE_RATE * gpu.sm_speed)
+    store = 2 * height * width / config.split / (_STORE_RATE * gpu.sm_speed)
     clustering = 200 if config.cluster > 1 else 0
     alone = sum(limit**4 for limit in limits) ** 0.25 + exchange + store + clustering
     if not config.chained:
@@ -263,13 +273,13 @@ def _nanoseconds(config: Config, load: _Load, sm_count: int) -> float:
 
 
 @functools.lru_cache(maxsize=4096)
-def _lay_out(config: Config, most: _Load, sm_count: int) -> Plan:
+def _lay_out(config: Config, most: _Load, sm_count: int, gpu: Gpu) -> Plan:
     tiles = most.tiles(config)
-    clusters = min(tiles, _clusters_that_fit(config, sm_count))
+    clusters = min(tiles, _clusters_that_fit(config, sm_count, gpu))
     geometry = Geometry(
         (clusters * config.cluster, 1, 1),
         (2 * config.height + 128, 1, 1),
         config.shared_bytes,
         (config.cluster, 1, 1) if config.cluster > 1 else None,
     )
-    return Plan(config, geometry, most.tokens, ceil_div(tiles, clusters) * config.steps)
+    return Plan(config, geometry, most.tokens, ceil_div(tiles, clusters) * config.steps, gpu)

@@ -71,7 +71,7 @@ def launch(
         )
         tokens = a.shape[-2]
         sm_count = min(gpu.sm_count, scheduling.sm_count or gpu.sm_count)
-        plan = heuristics.plan(problem, tokens, groups.rows, sm_count, groups.tiled_for)
+        plan = heuristics.plan(problem, tokens, groups.rows, sm_count, groups.tiled_for, gpu)
         quantizes = first is not None and first.is_needed
         paces = pacing.pace(plan, isinstance(weight, Weight), scheduling, quantizes)
         if first is not None:

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from graphpdl.ops.gemm.heuristics import Plan
 from graphpdl.ops.scheduling import Scheduling, cycles_to_read
 from graphpdl.runtime.arithmetic import ceil_div
+from graphpdl.runtime.device import H100
 
 HEAD_ROWS = 32
 """Of the boxes in which `quantize` prefetches."""
 
+# Tokens and rates are an H100's, and `pace` scales them to the card.
 _STREAMED_TOKENS = 256  # With more, the tensor cores leave memory plenty of time.
 
 # These are for all CTAs together. Memory delivers 3 MB in a microsecond.
@@ -61,22 +63,24 @@ def pace(plan: Plan, is_weight: bool, scheduling: Scheduling, quantizes: bool = 
 
     With `quantizes`, the kernel before is a `quantize` that gives the GEMM its `head_start`.
     """
-    config, ratio = plan.config, scheduling.overlap_ratio
+    config, gpu, ratio = plan.config, plan.gpu, scheduling.overlap_ratio
     overlap_ratio = 1.0 if ratio is None else float(ratio)
-    streams = config.chained and plan.tokens <= _STREAMED_TOKENS
+    balance = gpu.tensor_speed * gpu.sm_count / H100.sm_count / gpu.memory_speed
+    streams = config.chained and plan.tokens <= _STREAMED_TOKENS * balance
     if scheduling.prefetch_ratio is not None or not streams:
         early = _unpaced_stages(plan, is_weight, scheduling)
         loaded = min(early, config.stages) if is_weight else 0
         return Pacing(loaded, 0, 0, early * (early > loaded), early, 0, overlap_ratio)
     stage_bytes = 128 * config.depth * config.split * _rows_under_way(plan)
-    leads = plan.tokens > _LEAD_TOKENS and min(config.rows, config.columns) >= _LEAD_WIDTH
+    head = round(_HEAD_BYTES * gpu.memory_speed / stage_bytes)
+    leads = plan.tokens > _LEAD_TOKENS * balance and min(config.rows, config.columns) >= _LEAD_WIDTH
     return Pacing(
         loaded=config.stages if is_weight else 0,
-        early_cycles=cycles_to_read(stage_bytes, _EARLY_RATE),
-        fetched=min(config.steps, round(_HEAD_BYTES / stage_bytes)) if quantizes else 0,
+        early_cycles=cycles_to_read(stage_bytes, _EARLY_RATE, gpu),
+        fetched=min(config.steps, head) if quantizes else 0,
         reach=plan.cta_stages if leads else 0,
         lead=ceil_div(_LEAD_BYTES, stage_bytes),
-        cycles=cycles_to_read(stage_bytes, _LEAD_RATE),
+        cycles=cycles_to_read(stage_bytes, _LEAD_RATE, gpu),
         overlap_ratio=overlap_ratio,
     )
 

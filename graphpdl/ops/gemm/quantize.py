@@ -7,7 +7,7 @@ import torch
 from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.packed import Format, Packed
 from graphpdl.formats.weight import Weight
-from graphpdl.ops.dispatch import specialised, target_of
+from graphpdl.ops.dispatch import specialised, takes_wgmma, target_of
 from graphpdl.ops.gemm.pacing import HeadStart
 from graphpdl.ops.layout import as_dense, as_rows
 from graphpdl.ops.rmsnorm import inverse_rms
@@ -105,7 +105,7 @@ def quantize_rows(
     `x[sources[i]]`, and is unspecified where that is out of range. There is at most one launch.
     """
     work = Quantization(x, format, gain, eps, sources)
-    if work.is_needed and target_of(x.device) is None:
+    if work.is_needed and not takes_wgmma(target_of(x.device)):
         return reference(x, format, gain, eps, sources)
     work.launch(scheduling)
     return work.packed, work.factors

@@ -16,7 +16,7 @@ COLUMN_MULTIPLE = 16
 """TMA reads rows that start on 16-byte boundaries."""
 
 _op = KernelOp(matrices=["weight"], keeps_launches=True)
-_op.hopper(kernels.launch)
+_op.portable(kernels.launch)
 
 
 @_op.function
@@ -102,7 +102,7 @@ def _examples() -> Iterator[Arguments]:
                 "activation": activation,
                 "residual": noise(tokens, 200 // ACTIVATIONS[activation].halves),
             }
-    for tokens, format in ((3, "int4"), (20, "mxfp4"), (70, "int4")):
+    for tokens, format in ((3, "int4"), (20, "mxfp4"), (2, "lossless"), (130, "lossless")):
         weight, gain = Weight.quantize(noise(208, 320), format), Weight(noise(320))
         yield {"x": noise(tokens, 320), "weight": weight, "norm": gain, "activation": "swiglu"}
 

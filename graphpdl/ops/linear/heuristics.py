@@ -14,7 +14,7 @@ from graphpdl.formats.packed import Format
 from graphpdl.ops.dispatch import choose, is_steered
 from graphpdl.ops.epilogue import Activation
 from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
-from graphpdl.runtime.device import CLUSTER_SIZES, clusters_held
+from graphpdl.runtime.device import CLUSTER_SIZES, H100, Gpu, clusters_held
 from graphpdl.runtime.jit.program import Geometry
 
 MOST_TOKENS = 32
@@ -129,12 +129,12 @@ def takes_gemm(tokens: int, rows: int, columns: int) -> bool:
     return choose("kernels", {count: count for count in (usual, 1, 2)}) == 2
 
 
-def configure(problem: Problem, sm_count: int) -> Config:
+def configure(problem: Problem, sm_count: int, gpu: Gpu = H100) -> Config:
     """The cheapest way to cut up a problem, by an estimate that depends on its shape alone."""
-    return choose("batch", _batches(choose("tiling", _tilings(problem, sm_count))))
+    return choose("batch", _batches(choose("tiling", _tilings(problem, sm_count, gpu))))
 
 
-def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
+def candidates(problem: Problem, sm_count: int, gpu: Gpu = H100) -> Iterator[Config]:
     tokens = next_power_of_two(problem.tokens)
     shape: dict[str, Any] = vars(problem) | {"tokens": tokens}
     for split, fold, row_groups in itertools.product(CLUSTER_SIZES, (1, 2, 4), (1, 2)):
@@ -146,17 +146,17 @@ def candidates(problem: Problem, sm_count: int) -> Iterator[Config]:
         # The ways that spare the loading of activations pay only where there are many.
         if tokens < 8 and (row_groups > 1 or split not in (1, 2, 4)):
             continue
-        yield _sized(config, clusters_held(split, sm_count))
+        yield _sized(config, clusters_held(split, sm_count, gpu))
         if tokens >= 16 and split in (4, 8):
             # Without ballast more clusters fit, though some of their CTAs share an SM.
             yield _sized(replace(config, ballast=False), max(1, sm_count // split))
 
 
 @functools.lru_cache(maxsize=4096)
-def _tilings(problem: Problem, sm_count: int) -> dict[str, Config]:
+def _tilings(problem: Problem, sm_count: int, gpu: Gpu) -> dict[str, Config]:
     return {
         f"split {c.split} fold {c.fold} groups {c.row_groups}{'' if c.ballast else ' packed'}": c
-        for c in sorted(candidates(problem, sm_count), key=_cost_us)
+        for c in sorted(candidates(problem, sm_count, gpu), key=lambda c: _cost_us(c, gpu))
     }
 
 
@@ -210,7 +210,7 @@ def _shared_bytes(config: Config, stages: int, panel_steps: int) -> int:
     return ring + operand + gain + partials + squares + 208
 
 
-def _cost_us(config: Config) -> float:
+def _cost_us(config: Config, gpu: Gpu) -> float:
     """What a launch adds to the time that memory needs anyway. The factors were fitted to chains
     of GEMMs of six models on an H100; only the order of the results matters."""
     stages, tiles = config.cta_stages, config.cluster_tiles
@@ -218,8 +218,9 @@ def _cost_us(config: Config) -> float:
     reloads = tiles if panels > 1 else 1
     operand_kb = config.tokens * config.steps * config.step_columns * 2 * reloads / 1024
     exchanged_kb = config.tokens / 2 * (config.split - 1) / config.split
-    # One SM's bandwidth is about 27 bytes a nanosecond, and memory's 3130.
-    too_few_ctas = stages * STAGE_BYTES / 27e3 - config.rows * config.row_bytes / 3130e3
+    # On an H100 one SM's bandwidth is about 27 bytes a nanosecond, and memory's 3130.
+    sm_rate, memory_rate = 27e3 * gpu.sm_speed, 3130e3 * gpu.memory_speed
+    too_few_ctas = stages * STAGE_BYTES / sm_rate - config.rows * config.row_bytes / memory_rate
     return (
         0.023 * operand_kb
         + 0.3 * (panels * reloads - 1)

@@ -1,4 +1,4 @@
-"""The launches of `linear` on Hopper: one for a few tokens, and `quantize` and `gemm` for many."""
+"""The launches of `linear`. With wgmma a few tokens take one, and many `quantize` and `gemm`."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ import torch
 from graphpdl.formats.nibbles import Nibbles
 from graphpdl.formats.packed import ScaleGrid
 from graphpdl.formats.weight import Weight, packed_of
-from graphpdl.ops.dispatch import specialised
+from graphpdl.ops.dispatch import specialised, takes_wgmma
 from graphpdl.ops.epilogue import Activation, Epilogue, activation_named, result_arguments
 from graphpdl.ops.gemm import kernels as gemm
 from graphpdl.ops.gemm.quantize import Quantization
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
-from graphpdl.ops.linear import four_bit, heuristics
+from graphpdl.ops.linear import heuristics, portable, unpack
 from graphpdl.ops.linear.pacing import pacing
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.arithmetic import next_power_of_two
@@ -90,8 +90,8 @@ def launch_each(
     rows = None
     for product in products:
         weight, bias, activation, residual, out = product
-        if isinstance(packed := packed_of(weight), Nibbles):
-            _launch_four_bit(product, packed, scheduling, gpu, x, norm)
+        if not takes_wgmma(gpu, packed := packed_of(weight)):
+            _launch_portable(product, scheduling, gpu, x, norm)
             continue
         if not heuristics.takes_gemm(tokens, packed.shape[0], columns):
             launch_one(out, scheduling, gpu, x, [weight], [bias], norm, activation, residual)
@@ -104,18 +104,21 @@ def launch_each(
         gemm.launch(rows.packed, weight, groups, epilogue, out, scheduling, first)
 
 
-def _launch_four_bit(
-    product: Product, packed: Nibbles, scheduling: Scheduling, gpu: Gpu, x: torch.Tensor, norm: Norm
+def _launch_portable(
+    product: Product, scheduling: Scheduling, gpu: Gpu, x: torch.Tensor, norm: Norm
 ) -> None:
     weight, bias, activation, residual, out = product
-    assert isinstance(weight, Weight)
-    if packed.order is not None:
+    packed = packed_of(weight)
+    if isinstance(packed, Nibbles) and packed.order is not None:
         x = x.detach().index_select(-1, packed.order)
         if norm.gain is not None:
             norm = norm._replace(gain=data_of(norm.gain).detach().index_select(0, packed.order))
-    epilogue = Epilogue(activation, bias, residual)
-    if not four_bit.stream(out, scheduling, gpu, x, weight, norm.gain, norm.eps, epilogue):
-        wide = product._replace(weight=four_bit.unpacked(weight, scheduling))
+    if packed.has_gemms or not unpack.pays(x.numel() // x.shape[-1], gpu):
+        epilogue = Epilogue(activation, bias, residual)
+        portable.launch(out, scheduling, gpu, x, weight, epilogue, norm.gain, norm.eps)
+    else:
+        assert isinstance(weight, Weight)
+        wide = product._replace(weight=unpack.unpacked(weight, scheduling))
         launch_each([wide], scheduling, gpu, x, norm)
 
 
@@ -139,7 +142,7 @@ def launch_one(
 ) -> bool:
     """One kernel for a few tokens. It launches nothing, and says so, if the weights do not join."""
     parts = [packed_of(weight) for weight in weights]
-    if any(isinstance(part, Nibbles) for part in parts):
+    if not takes_wgmma(gpu, *parts):
         return False
     heights, grids = [part.shape[0] for part in parts], [part.grid() for part in parts]
     scale_rows = _scale_rows(grids, heights)
@@ -163,7 +166,7 @@ def launch_one(
         centered=norm.centered,
         gain_offset=norm.offset != 0,
     )
-    config = heuristics.configure(problem, gpu.sm_count)
+    config = heuristics.configure(problem, gpu.sm_count, gpu)
     if not activation.gated and (second_row % config.box_rows or third_row % config.box_rows):
         return False
 
@@ -194,7 +197,7 @@ def launch_one(
                 **result_arguments(y, residual),
                 "tokens": len(rows),
                 "eps": norm.eps,
-                "pacing": pacing(config, scheduling, early_weights, early_gain),
+                "pacing": pacing(config, scheduling, early_weights, early_gain, gpu),
             },
             scheduling.pdl,
         )

@@ -5,15 +5,18 @@ import struct
 from graphpdl.ops.dispatch import choose
 from graphpdl.ops.linear.heuristics import MOST_STAGES, MOST_TOKENS, STAGE_BYTES, Config
 from graphpdl.ops.scheduling import NEVER, Scheduling, cycles_to_read
+from graphpdl.runtime.device import H100, Gpu
 
-_LEAD_RATE = 3500  # Bytes a nanosecond of the prefetch into L2: a little more than memory delivers.
+_LEAD_RATE = 3500  # Bytes a nanosecond of the prefetch into L2: a little more than an H100 reads.
 _TRIGGERS = {
     **{f"{count} unissued": (count, NEVER) for count in (2, 3, 1, 4, 0, 5, 6)},
     **{f"{count} unconsumed": (NEVER, count) for count in (2, 4)},
 }
 
 
-def pacing(config: Config, scheduling: Scheduling, early_weight: bool, early_gain: bool) -> bytes:
+def pacing(
+    config: Config, scheduling: Scheduling, early_weight: bool, early_gain: bool, gpu: Gpu = H100
+) -> bytes:
     """The kernel's `Pacing`. Only a `Weight` may be read early, whatever the ratio."""
     stages, overlap_ratio = config.cta_stages, scheduling.overlap_ratio
     if overlap_ratio is None:
@@ -35,7 +38,7 @@ def pacing(config: Config, scheduling: Scheduling, early_weight: bool, early_gai
     if config.ring_wraps and early == stages:  # A share of the weights ends within the ring.
         usual = 2 if config.tokens == MOST_TOKENS else 4
         lead = choose("lead", {count: count for count in (usual, 2, 4, 0, 1, 8)})
-    cycles = cycles_to_read(STAGE_BYTES * config.geometry.grid[0], _LEAD_RATE)
+    cycles = cycles_to_read(STAGE_BYTES * config.geometry.grid[0], _LEAD_RATE, gpu)
     return struct.pack(
         "8i",
         early,

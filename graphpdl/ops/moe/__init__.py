@@ -21,7 +21,7 @@ _FLOATS = (torch.float32, torch.bfloat16)
 _NO_RANKING = ("softmax", None, 1, None, 1)
 
 _op = KernelOp(matrices=["gate_up", "down", "shared_gate_up", "shared_down"], keeps_launches=True)
-_op.hopper(kernels.launch)
+_op.portable(kernels.launch)
 
 
 @_op.function
@@ -107,7 +107,7 @@ def moe(
     rows = x.reshape(-1, hidden)
     addend = None if residual is None else residual.reshape(rows.shape)
     block = Block(rows, routing, gate_up, down, function, norm, eps, addend)
-    return _op.run(x.device, out, scheduling, gate_up, down, x=x, block=block)
+    return _op.run(x.device, out, scheduling, x=x, block=block)
 
 
 @_op.result
@@ -155,6 +155,13 @@ def _examples() -> Iterator[Arguments]:
             "top_k": 2,
             "activation": activation,
         }
+    yield {
+        "x": noise(3, 160),
+        "router": Weight(noise(8, 160)),
+        "gate_up": Weight.quantize(noise(8, 64, 160), "lossless"),
+        "down": Weight.quantize(noise(8, 160, 32), "int4"),
+        "top_k": 2,
+    }
 
 
 def _candidates(ids: torch.Tensor, experts: int) -> Iterator[tuple[int, torch.Tensor | slice]]:

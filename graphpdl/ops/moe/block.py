@@ -75,6 +75,6 @@ def _stack(weight: Weight | torch.Tensor, activation: Activation, is_down: bool)
         is_down=is_down,
         scale_rows=grid.rows,
         scale_columns=grid.across,
-        expert_scales=0 if grid.scales is None or len(grid.scales) == 1 else grid.scales[0].numel(),
+        expert_scales=grid.expert_stride,
     )
     return Stack(weight, matrices, PartOf(weight, grid.scales))

@@ -1,14 +1,17 @@
-"""The launches of `moe` for many tokens, whose choices are sorted by expert."""
+"""The launches of `moe` that sort choices by expert: for many tokens, or on portable kernels."""
 
 from dataclasses import dataclass
 
 import torch
 
+from graphpdl.formats.nibbles import Nibbles
+from graphpdl.formats.weight import packed_of
 from graphpdl.ops import gemm
-from graphpdl.ops.dispatch import specialised
+from graphpdl.ops.dispatch import specialised, takes_wgmma
 from graphpdl.ops.epilogue import Epilogue, result_arguments
 from graphpdl.ops.gemm.quantize import quantize_rows
 from graphpdl.ops.layout import as_rows, rows_to_write
+from graphpdl.ops.linear import portable
 from graphpdl.ops.moe import heuristics
 from graphpdl.ops.moe.block import Scored, Stack
 from graphpdl.ops.moe.heuristics import RUN_ROWS, TILE_OUTPUTS
@@ -58,8 +61,12 @@ def launch(
 ) -> None:
     if scored.logits is not None:
         _choose(scored, scheduling)
-    layout = _sort(scored, scheduling)
-    if layout.alignment == RUN_ROWS:
+    is_portable = not takes_wgmma(gpu, *(stack.weight for stack in stacks))
+    plan = heuristics.plan_portable_rows if is_portable else heuristics.plan_rows
+    layout = _sort(scored, *plan(len(scored.rows), scored.routing), scheduling)
+    if is_portable:
+        results = _portable_products(scored, layout, stacks, scheduling, gpu)
+    elif layout.alignment == RUN_ROWS:
         results = _fused_products(scored, layout, *stacks, scheduling, gpu)
     else:
         results = _grouped_gemms(scored, layout, stacks, scheduling)
@@ -76,9 +83,8 @@ def _choose(scored: Scored, scheduling: Scheduling) -> None:
     )
 
 
-def _sort(scored: Scored, scheduling: Scheduling) -> _Sorted:
+def _sort(scored: Scored, alignment: int, rows: int, scheduling: Scheduling) -> _Sorted:
     routing, ids = scored.routing, scored.choices.ids
-    alignment, rows = heuristics.plan_rows(len(ids), routing)
     groups, sources, places, progress = (
         ids.new_empty(size, dtype=torch.int32)
         for size in (rows, rows, ids.numel(), 2 + rows // alignment)
@@ -158,6 +164,34 @@ def _grouped_gemms(
             scheduling=scheduling,
         )
     return rows
+
+
+def _portable_products(
+    scored: Scored, layout: _Sorted, stacks: tuple[Stack, Stack], scheduling: Scheduling, gpu: Gpu
+) -> torch.Tensor:
+    rows, load = scored.rows, heuristics.portable_load(len(scored.rows), scored.routing)
+    for stack, sources in zip(stacks, (layout.sources, None), strict=True):
+        packed, activation = packed_of(stack.weight), stack.matrices.activation
+        if isinstance(packed, Nibbles) and packed.order is not None:
+            rows, sources = _in_act_order(rows, sources, packed.order, layout), None
+        size = stack.most_bytes(scored.choices.ids)
+        grouped = portable.Grouped(load, layout.groups, sources, stack.matrices.is_down, size)
+        y = rows.new_empty(len(layout.groups), stack.matrices.rows // activation.halves)
+        portable.launch(
+            y, scheduling, gpu, rows, stack.weight, Epilogue(activation), grouped=grouped
+        )
+        rows = y
+    return rows
+
+
+def _in_act_order(
+    rows: torch.Tensor, sources: torch.Tensor | None, order: torch.Tensor, layout: _Sorted
+) -> torch.Tensor:
+    """The sorted rows, with their columns as each block's expert stores them."""
+    rows = rows.detach() if sources is None else rows.detach()[sources.clamp(min=0)]
+    blocks = rows.unflatten(0, (-1, layout.alignment))
+    columns = order[layout.groups[:: layout.alignment].clamp(min=0)].long()
+    return blocks.gather(2, columns[:, None].expand_as(blocks)).flatten(0, 1)
 
 
 def _combine(

@@ -1,12 +1,14 @@
 """How `moe` divides its work among CTAs, and when it prefetches and triggers. All pure."""
 
 import functools
+import math
 import struct
 from dataclasses import dataclass
 from typing import ClassVar
 
 from graphpdl.formats.packed import Format
 from graphpdl.ops.epilogue import Activation
+from graphpdl.ops.linear.portable.heuristics import MOST_BLOCK_TOKENS, Load
 from graphpdl.ops.scheduling import NEVER, Scheduling
 from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
 from graphpdl.runtime.jit.program import Geometry
@@ -270,10 +272,27 @@ def typical_rows(tokens: int, routing: Routing) -> int:
 def plan_rows(tokens: int, routing: Routing) -> tuple[int, int]:
     """The alignment of an expert's rows, and the most rows in all. moe_experts takes runs of
     RUN_ROWS, and the grouped GEMM longer ones."""
-    pairs, expected = (
-        tokens * routing.top_k,
-        next_power_of_two(tokens) * routing.top_k / routing.ranked,
-    )
+    expected = next_power_of_two(tokens) * routing.top_k / routing.ranked
     alignment = RUN_ROWS if expected <= RUN_ROWS else 64 if expected < 128 else 128
+    return alignment, _most_rows(tokens, routing, alignment)
+
+
+def plan_portable_rows(tokens: int, routing: Routing) -> tuple[int, int]:
+    alignment = portable_load(tokens, routing).block_tokens
+    return alignment, _most_rows(tokens, routing, alignment)
+
+
+def portable_load(tokens: int, routing: Routing) -> Load:
+    """Blocks that seldom overflow, since an expert's second block reads its weights again."""
+    bucket = next_power_of_two(tokens)
+    expected = bucket * routing.top_k / routing.ranked
+    size = min(bucket, next_power_of_two(math.ceil(1.5 * expected) + 2), MOST_BLOCK_TOKENS)
+    unchosen = max(0.0, 1 - routing.top_k / routing.ranked) ** bucket
+    used = math.ceil(routing.experts * (1 - unchosen))
+    return Load(size, used * math.ceil(expected / size), used)
+
+
+def _most_rows(tokens: int, routing: Routing, alignment: int) -> int:
+    pairs = tokens * routing.top_k
     padding = min(pairs, routing.experts) * (alignment - 1)
-    return alignment, (pairs + padding) // alignment * alignment
+    return (pairs + padding) // alignment * alignment

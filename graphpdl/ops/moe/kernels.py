@@ -3,7 +3,7 @@
 import torch
 
 from graphpdl.formats.weight import Weight
-from graphpdl.ops.dispatch import specialised
+from graphpdl.ops.dispatch import specialised, takes_wgmma
 from graphpdl.ops.epilogue import result_arguments
 from graphpdl.ops.layout import as_dense, as_rows, rows_to_write
 from graphpdl.ops.moe import grouped, heuristics
@@ -28,7 +28,9 @@ def launch(
     else:
         scored = _take_choices(block, block.routing, scheduling)
     expert_bytes = sum(stack.matrices.nbytes for stack in stacks)
-    streams = heuristics.streams(len(block.x), scored.routing, expert_bytes)
+    streams = takes_wgmma(gpu, block.gate_up, block.down) and heuristics.streams(
+        len(block.x), scored.routing, expert_bytes
+    )
     (_stream if streams else grouped.launch)(scored, stacks, block.residual, out, scheduling, gpu)
     for stack in (block.gate_up, block.down):
         note_choice(stack, scored.choices.ids)

@@ -21,7 +21,8 @@ from torch import Tensor
 from graphpdl.errors import ArgumentError
 from graphpdl.formats.int4 import MIDDLE, Int4
 from graphpdl.formats.mxfp4 import Mxfp4
-from graphpdl.formats.nibbles import bands, to_bytes, to_codes
+from graphpdl.formats.nibbles import to_bytes, to_codes
+from graphpdl.formats.packed import bands
 from graphpdl.pipeline.loading.deferred import Deferred, Part
 from graphpdl.pipeline.loading.quantization import WHOLE_ROW, Scheme
 from graphpdl.runtime.arithmetic import ceil_div

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from graphpdl.formats.bf16 import Plain
+from graphpdl.formats.lossless import Lossless
 from graphpdl.formats.packed import Format, Packed
 from graphpdl.pipeline.loading.deferred import Part
 
@@ -14,6 +15,7 @@ SCALE_SUFFIXES = ("_scale_inv", "_scale")
 """What follows a tensor's key in that of its scales. Both multiply, despite the first's name."""
 
 _EXPONENT_BIAS = 127
+_BF16 = torch.bfloat16
 
 
 def cut(parts: Sequence[Part], axis: int, spans: Sequence[range]) -> list[Part]:
@@ -72,6 +74,16 @@ def rounded(
         own = parts[expert * each : (expert + 1) * each]
         room.copy_(rounded(format, own, shape[1:], dtype, device))
     return stack
+
+
+def compressed(parts: Sequence[Part], shape: tuple[int, ...], device: torch.device) -> Packed:
+    """In the lossless format if they fit it. A wide part goes to the device a band at a time."""
+    pieces = (
+        each.values if isinstance(each, Plain) else widened([each], each.shape, _BF16, device)
+        for part in parts
+        for each in part.matrices()
+    )
+    return Lossless.of_rows(pieces, shape, device) or Plain(widened(parts, shape, _BF16, device))
 
 
 def kept(

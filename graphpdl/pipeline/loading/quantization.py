@@ -99,8 +99,9 @@ def settings_key(config: Mapping[str, Any]) -> str:
 def require_kept(settings: Mapping[str, Any], precision: str) -> None:
     """Refuses from the settings alone what the tensors would be refused for."""
     formats = {"gptq": "int4", "awq": "int4", "mxfp4": "mxfp4", _INT4: "int4", _MXFP4: "mxfp4"}
+    exact = ("auto", "bf16", "lossless")
     for key in ("quant_method", "format"):
-        if (own := formats.get(str(settings.get(key)))) and precision not in ("auto", own, "bf16"):
+        if (own := formats.get(str(settings.get(key)))) and precision not in (own, *exact):
             raise PipelineError(f"it {rounds_again(own, precision)}")
 
 

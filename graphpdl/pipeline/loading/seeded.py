@@ -13,8 +13,9 @@ import torch
 
 from graphpdl.formats import fp8
 from graphpdl.formats.bf16 import Plain
+from graphpdl.formats.lossless import Lossless
 from graphpdl.formats.nibbles import Nibbles
-from graphpdl.formats.packed import Packed
+from graphpdl.formats.packed import Packed, bands
 from graphpdl.formats.weight import Weight, weight_of
 from graphpdl.pipeline.plan import Plan
 from graphpdl.pipeline.spec.schema import Declared
@@ -22,6 +23,7 @@ from graphpdl.pipeline.spec.schema import Declared
 _FP8_SPREAD = 96.0  # Of the stored values: 448 is then 4.7 deviations out.
 _VECTOR_SPREAD = 0.1
 _MOST_GROUPS = 4096  # That the host rounds for one 4-bit weight.
+_EXCEPTION_RATE = 1.25e-4  # SmolLM2 has 1.04e-4, where many a short run of numbers has none.
 _INNER_MATRICES = ("router", "gate_up", "shared_gate_up")  # Whose products reach no residual.
 
 
@@ -29,6 +31,32 @@ _INNER_MATRICES = ("router", "gate_up", "shared_gate_up")  # Whose products reac
 class Normal:
     mean: float
     deviation: float
+
+
+@dataclass(frozen=True)
+class _Windows:
+    run: torch.Tensor
+    """As bytes, since not every device gathers FP8."""
+    order: torch.Tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def whole(self) -> torch.Tensor:
+        return self._rows(self.order).view(self.shape)
+
+    def compressed(self) -> Lossless | None:
+        """The same values, which are never all wide at once."""
+        pieces = (
+            self._rows(matrix[band.start : band.stop])
+            for matrix in self.order.view(-1, self.shape[-2])
+            for band in bands(*self.shape[-2:])
+        )
+        return Lossless.of_rows(pieces, self.shape, self.run.device, _EXCEPTION_RATE)
+
+    def _rows(self, picks: torch.Tensor) -> torch.Tensor:
+        size = self.dtype.itemsize
+        windows = self.run.unfold(0, math.prod(self.shape[-1:]) * size, size)
+        return windows[picks].contiguous().view(self.dtype)
 
 
 def distributions(plan: Plan) -> dict[str, Normal]:
@@ -63,10 +91,11 @@ def seeded_weight(weight: Declared, normal: Normal, seed: int, device: torch.dev
     if issubclass(weight.format, Nibbles):
         return weight_of(_windows_of_groups(random, normal, weight.shape, weight.format, device))
     if weight.format is not fp8.Fp8:
-        wide = _windows(random, normal, weight.shape, weight.dtype, device)
-        return weight_of(Plain(wide) if weight.format is Plain else weight.format.pack(wide))
+        windows = _windows(random, normal, weight.shape, weight.dtype, device)
+        packed = windows.compressed() if weight.format is Lossless else None
+        return weight_of(packed or Plain(windows.whole()))
     # Drawn as FP8, so that a large model is never held any wider.
-    values = _windows(random, Normal(0, _FP8_SPREAD), weight.shape, fp8.FP8, device)
+    values = _windows(random, Normal(0, _FP8_SPREAD), weight.shape, fp8.FP8, device).whole()
     *experts, rows, columns = weight.shape
     factors = random.uniform(0.75, 1.25, (*experts, fp8.blocks(rows), fp8.blocks(columns)))
     scales = torch.from_numpy(factors * normal.deviation / _FP8_SPREAD).float()
@@ -96,15 +125,12 @@ def _windows(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
-) -> torch.Tensor:
+) -> _Windows:
     rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
     run = random.standard_normal(rows + columns - 1, dtype=np.float32)
     run = (run * normal.deviation + normal.mean).clip(-fp8.LARGEST, fp8.LARGEST)
-    # As bytes, since not every device gathers FP8.
     run_bytes = torch.from_numpy(run).to(dtype).view(torch.uint8).to(device)
-    windows = run_bytes.unfold(0, columns * dtype.itemsize, dtype.itemsize)
-    order = torch.from_numpy(random.permutation(rows)).to(device)
-    return windows[order].contiguous().view(dtype).view(shape)
+    return _Windows(run_bytes, torch.from_numpy(random.permutation(rows)).to(device), shape, dtype)
 
 
 def _windows_of_groups(

@@ -15,6 +15,7 @@ from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.formats import FORMATS
 from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.fp8 import FP8, Fp8
+from graphpdl.formats.lossless import Lossless
 from graphpdl.formats.nibbles import Nibbles
 from graphpdl.formats.packed import Format, Packed
 from graphpdl.formats.weight import Weight, packed_of, weight_of
@@ -22,7 +23,15 @@ from graphpdl.pipeline.loading.checkpoint import Checkpoint
 from graphpdl.pipeline.loading.deferred import Deferred, Part
 from graphpdl.pipeline.loading.four_bit import four_bit_part, keys_for
 from graphpdl.pipeline.loading.model_config import Config
-from graphpdl.pipeline.loading.parts import SCALE_SUFFIXES, cut, kept, rounded, scales_of, widened
+from graphpdl.pipeline.loading.parts import (
+    SCALE_SUFFIXES,
+    compressed,
+    cut,
+    kept,
+    rounded,
+    scales_of,
+    widened,
+)
 from graphpdl.pipeline.loading.quantization import Scheme, rounds_again, scheme_of
 from graphpdl.pipeline.loading.seeded import Normal, distributions, seeded_weight
 from graphpdl.pipeline.loading.stored_keys import (
@@ -73,9 +82,14 @@ def choose_recipes(
                     f"weights: the pipeline has no weight {name!r}; {choices(name, plan.weights)}"
                 )
     normals, scheme = distributions(plan), scheme_of(plan.spec.quantization)
+    compressible = _compressible(plan) if precision == Lossless.name else set()
 
     def recipe(weight: Declared) -> Recipe:
-        if weight.auto and precision != AUTO:
+        if weight.name in compressible:  # If it is `auto`, a checkpoint's narrower format stays.
+            weight = replace(_stored_as(weight, Lossless), auto=weight.auto)
+        elif weight.auto and precision == Lossless.name:
+            weight = replace(_stored_as(weight, Plain), auto=True)
+        elif weight.auto and precision != AUTO:
             weight = _stored_as(weight, FORMATS[precision])
         if has_keys(weight, given):
             return _from_parts(weight, list(_parts(weight, given, scheme)), device)
@@ -134,6 +148,16 @@ def _falls_back(plan: Plan, weight: Declared, given: Given) -> bool:
     return not is_given(weight, given)
 
 
+def _compressible(plan: Plan) -> set[str]:
+    """The bf16 and `auto` matrices that every step which may read them takes as lossless."""
+    uses = ((call.step.op, *use) for call in plan.calls for use in call.tensors.items())
+    barred = {name for op, key, name in uses if key not in op.matrices}
+    barred |= {w.fallback.name for w in plan.weights.values() if w.fallback and w.name in barred}
+    matrices = (w for w in plan.weights.values() if len(w.shape) in (2, 3))
+    bf16 = (Plain, torch.bfloat16)
+    return {w.name for w in matrices if w.auto or (w.format, w.dtype) == bf16} - barred
+
+
 def _stored_as(weight: Declared, format: Format) -> Declared:
     return replace(weight, format=format, dtype=dtype_for(format), auto=False)
 
@@ -162,7 +186,7 @@ def _parts(weight: Declared, given: Given, scheme: Scheme) -> Iterator[Part]:
                 for key, part in zip(keys, parts, strict=True)
             )
             raise _misshapen(weight, found)
-        if weight.format is not Plain:
+        if weight.auto or weight.format not in (Plain, Lossless):
             _require_one_order(weight, dict(zip(keys, parts, strict=True)))
         yield from parts if stacked and _cuts_first_axis(weight) else _own(weight, parts)
 
@@ -262,12 +286,16 @@ def _part(weight: Declared, key: str, given: Given) -> Packed:
 def _from_parts(weight: Declared, parts: list[Part], device: torch.device) -> Recipe:
     formats = {part.format for part in parts}
     if weight.auto:
-        weight = _stored_as(weight, parts[0].format if len(formats) == 1 else Plain)
+        own = parts[0].format if len(formats) == 1 else Plain
+        weight = _stored_as(weight, Lossless if (own, weight.format) == (Plain, Lossless) else own)
     shape, format = weight.own_shape, weight.format
     meta = _named(weight, lambda: _meta(shape, format.name, weight.dtype))
     make: Callable[[], Packed]
     if format is Plain:
         make, staging = lambda: Plain(widened(parts, shape, weight.dtype, device)), 0
+    elif format is Lossless:
+        make = functools.partial(compressed, parts, shape, device)
+        staging = 0 if formats == {Plain} else math.prod(shape[-2:]) * 4
     elif format in formats and formats <= {format, Plain, Fp8}:
         make, staging = functools.partial(kept, format, parts, shape, device), math.prod(shape) * 2
         meta = weight_of(_named(weight, lambda: kept(format, parts, shape, torch.device("meta"))))

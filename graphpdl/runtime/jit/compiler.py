@@ -13,6 +13,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from graphpdl.errors import CompileError
+from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit import cache, signature, toolchain
 from graphpdl.runtime.jit.signature import Parameter
 from graphpdl.runtime.locks import new_lock
@@ -31,6 +32,7 @@ _PTX_PREAMBLE = re.compile(r"^\.(version|target|address_size)\b.*", re.MULTILINE
 @dataclass(frozen=True)
 class Binary:
     cubin: bytes
+    """Or PTX, for a virtual architecture."""
     symbol: str
     parameters: tuple[Parameter, ...]
 
@@ -52,10 +54,13 @@ def statistics() -> Statistics:
     return _statistics
 
 
-def architecture_of(capability: tuple[int, int]) -> str:
-    """The target for one kind of card. From Hopper on, `a` adds that generation's instructions."""
-    major, minor = capability
-    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+def architecture_of(gpu: Gpu) -> str:
+    """The target for one kind of card. From Hopper on, `a` adds that generation's instructions.
+
+    A card that stands in for an older one gets PTX, which its driver compiles.
+    """
+    major, minor = gpu.capability
+    return f"{'compute' if gpu.stands_in else 'sm'}_{major}{minor}{'a' if major >= 9 else ''}"
 
 
 @functools.cache

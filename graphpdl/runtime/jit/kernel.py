@@ -7,11 +7,11 @@ import torch
 
 from graphpdl import _core
 from graphpdl.errors import ArgumentError, CaptureError, CompileError, DeviceError
-from graphpdl.runtime.device import HOPPER_SHARED_BYTES, gpu_of, is_capturing, resolve
+from graphpdl.runtime.device import H100, gpu_of, is_capturing, resolve
 from graphpdl.runtime.inspect import sass
 from graphpdl.runtime.jit.arguments import bind, geometry_of, writable
 from graphpdl.runtime.jit.compiler import Binary
-from graphpdl.runtime.jit.program import Argument, Geometry, Program, memory_of, most_shared_bytes
+from graphpdl.runtime.jit.program import Argument, Geometry, Program, memory_of
 
 Size = int | Sequence[int]
 
@@ -117,14 +117,10 @@ class Kernel:
         return device
 
     def _require_fit(self, geometry: Geometry, device: torch.device) -> None:
-        most = HOPPER_SHARED_BYTES
-        if device.type == "cuda":
-            most = most_shared_bytes(device.index)
-            if geometry.cluster and gpu_of(device).capability < (9, 0):
-                raise DeviceError(
-                    f"{self.name}: {gpu_of(device).name} has no clusters; leave cluster out"
-                )
-        if geometry.shared_bytes > most:
+        gpu = gpu_of(device) if device.type == "cuda" else H100
+        if geometry.cluster and gpu.capability < (9, 0):
+            raise DeviceError(f"{self.name}: {gpu.title} has no clusters; leave cluster out")
+        if geometry.shared_bytes > (most := gpu.shared_bytes):
             raise ArgumentError(
                 f"{self.name}: smem is {geometry.shared_bytes}; expected at most {most} bytes"
             )

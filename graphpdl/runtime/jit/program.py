@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver
 
 from graphpdl import _core
-from graphpdl.errors import ArgumentError, CaptureError
+from graphpdl.errors import ArgumentError, CaptureError, DeviceError
 from graphpdl.runtime import launches
-from graphpdl.runtime.device import gpu_of, is_capturing, require_cuda_13
+from graphpdl.runtime.device import Gpu, gpu_of, is_capturing, require_cuda_13
 from graphpdl.runtime.driver import call, on_gpu, primary_context
-from graphpdl.runtime.jit.compiler import (
-    Binary,
-)
+from graphpdl.runtime.environment import CAPABILITY
+from graphpdl.runtime.jit.compiler import Binary
 from graphpdl.runtime.jit.source import KernelSource
 from graphpdl.runtime.read_only import ReadOnly, data_of
 from graphpdl.runtime.tensor_map import TensorMap
@@ -146,12 +144,11 @@ class Program(KernelSource):
         require_cuda_13()
         with self._lock, on_gpu(device.index):
             if device.index not in self._loaded:
-                binary = self.binary(device)
-                module = call(driver.cuModuleLoadData, binary.cubin)
+                binary, gpu = self.binary(device), gpu_of(device)
+                module = _module_of(binary, gpu)
                 function = call(driver.cuModuleGetFunction, module, binary.symbol.encode())
-                _allow_all_shared_memory(function, device.index)
-                has_pdl = gpu_of(device).capability >= (9, 0)
-                self._loaded[device.index] = _Loaded(int(function), binary, has_pdl)
+                _allow_all_shared_memory(function, gpu)
+                self._loaded[device.index] = _Loaded(int(function), binary, gpu.has_pdl)
             return self._loaded[device.index]
 
     def packed(
@@ -204,24 +201,26 @@ def pointee_of(argument: Argument) -> torch.Tensor | None:
     return data_of(source) if isinstance(source, torch.Tensor | ReadOnly) else None
 
 
-@functools.cache
-def most_shared_bytes(gpu: int) -> int:
-    """The shared memory that one CTA can have."""
-    properties: Any = torch.cuda.get_device_properties(gpu)  # torch's stub lacks this field.
-    return properties.shared_memory_per_block_optin
+def _module_of(binary: Binary, gpu: Gpu) -> driver.CUmodule:
+    try:
+        return call(driver.cuModuleLoadData, binary.cubin)
+    except DeviceError as error:
+        if not gpu.stands_in:
+            raise
+        raise DeviceError(
+            f"{error}: under {CAPABILITY} the driver compiles NVRTC's PTX, so it must be for a "
+            "CUDA as late as NVRTC's. `graphpdl doctor` shows both"
+        ) from None
 
 
-def _allow_all_shared_memory(function: driver.CUfunction, gpu: int) -> None:
+def _allow_all_shared_memory(function: driver.CUfunction, gpu: Gpu) -> None:
     """Kernels can share an SM only if they agree on its split between L1 and shared memory."""
     attribute = driver.CUfunction_attribute
     static = call(
         driver.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
     )
     for name, value in [
-        (
-            attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-            most_shared_bytes(gpu) - static,
-        ),
+        (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu.shared_bytes - static),
         (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
     ]:
         call(driver.cuFuncSetAttribute, function, name, value)

@@ -32,7 +32,7 @@ class KernelSource:
         """The machine code for a GPU, or else for Hopper."""
         architecture = HOPPER
         if device is not None and device.type == "cuda":
-            architecture = architecture_of(gpu_of(device).capability)
+            architecture = architecture_of(gpu_of(device))
         with self._lock:
             if architecture not in self._binaries:
                 self._binaries[architecture] = self._compile(architecture)

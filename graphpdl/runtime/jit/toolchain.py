@@ -36,6 +36,14 @@ def find_nvrtc() -> Nvrtc:
 
 
 @functools.cache
+def known_capabilities() -> frozenset[tuple[int, int]]:
+    """Those that this NVRTC compiles for."""
+    find_nvrtc()
+    _, numbers = nvrtc.nvrtcGetSupportedArchs()
+    return frozenset(divmod(number, 10) for number in numbers)
+
+
+@functools.cache
 def find_nvdisasm() -> str:
     path = _nvdisasm()
     if path is None:

@@ -240,6 +240,7 @@ def test_an_index_out_of_range_fails_as_in_torch(token, position, without_induct
 
 @pytest.mark.gpu
 @torch.no_grad()
+@pytest.mark.programmatic
 def test_graph_trace_and_check_show_the_lines(small_ceiling_buffer):
     model, x = mlp("cuda")
 

@@ -81,6 +81,7 @@ def test_a_launch_that_opts_out_cannot_race():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "dims"), SHIPPED.items(), ids=list(SHIPPED))
+@pytest.mark.programmatic
 def test_shipped_pipelines_have_no_finding(name, dims, device):
     pipe = gp.load(name, dims=dims, device=device)
     report = gp.check(pipe, tokens=4)
@@ -108,6 +109,7 @@ def test_bad_arguments_are_refused():
         ("warp_skips_wait", "skipped-wait", "it wrote argument 3 before"),
     ],
 )
+@pytest.mark.programmatic
 def test_the_race_is_made_to_happen(name, cause, observed):
     report = check_after_a_sound_kernel(name, "cuda")
     assert [(f.kernel, f.cause) for f in report.findings] == [(name, cause)], str(report)
@@ -117,6 +119,7 @@ def test_the_race_is_made_to_happen(name, cause, observed):
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_a_weight_may_be_read_early_with_a_plain_load():
     report = check_after_a_sound_kernel("plain_weight_load", "cuda")
     assert report.passed == ("sound", "plain_weight_load"), str(report)
@@ -124,6 +127,7 @@ def test_a_weight_may_be_read_early_with_a_plain_load():
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_an_index_read_early_is_caught_without_a_wild_access():
     gather = kernel(
         "const int* at, const float* x, float* y",
@@ -141,6 +145,7 @@ def test_an_index_read_early_is_caught_without_a_wild_access():
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_random_and_in_place_state_raise_no_alarm_and_are_put_back():
     w = gp.Weight(torch.randn(256, device="cuda"))
     count = torch.zeros((), device="cuda")
@@ -163,6 +168,7 @@ def test_random_and_in_place_state_raise_no_alarm_and_are_put_back():
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_large_overlapping_arguments_raise_no_alarm():
     w = gp.Weight(torch.randn(1 << 20, device="cuda"))
 
@@ -182,6 +188,7 @@ def test_large_overlapping_arguments_raise_no_alarm():
         ("static int calls; *y = ++calls;", "differ from run to run"),
     ],
 )
+@pytest.mark.programmatic
 def test_what_cannot_be_compared_is_unchecked(body, reason):
     launch = kernel("float* y, long long address", f"graphpdl::wait(); {body}").launch
     hidden = torch.ones(1, device="cuda")
@@ -198,6 +205,7 @@ def test_what_cannot_be_compared_is_unchecked(body, reason):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("keeps_its_promise", [True, False])
+@pytest.mark.programmatic
 def test_a_declared_kernel_is_unchecked_and_its_replays_are_compared(
     keeps_its_promise, monkeypatch
 ):

@@ -43,6 +43,7 @@ def test_bad_arguments_name_the_cure():
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_a_users_kernels_show_the_phases_that_they_were_given():
     staged, unaware = gp.Kernel(SOURCE, "staged", waits=True), gp.Kernel(SOURCE, "unaware")
 

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support.cards import CARD
 from support.ops import bf16
 from support.pipelines import MLP, edited, load_text
 
@@ -57,6 +58,7 @@ def test_a_step_that_opts_out_of_pdl_is_left_so(tmp_path):
     assert [knob.step for knob in knobs if knob.name == "pdl"] == ["x"]
 
 
+@pytest.mark.hopper
 def test_a_decoder_takes_a_tuning_made_with_another_context(tmp_path, device, caplog):
     pipe = gp.load("llama", dims=SMALL | {"tokens": 1}, device=device)
     gpu = torch.cuda.get_device_name() if device.type == "cuda" else H100.name
@@ -74,6 +76,7 @@ def test_a_decoder_takes_a_tuning_made_with_another_context(tmp_path, device, ca
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "rows"), [(1, 18000), (16, 9000)])
+@pytest.mark.hopper
 def test_every_launch_setting_on_offer_gives_the_right_values(tokens, rows):
     x, gain = bf16(tokens, 2048, device="cuda"), gp.Weight(bf16(2048, device="cuda"))
     weight = gp.Weight.quantize(bf16(rows, 2048, device="cuda") / 45)
@@ -98,5 +101,5 @@ def test_every_launch_setting_on_offer_gives_the_right_values(tokens, rows):
 def test_tuning_restores_the_flag_and_never_reports_a_loss(tmp_path):
     result = tune(load_text(tmp_path, MLP, "cuda"), 4, seconds=3)
     assert result.after_us <= result.before_us
-    assert (result.tuning.gpu, result.tuning.bucket) == (torch.cuda.get_device_name(), 4)
+    assert (result.tuning.gpu, result.tuning.bucket) == (CARD.title, 4)
     assert not gp.get_pdl()

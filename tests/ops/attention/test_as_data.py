@@ -194,6 +194,7 @@ def test_a_prompts_norms_take_the_offset_too(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_wrong_guesses_of_slots_and_masks_change_no_bit():
     batch = Batch(5, 301, heads=16, size=128)
     caches, tables = batch.caches.cuda(), batch.tables.cuda()

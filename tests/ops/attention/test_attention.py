@@ -11,7 +11,7 @@ from graphpdl.errors import ArgumentError
 LLAMA3 = {"rope_theta": 5e5, "rope_factor": 32.0, "rope_original_context": 64}
 
 
-@pytest.mark.parametrize("position", [0, 1, 15, 16, 127, 128, 129, 1023, 1024, 5000])
+@pytest.mark.parametrize("position", [0, 1, 15, 16, 127, 128, 129, 300, 1023, 1024, 5000])
 def test_one_row_agrees_at_any_length_of_context(device, position):
     Scene(device, [position], room=5001).assert_agrees([0], [position], **LLAMA3)
 
@@ -79,6 +79,7 @@ def test_no_rows_give_no_rows(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 @pytest.mark.parametrize("rows", [1, 3, 70])
 def test_a_slow_producer_changes_no_bit(rows):
     scene = Scene("cuda", [200], room=300)

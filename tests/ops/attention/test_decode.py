@@ -64,6 +64,7 @@ def test_one_graph_follows_the_lengths_and_repeats_its_bits():
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 @pytest.mark.parametrize("lengths", [[3000], [3000, 20, 700], [200] * 70])
 def test_wrong_guesses_before_the_wait_change_no_bit(lengths):
     scene = Scene("cuda", lengths)

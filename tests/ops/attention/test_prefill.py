@@ -43,6 +43,13 @@ def test_a_batch_agrees(device, name, dtype):
     assert_agrees(device, BATCHES[name], {"size": 128, "page": 64, "dtype": dtype})
 
 
+@pytest.mark.gpu
+@DTYPES
+def test_a_cta_may_take_many_tiles_of_one_step_or_a_few(dtype):
+    """The portable kernel's loads then run several tiles ahead of its products."""
+    assert_agrees("cuda", [(130 * (i % 37 == 0) + i % 5, 1) for i in range(700)], {"dtype": dtype})
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "page", "dtype"),
     [
@@ -197,6 +204,7 @@ def test_a_replay_follows_new_sequences_and_gives_the_bits_of_a_call():
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 @DTYPES
 def test_a_slow_producer_changes_no_bit(dtype):
     scene, _, positions = batch("cuda", [(2000, 5), (0, 65)])

@@ -14,6 +14,8 @@ from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime import launches
 from graphpdl.runtime.inspect import sass
 
+pytestmark = pytest.mark.hopper
+
 PRECISIONS = pytest.mark.parametrize("precision", ["fp8", "bf16"])
 SWIGLU = ACTIVATIONS["swiglu"]
 CUDA = torch.device("cuda", 0)

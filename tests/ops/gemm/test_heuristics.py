@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -8,6 +10,7 @@ from graphpdl.ops.epilogue import ACTIVATIONS, IDENTITY
 from graphpdl.ops.gemm.heuristics import Grouping, Problem, plan
 from graphpdl.ops.gemm.pacing import head_start, pace
 from graphpdl.ops.scheduling import Scheduling
+from graphpdl.runtime.device import H100
 
 
 def problem(
@@ -82,3 +85,27 @@ def test_quantize_prefetches_the_start_of_the_weight_unless_told_not_to(tokens):
     assert 2e6 < head_bytes(Scheduling()) < 5e6
     assert head_bytes(Scheduling(prefetch_ratio=-1)) == 0
     assert pace(chosen, False, Scheduling(), quantizes=True).loaded == 0
+
+
+def test_slower_memory_is_asked_less_often_and_a_slower_clock_counts_fewer_cycles():
+    def cycles(**change):
+        chosen = plan(problem(4096, 14336, chained=True), 64, 0, 132)
+        return pace(replace(chosen, gpu=replace(H100, **change)), True, Scheduling()).cycles
+
+    assert cycles(memory_gb_s=H100.memory_gb_s // 2) == pytest.approx(2 * cycles(), abs=2)
+    assert cycles(clock_mhz=H100.clock_mhz // 2) == pytest.approx(cycles() / 2, abs=1)
+
+
+def test_only_the_h20_is_planned_with_slow_tensor_cores():
+    def streams(name):
+        chosen = plan(problem(4096, 4096, chained=True), 128, 0, 132, gpu=replace(H100, name=name))
+        return pace(chosen, True, Scheduling()).cycles > 0
+
+    assert list(map(streams, ["NVIDIA H200", "NVIDIA H20", "NVIDIA H20-3e"])) == [1, 0, 0]
+
+
+def test_split_k_takes_no_more_clusters_than_the_card_holds():
+    shape = problem(512, 32_000)
+    assert plan(shape, 64, 0, 132).config.split > 2
+    few_gpcs = replace(H100, clusters=(132, 66, 1, 1, 1, 1))
+    assert plan(shape, 64, 0, 132, gpu=few_gpcs).config.split <= 2

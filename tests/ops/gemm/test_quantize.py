@@ -7,6 +7,8 @@ from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.fp8 import Fp8
 from graphpdl.ops.gemm.quantize import quantize_rows
 
+pytestmark = pytest.mark.hopper
+
 
 def quantized(x):
     """Block by block, with the factor in float32 since its last bit decides ties."""

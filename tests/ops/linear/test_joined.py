@@ -95,6 +95,7 @@ def planned(tokens, weights, **options):
     ],
     ids=["qkv", "gate_up", "split blocks", "ragged gates", "one scale", "many tiles", "row scales"],
 )
+@pytest.mark.hopper
 def test_parts_give_the_bits_of_their_concatenation(
     device, tokens, heights, columns, precision, fused, block, tiling
 ):
@@ -262,6 +263,7 @@ def test_bad_arguments_are_refused(options, message):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_programmatic_edges_and_a_slow_producer_change_nothing():
     parts = Parts((576, 192, 192), 576, "fp8", "cuda", ("norm", "bias"))
     shift = gp.Weight(bf16(576, device="cuda"))

@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from support.cards import CARD
 from support.linear import EVERYTHING, Layer
 from support.ops import (
     LAYOUTS,
@@ -206,10 +207,12 @@ def test_a_slow_producer_changes_nothing(precision, tokens, case):
         out = residual if case == "in place" else None
         return gp.ops.linear(x, residual=residual, out=out, prefetch_ratio=1, **arguments)
 
-    assert_safe_behind_a_slow_producer("linear" if tokens == 1 else "quantize gemm", step, *inputs)
+    own = "linear" if tokens == 1 else "quantize gemm"
+    assert_safe_behind_a_slow_producer(own if CARD.is_hopper else "portable_linear", step, *inputs)
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_edges_into_torchs_kernels_stay_plain():
     layer = Layer(1152, 576, "fp8", "cuda", EVERYTHING)
 

@@ -81,6 +81,7 @@ def test_programmatic_edges_change_no_bit(make, tokens):
         (250, "128x224 paired"),
     ],
 )
+@pytest.mark.hopper
 def test_tuned_tiles_are_right(precision, fused, tokens, tiles):
     oracle = Layer(1008, 1424, precision, "cuda", fused)
     arguments = oracle.arguments(tokens)

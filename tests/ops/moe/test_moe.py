@@ -379,6 +379,7 @@ def test_replays_follow_new_routing_and_keep_the_bits(tokens):
 
 @pytest.mark.gpu
 @PATHS
+@pytest.mark.programmatic
 def test_every_kernel_is_safe_behind_a_slow_producer(tokens):
     experts, router, gain = routed_block("cuda")
 

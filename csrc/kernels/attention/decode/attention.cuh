@@ -17,9 +17,8 @@ namespace graphpdl {
 // wait only for a row of `brief_keys` at most, since the next weights would hold up a longer one.
 enum TriggerPhase { kAtEntry, kAfterWait, kAfterChunks, kAtEnd, kAfterLoads };
 
-// The register cap leaves room on the SM for a CTA of `linear`.
 template <class Config>
-__global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
+__global__ void __maxnreg__(Config::kRegisters)
     attention(const bf16* qkv, i64 qkv_stride, const Index<Config::kWidePositions>* positions,
               int position_stride, const bf16* q_gain, const bf16* k_gain, float eps, Rope rope,
               const float* rope_table, uint4* k_cache, uint4* v_cache, u32 page_count,
@@ -67,9 +66,11 @@ __global__ void __maxnreg__(Config::kSize <= 128 ? 112 : 216)
   schedule.template make<true>();
   loader.template aim<true>();
   Segment segment = schedule.segment_of(schedule.first_row());
-  if (segment.position - segment.oldest < brief_keys) trigger_after_loads();
+  const bool is_brief = segment.position - segment.oldest < brief_keys;
+  if (is_brief) trigger_after_loads();
   merger.find_splits();
   loader.prefetch();
+  if (is_brief) loader.prefetch_beyond();
   heads.find_angles(segment.row);
 
   float2 scales;

@@ -50,6 +50,7 @@ class ChunkLoader {
         mask_.entries[stage] = settled(mask_entry()), mask_.first[stage] = read_mask<kGuess>();
       first_[stage] = take<kGuess>();
     }
+    if constexpr (kGuess && S::kBeyond > 0) guess_beyond();
 #pragma unroll
     for (int stage = 0; stage < S::kStages; ++stage)
       slots_[stage] = settled(slot_of(first_[stage]));
@@ -64,6 +65,14 @@ class ChunkLoader {
   __device__ __forceinline__ void prefetch() const {
 #pragma unroll
     for (const Fetch& fetch : first_) prefetch(fetch);
+  }
+
+  // The same for the chunks that follow them, so that no turn of the ring waits for DRAM.
+  __device__ __forceinline__ void prefetch_beyond() const {
+    if constexpr (S::kBeyond > 0) {
+#pragma unroll
+      for (int i = 0; i < S::kBeyond; ++i) prefetch(beyond_[i]);
+    }
   }
 
   __device__ __forceinline__ void start() const {
@@ -184,6 +193,14 @@ class ChunkLoader {
     return fetch;
   }
 
+  __device__ __forceinline__ void guess_beyond() {
+    const Segment segment = segment_;
+    const int key = key_;
+#pragma unroll
+    for (int i = 0; i < S::kBeyond; ++i) beyond_[i] = take<true>();
+    segment_ = segment, key_ = key;
+  }
+
   __device__ __forceinline__ u32 slot_of(const Fetch& fetch) const {
     return pages_.slot_in(fetch.page, fetch.key, S::kv_head());
   }
@@ -227,6 +244,7 @@ class ChunkLoader {
   const Id* entries_[S::kStages];
   u32 slots_[S::kStages];
   [[no_unique_address]] Maybe<S::kMasked, RingMask<S>> mask_;
+  [[no_unique_address]] Maybe<(S::kBeyond > 0), Fetch[most(S::kBeyond, 1)]> beyond_;
 };
 
 }  // namespace graphpdl

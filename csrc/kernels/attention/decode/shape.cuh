@@ -3,19 +3,21 @@
 // Each row's context is cut into *chunks* of 16 keys, and all rows' chunks are laid end to end.
 // Each *worker* takes an equal run of them (stream-K), so a long row is split among many workers
 // and short ones share a worker. A worker's part of one row is a *segment*. A worker has a cluster
-// for each *team*: a kv head, with up to eight query heads of its GQA group. So all heads of a
-// token are read at about the same time. A cluster deals its chunks out to its warps in turn. It
-// has one CTA unless the rows are few: it then merges through DSMEM, several times faster than
-// workers do.
+// for each *team*: a kv head, with up to kMostHeads query heads of its GQA group. So all heads of
+// a token are read at about the same time. A cluster deals its chunks out to its warps in turn. It
+// has one CTA unless the rows are few and the card is a Hopper: it then merges through DSMEM,
+// several times faster than workers do.
 //
-// Config, from ops/attention/decode.py, also has:
+// Config, from ops/attention/decode_heuristics.py, also has:
 //   kWrites   the launch writes each row's key and value, which the row takes from shared memory;
 //   kShares   other rows of the launch may write keys that a row attends to;
 //   kSplits   a row may be split or share a worker; without it the kernel is smaller, and quicker;
+//   kBeyond   a warp's chunks past its ring that a brief row sends to L2 before the wait;
 //   kBallast  spare warps, which exit at once. As in `linear`, they keep two CTAs off one SM.
 #pragma once
 
 #include <graphpdl/attention/pages.cuh>
+#include <graphpdl/attention/swizzle.cuh>
 
 namespace graphpdl {
 
@@ -27,7 +29,7 @@ struct Split {
 };
 
 template <class Config>
-struct DecodeShape : Config {
+struct DecodeShape : Config, SwizzledHeads<Pages<Config>::kHeadBytes> {
   using C = Config;
   using Position = Index<C::kWidePositions>;
   using WritePosition = Index<C::kWideWrites>;
@@ -35,18 +37,11 @@ struct DecodeShape : Config {
   // A row writes elsewhere than at its position, which is the last key that it sees.
   static constexpr bool kWritesApart = C::kWrites && C::kGivenWrites;
   static constexpr int kThreads = 32 * C::kWarps;
-  static constexpr int kCtaHeads = least(C::kGroup, 8);
-  static constexpr int kGroupTeams = ceil_div(C::kGroup, 8);
+  static constexpr int kCtaHeads = least(C::kGroup, C::kMostHeads);
+  static constexpr int kGroupTeams = ceil_div(C::kGroup, C::kMostHeads);
   static constexpr int kRoundKeys = C::kCluster * C::kWarps * kChunkKeys;
 
-  // A cached head in shared memory. Its vectors of 16 bytes are swizzled, so that ldmatrix meets no
-  // bank conflict. Padding would do too, but cp.async is much slower to rows that are not aligned.
-  static constexpr int kVectors = Pages<C>::kHeadBytes / 16;
-  static constexpr int kPitch = 1 << log2(most(2 * kVectors - 1, 2));
-  using Head = uint4[kPitch];
-  static __device__ __forceinline__ u32 swizzle(u32 key) {
-    return key / most(8 / kPitch, 1) % least(kPitch, 8) * 16;
-  }
+  using Head = typename DecodeShape::SwizzledHeads::Head;
   struct Chunk {
     Head keys[kChunkKeys], values[kChunkKeys];
   };

@@ -131,8 +131,7 @@ class OnlineSoftmax {
 
   // The same vector of tile t, which takes 32 bytes of a head, or 16 in FP8.
   static __device__ __forceinline__ u32 of_tile(u32 address, int t) {
-    const u32 bytes = t * (S::kFp8 ? 16 : 32);
-    return (address ^ bytes % 128) + bytes / 128 * 128;
+    return S::further(address, t * (S::kFp8 ? 16 : 32));
   }
 
   // `bytes` holds two tiles of FP8. A lane's four adjacent columns stand for mma's two pairs.

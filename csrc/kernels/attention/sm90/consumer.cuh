@@ -5,22 +5,11 @@
 // take turns at the tensor cores (ping-pong).
 #pragma once
 
-#include <graphpdl/attention/sm90/queries.cuh>
-#include <graphpdl/attention/sm90/softmax.cuh>
+#include <graphpdl/attention/prefill/results.cuh>
+#include <graphpdl/attention/sm90/mma.cuh>
+#include <graphpdl/attention/sm90/shape.cuh>
 
 namespace graphpdl {
-
-template <class S>
-struct PrefillTerms {
-  Queries<S> queries;
-  HeadRecipe recipe;
-  int window;
-  float scale;  // Times log2(e).
-  CacheScale<S> key_scale, value_scale;
-  bf16* y;
-  i64 y_stride;
-  PartialQuery<S::kSize>* partials;
-};
 
 template <class S>
 class Consumer {
@@ -105,6 +94,7 @@ class Consumer {
     const bool takes_turns = uniform(segment.tile.count > S::first_own() + 64);
     typename Own::Operand queries;
     own.finish(terms_.recipe, scale < 0, queries);  // So that the largest score has the peak.
+    pin(queries);
     int key = uniform(segment.tile.first_step) * S::kKeys;
     const int last_key = key + (uniform(segment.tile.steps) - 1) * S::kKeys;
 
@@ -171,39 +161,7 @@ class Consumer {
     start_sums<0, kTiles>();
     await_products<0>(), pin(sums_);
     release(kValueRing);
-#pragma unroll
-    for (int query = 0; query < 2; ++query) {
-      const float total = sum_over_lanes<4>(softmax_.totals[query]);
-      if (uniform(segment.partial < 0))
-        store_result(segment, query, v_scale * reciprocal(total));
-      else if (Own::index(query) < segment.tile.count)
-        store_partial(terms_.partials[segment.partial * S::kTileQueries + Own::index(query)], query,
-                      v_scale, total);
-    }
-  }
-
-  __device__ __forceinline__ void store_result(const Segment& segment, int query,
-                                               float factor) const {
-    bf16* target = terms_.y + Queries<S>::offset(segment.tile.first + Own::index(query),
-                                                 segment.kv_head, terms_.y_stride);
-#pragma unroll
-    for (int i = 0; i < Own::kVectors; ++i) {
-      const auto pair = [&](int j) {
-        const float* sums = sums_ + 16 * i + 4 * j + 2 * query;
-        return to_bf16_pair(sums[0] * factor, sums[1] * factor);
-      };
-      store_if(Own::holds(i) && !softmax_.is_padding(query), target + Own::column_of(i),
-               transposed_over_lanes({pair(0), pair(1), pair(2), pair(3)}));
-    }
-  }
-
-  __device__ __forceinline__ void store_partial(PartialQuery<S::kSize>& partial, int query,
-                                                float factor, float total) const {
-    float2* pairs = reinterpret_cast<float2*>(partial.values) + threadIdx.x % 4;
-#pragma unroll
-    for (int i = 0; i < S::kSize / 8; ++i)
-      pairs[4 * i] = {sums_[4 * i + 2 * query] * factor, sums_[4 * i + 2 * query + 1] * factor};
-    if (threadIdx.x % 4 == 0) partial.peak = softmax_.peaks[query], partial.total = total;
+    Results<S>(terms_, softmax_, sums_).store(segment, v_scale);
   }
 
   typename S::Shared& shared_;

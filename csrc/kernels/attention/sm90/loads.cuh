@@ -2,11 +2,9 @@
 // them.
 //
 // A *box* is kBoxKeys tokens of one page by 128 bytes. One that nobody attends to arrives as
-// zeros, from a page out of range. The relay zeroes the other values that nobody
-// attends to, since a share of 0 would not hide a NaN.
+// zeros, from a page out of range. The relay zeroes the other values that nobody attends to.
 #pragma once
 
-#include <graphpdl/attention/plan.cuh>
 #include <graphpdl/attention/sm90/shape.cuh>
 #include <graphpdl/common/sm90/mma.cuh>
 
@@ -28,16 +26,13 @@ class CacheLoader {
   __device__ __forceinline__ void run(Segments<S> segments) {
     for (Segment segment; segments.next(segment);) {
       const QueryTile& tile = segment.tile;
-      int positions[kLaneRows];
-#pragma unroll
-      for (int i = 0; i < kLaneRows; ++i)
-        positions[i] = queries_.positions[least(tile.first / S::kGroup + 32 * i + lane(),
-                                                (tile.first + tile.count - 1) / S::kGroup)];
-      prefetch_queries(segment);
+      TileRows<S> rows;
+      rows.load(queries_, tile);
+      queries_.prefetch(segment);
       const u64 policy = tile.alone ? evict_first_policy() : evict_normal_policy();
 #pragma unroll 1
       for (int i = 0; i < tile.steps; ++i, at_.advance()) {
-        const Step step = step_at(tile.sequence, (tile.first_step + i) * S::kKeys, positions);
+        const Step step = step_at(tile.sequence, (tile.first_step + i) * S::kKeys, rows);
         load<kKeyRing>(step, segment.kv_head, policy);
         load<kValueRing>(step, segment.kv_head, policy);
       }
@@ -46,8 +41,6 @@ class CacheLoader {
 
  private:
   static constexpr int kBoxes = S::kKeys / S::kBoxKeys, kLaneBoxes = ceil_div(kBoxes, 32);
-  static constexpr int kLaneRows =
-      ceil_div(S::kTileQueries / S::kGroup + (S::kTileQueries % S::kGroup ? 2 : 0), 32);
 
   struct Step {
     u32 first_key, attended[S::kWords];
@@ -59,22 +52,8 @@ class CacheLoader {
     return (32 * i + lane()) * S::kBoxKeys;
   }
 
-  // Those of a word's bits from `begin` and before `end`.
-  static __device__ __forceinline__ u32 bits(int begin, int end) {
-    return __funnelshift_lc(~0u, 0, most(end, 0)) & ~__funnelshift_lc(~0u, 0, most(begin, 0));
-  }
-
-  // This warp is some steps ahead of the consumers, who will find their queries in L2.
-  __device__ __forceinline__ void prefetch_queries(const Segment& segment) const {
-#pragma unroll 1
-    for (int i = S::first_own() + lane();
-         i < least(segment.tile.count, S::first_own() + kCtaQueries); i += 32)
-      for (int column = 0; column < S::kSize; column += 64)
-        early_prefetch(queries_.at(segment.tile.first + i, segment.kv_head) + column);
-  }
-
   __device__ __forceinline__ Step step_at(int sequence, int first_key,
-                                          const int (&positions)[kLaneRows]) const {
+                                          const TileRows<S>& rows) const {
     Step step{u32(first_key)};
 #pragma unroll
     for (int i = 0; i < kLaneBoxes; ++i) {
@@ -84,15 +63,11 @@ class CacheLoader {
     u32 wanted[kLaneBoxes] = {};
 #pragma unroll
     for (int word = 0; word < S::kWords; ++word) {
-      const int key = first_key + 32 * word;
-      u32 own = 0;
-      for (int p : positions)
-        own |= bits(S::kWindowed ? most(p + 1 - window_, 0) - key : 0, p + 1 - key);
-      step.attended[word] = __reduce_or_sync(~0u, own);
+      step.attended[word] = rows.attended(first_key + 32 * word, window_);
 #pragma unroll
       for (int i = 0; i < kLaneBoxes; ++i) {
         const int begin = key_of_box(i) - 32 * word;
-        wanted[i] |= step.attended[word] & bits(begin, begin + S::kBoxKeys);
+        wanted[i] |= step.attended[word] & bits_between(begin, begin + S::kBoxKeys);
       }
     }
 #pragma unroll

@@ -1,8 +1,8 @@
 // Causal attention over a paged KV cache, with Q norm and RoPE, for rows grouped into sequences.
 //
 // Before its wait it only prefetches its tensor maps. CTAs are persistent: two consumer warpgroups
-// multiply, one warp loads, and up to three relay. attention/sm90/shape.cuh explains the tiling,
-// and attention/plan.cuh who does what.
+// multiply, one warp loads, and up to three relay. attention/prefill/tiles.cuh explains the
+// tiling, and attention/plan.cuh who does what.
 #pragma once
 
 #include <graphpdl/attention/sm90/consumer.cuh>

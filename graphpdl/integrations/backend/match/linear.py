@@ -12,6 +12,7 @@ from graphpdl.formats import FORMATS
 from graphpdl.integrations.backend import calls
 from graphpdl.integrations.backend.fusing import Fuser
 from graphpdl.integrations.backend.traced import Facts, Traced, bound, name_of
+from graphpdl.ops.library import FURTHER_FIELDS, those_in_use
 from graphpdl.runtime.torch_private import argument_names
 
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "mv"})
@@ -40,15 +41,16 @@ def traced_call(traced: Traced, node: Node, op: str) -> dict[str, Any] | None:
 
 def matrix_of(traced: Traced, given: dict[str, Any], name: str) -> tuple[Any, ...] | None:
     """A traced call's weight, if it may be read early."""
-    values, scales, *more = (given.get(name + end) for end in ("", "_scales", "_zeros", "_order"))
+    fields = ("{}", "{}_scales", *FURTHER_FIELDS)
+    values, scales, *more = (given.get(form.format(name)) for form in fields)
     if not all(each is None or traced.is_stable(each) for each in (values, scales, *more)):
         return None
-    return values, scales, given[f"{name}_format"] or "bf16", *(more if any(more) else ())
+    return values, scales, given[f"{name}_format"] or "bf16", *those_in_use(more)
 
 
 def columns_of(traced: Traced, matrix: Any) -> int:
-    values, _, format, *_ = matrix
-    return FORMATS[format](traced.value(values), None).shape[-1]
+    values, _, format, *more = matrix
+    return FORMATS[format](traced.value(values), None, *more).shape[-1]
 
 
 def _adopt(fuser: Fuser, node: Node, given: dict[str, Any]) -> None:

@@ -1,13 +1,11 @@
-// How a consumer thread of `attention_prefill` brings its two queries from qkv into wgmma's layout.
+// How a thread of `attention_prefill` brings its two queries from qkv into the tensor cores'
+// layout.
 //
-// Four adjacent lanes share them. Memory moves 16 bytes a lane, while wgmma gives a lane two of
-// every eight columns: so it has both sides of its RoPE pairs.
+// Four adjacent lanes share them. Memory moves 16 bytes a lane, while an operand gives a lane two
+// of every eight columns: so it has both sides of its RoPE pairs.
 #pragma once
 
-#include <graphpdl/attention/heads.cuh>
-#include <graphpdl/attention/plan.cuh>
-#include <graphpdl/attention/sm90/mma.cuh>
-#include <graphpdl/attention/sm90/shape.cuh>
+#include <graphpdl/attention/prefill/tiles.cuh>
 
 namespace graphpdl {
 
@@ -64,11 +62,11 @@ class OwnQueries {
     const Maker maker(recipe);
     typename Maker::Raw raw{};
     typename Maker::Turns turns{};
-#pragma unroll
-    for (int i = 0; i < 2 * kWords && S::kQNorm; ++i)
-      word_of(raw.gains, i) = *reinterpret_cast<const u32*>(recipe.q_gain + own_column(2 * i));
+    load_gains(recipe, raw.gains);
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
+      // The barrier keeps the compiler from holding the first query's gains, as floats.
+      if (S::kRereadsGains && query > 0) __syncwarp(), load_gains(recipe, raw.gains);
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
         const uint4 moved = transposed_over_lanes(vectors_[query][i]);
@@ -89,7 +87,6 @@ class OwnQueries {
                        : pair;
       }
     }
-    pin(operand);
   }
 
  private:
@@ -102,6 +99,13 @@ class OwnQueries {
   }
   static __device__ __forceinline__ u32& word_of(typename Maker::Head& head, int i) {
     return head.sides[i / kWords].at[i % kWords];
+  }
+
+  static __device__ __forceinline__ void load_gains(const HeadRecipe& recipe,
+                                                    typename Maker::Head& gains) {
+#pragma unroll
+    for (int i = 0; i < 2 * kWords && S::kQNorm; ++i)
+      word_of(gains, i) = *reinterpret_cast<const u32*>(recipe.q_gain + own_column(2 * i));
   }
 
   uint4 vectors_[2][kVectors] = {};

@@ -4,8 +4,7 @@
 // within one unit deal out its queries, and a warp takes a query.
 #pragma once
 
-#include <graphpdl/attention/plan.cuh>
-#include <graphpdl/attention/sm90/shape.cuh>
+#include <graphpdl/attention/prefill/tiles.cuh>
 
 namespace graphpdl {
 

@@ -1,30 +1,19 @@
-"""4-bit weights outside `linear`, whose own tests are in linear/test_streamed.py."""
+"""4-bit and lossless weights outside `linear`, whose own tests are in linear/test_portable.py."""
 
 import pytest
 import torch
-from support.four_bit import int4
-from support.ops import ROUNDING, assert_within, bf16, exact, meta
+from support.ops import ROUNDING, assert_edges_keep_the_bits, assert_within, bf16, exact, meta
+from support.packed import drawn
 from support.pipelines import SMALL_LLAMA
 
 import graphpdl as gp
 from graphpdl.formats.bf16 import Plain
-from graphpdl.ops import dispatch, gemm
+from graphpdl.ops import gemm
 from graphpdl.ops.linear.joined import joined_linear
 from graphpdl.pipeline import as_step
 from graphpdl.runtime.planning import planning
 
-each_kind = pytest.mark.parametrize("kind", ["int4", "act-order", "mxfp4"])
-each_format = pytest.mark.parametrize("format", ["int4", "mxfp4"])
-
-
-def drawn(kind, *shape, device="cpu"):
-    """A Weight, and its values in float64."""
-    if kind == "act-order":
-        order = torch.rand(*shape[:-2], shape[-1]).argsort()
-        weight, meant = int4(*shape, order=order, device=device)
-        return weight, meant.double()
-    weight = gp.Weight.quantize(bf16(*shape, device=device, scale=0.1), kind)
-    return weight, exact(weight.dequantize())
+each_kind = pytest.mark.parametrize("kind", ["32, float32", "act-order", "mxfp4", "lossless"])
 
 
 def assert_rounded_once(found, expected):
@@ -41,9 +30,13 @@ def test_the_gemm_and_joined_weights_multiply_them(device, kind):
 
 
 @each_kind
-def test_moe_multiplies_them(device, kind):
-    (gate_up, first), (down, second) = (drawn(kind, 4, 64, k, device=device) for k in (64, 32))
-    x, ids, shares = bf16(5, 64), torch.rand(5, 4).argsort()[:, :2], torch.rand(5, 2)
+@pytest.mark.parametrize("tokens", [1, 5, 300])
+def test_moe_multiplies_them(device, kind, tokens):
+    (gate_up, first), (down, second) = (
+        drawn(kind, 6, *shape, device=device) for shape in [(192, 160), (160, 96)]
+    )
+    x, shares = bf16(tokens, 160), torch.rand(tokens, 2)
+    ids = torch.rand(tokens, 5).argsort()[:, :2]
     found = gp.ops.moe(
         x.to(device), None, gate_up, down, ids=ids.to(device), weights=shares.to(device)
     )
@@ -70,29 +63,36 @@ def test_torch_compile_passes_on_all_their_tensors(kind):
     assert torch.equal(torch.compile(block, backend="aot_eager", fullgraph=True)(x), block(x))
 
 
-@each_format
-def test_no_expert_kernel_is_planned_for_them(format):
-    matrix, stack = (gp.Weight.quantize(meta(*s), format) for s in [(64, 64), (2, 64, 64)])
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.programmatic
+def test_experts_are_right_whatever_was_guessed_before_the_wait(tokens):
+    gate_up, down = (
+        drawn("128", 16, 512, 512, device="cuda")[0],
+        drawn("lossless", 16, 512, 256, device="cuda")[0],
+    )
+    router = gp.Weight(bf16(16, 512, device="cuda"))
+
+    def block(x, **options):
+        return gp.ops.moe(x, router, gate_up, down, top_k=2, residual=x, **options)
+
+    x = bf16(tokens, 512, device="cuda")
+    # With every trigger at entry, the last product starts before the choices are sorted.
+    assert_edges_keep_the_bits(lambda x: block(block(x), overlap_ratio=0), x)
+    report = gp.check(gp.wrap(block), x)
+    assert report.ok, str(report)
+    assert "portable_linear" in report.passed
+
+
+def test_the_wgmma_gemm_is_not_planned_for_them():
+    matrix, stack = (gp.Weight.quantize(meta(*s), "int4") for s in [(64, 64), (2, 64, 64)])
     x, table = meta(64, 64), meta(64, dtype=torch.int32)
     with planning() as launches:
-        gp.ops.moe(x, meta(2, 64), stack, meta(2, 64, 32), top_k=1)
-        gp.ops.moe(x, meta(2, 64), meta(2, 128, 64), stack, top_k=1)
         gemm.dense(Plain(x), matrix)
         gemm.contiguous(Plain(x), stack, table, 64)
         gemm.masked(Plain(meta(2, 8, 64)), stack, table[:2], 8, meta(2, 8, 64))
     assert "mm" in {launch.program.name for launch in launches}
     assert not any(launch.program.source for launch in launches)
-
-
-def test_hopper_says_once_that_experts_are_slow(monkeypatch, caplog):
-    monkeypatch.setattr(dispatch, "runs_kernels", lambda _: True)
-    dispatch._say_it_is_slow.cache_clear()
-    stacks = [drawn("int4", 2, rows, 32)[0] for rows in (64, 32)]
-    for tokens in (1, 2):
-        gp.ops.moe(bf16(tokens, 32), bf16(2, 32), *stacks, top_k=1)
-    assert caplog.messages == [
-        "graphpdl: int4 experts have no kernels, so their slow torch reference runs"
-    ]
 
 
 @pytest.mark.gpu
@@ -103,7 +103,7 @@ def test_a_replay_follows_its_input(kind):
         for _ in range(4):
             x = bf16(2, 256, device="cuda")
             assert_rounded_once(step(x), exact(x) @ meant.T)
-        assert "four_bit_linear" in {node.name for node in step.graph(x).nodes}
+        assert "portable_linear" in {node.name for node in step.graph(x).nodes}
 
 
 @pytest.mark.parametrize(
@@ -122,5 +122,4 @@ def test_a_model_replays(device, name, format):
             found = pipe(**{key: value.to(device) for key, value in inputs.items()})["logits"]
         names = [node.name for node in pipe.graph(tokens=2).nodes]
     assert (found.cpu().float() - expected).norm() < 0.02 * expected.norm()
-    assert names.count("four_bit_linear") == (2 if name == "mixtral" else 4)
-    assert not any(each.startswith("moe") for each in names)
+    assert names.count("portable_linear") >= 4

@@ -1,7 +1,8 @@
-// The online softmax of a thread's two queries. common/sm90/mma.cuh lays out their scores.
+// The online softmax of a thread's two queries. Of every 8 keys, lane l has the scores of the two
+// from 2(l%4), as wgmma and mma.sync both leave them: scores[4j + 2 * query + key].
 //
-// A peak need not be the largest score: any will do that keeps the shares in range. So a step first
-// tries the peaks that it finds, and looks for larger ones only if its shares turn out too large.
+// A peak need not be the largest score: any will do that keeps the shares in range. So a step may
+// try the peaks that it finds, and look for larger ones only if its shares turn out too large.
 #pragma once
 
 #include <graphpdl/attention/pages.cuh>
@@ -13,7 +14,7 @@ class Softmax {
  public:
   static constexpr int kTiles = S::kKeys / 16;
   using Scores = float[S::kKeys / 2];
-  using Shares = Tile[kTiles];  // As wgmma's first operand.
+  using Shares = Tile[kTiles];  // As a product's first operand.
 
   // A share is 2^(score × factor - peak). `totals` are of this thread's columns alone.
   float peaks[2], totals[2];
