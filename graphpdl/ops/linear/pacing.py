@@ -36,7 +36,7 @@ def pacing(
     )
     lead = 0
     if config.ring_wraps and early == stages:  # A share of the weights ends within the ring.
-        usual = 2 if config.tokens == MOST_TOKENS else 4
+        usual = 2 if config.tokens in (8, MOST_TOKENS) else 4
         lead = choose("lead", {count: count for count in (usual, 2, 4, 0, 1, 8)})
     cycles = cycles_to_read(STAGE_BYTES * config.geometry.grid[0], _LEAD_RATE, gpu)
     return struct.pack(
@@ -62,7 +62,11 @@ def _usual_trigger(config: Config) -> tuple[int, int]:
         return (4 if stages >= 12 else 3), NEVER
     if config.tokens == MOST_TOKENS and stages <= 2:
         return NEVER, stages  # An earlier start would delay this kernel's many activations.
-    if stages <= (4 if config.tokens == 8 else MOST_STAGES):
+    if config.tokens == 8:
+        # A short kernel that does not widen its rows precedes a long one, which can use the start.
+        widens = config.rows > config.columns
+        return (4 if (stages >= 12 if widens else stages <= 4) else 3), NEVER
+    if stages <= MOST_STAGES:
         return 2, NEVER
     return (4 if config.tokens == 16 else 3), NEVER
 

@@ -24,13 +24,14 @@ _MOST_STAGES, _OFFERED = 8, 40
 _SPLITS, _SPLITS_THAT_FIT = (1, 2, 3, 4, 6, 8), (2, 4, 16, 64, 256, 1000)
 _MOST_PARTS_BYTES = 32 << 20  # Of split-K's workspace, unless nothing else fits.
 _MOST_WEIGHT_BYTES, _MOST_OPERAND_BYTES = 48 << 10, 16 << 10  # Of a stage.
-_UNPACKING = {"bf16": 6, "fp8": 6, "lossless": 13, "int4": 10, "mxfp4": 20}
-"""Instructions for each 16 × 16 weights."""
+_UNPACKING = {"bf16": 5, "fp8": 5, "lossless": 11.5, "int4": 16.5, "mxfp4": 26}
+"""Cycles for each 16 × 16 weights."""
 
-# In bytes a cycle for one SM of an H100, and in cycles. Only the order of the estimates matters.
-_MEMORY_RATE, _L2_RATE = 13, 26
-_LATENCY, _STAGE, _CTA, _MERGE = 2200, 100, 3000, 3000
-_HEAD_START, _CROWDING = 7000, 2000
+# In bytes a cycle for one SM of an H100, and in cycles. They were fitted there to Llama-3.1-8B's
+# GEMMs; only the order of the estimates matters.
+_MEMORY_RATE, _L2_RATE, _COPY_RATE = 13, 45, 45
+_LATENCY, _PRODUCT, _STAGE, _CTA, _MERGE = 2400, 9, 320, 6700, 2500
+_HEAD_START, _NO_HEAD_START = 7000, 330
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ def configure(problem: Problem, loads: tuple[Load, ...], gpu: Gpu) -> Config:
 def pacing(config: Config, scheduling: Scheduling, early_weight: bool) -> dict[str, Argument]:
     stages, ratio = config.all_stages, scheduling.overlap_ratio
     if ratio is None:
-        left = (_chosen("trigger_kb", 128, 64, 96, 160, 32) << 10) // config.weight_bytes
+        # A kernel that narrows its rows precedes a short one, which in 4 bits needs little start.
+        usual = 64 if config.format.bits == 4 and config.columns > config.rows else 128
+        left = (_chosen("trigger_kb", usual, 128, 64, 96, 160, 32) << 10) // config.weight_bytes
         trigger_after = max(stages - left, 0)
     elif ratio == NEVER:
         trigger_after = _NO_TRIGGER
@@ -181,32 +184,40 @@ def _shares_an_sm(config: Config) -> bool:
 
 def _cycles(config: Config, load: Load, gpu: Gpu) -> float:
     """An estimate of a launch's time."""
-    products, shares = ceil_div(config.tokens, 8), _shares_an_sm(config)
-    ctas = load.blocks * config.row_ctas * config.splits
-    waves = ceil_div(ctas, gpu.sm_count)
+    shares, stages = _shares_an_sm(config), config.all_stages
+    waves = ceil_div(load.blocks * config.row_ctas * config.splits, gpu.sm_count)
     together = 2 if shares and waves > 1 else 1
-
-    # Two warps share a scheduler, and a tensor core that takes 7 cycles for each product.
-    fragments, span = config.step // 16, min(config.step, config.group)
-    scaling = config.scales_sums * (8 + 4 * products) * 16 / span
-    each = max(_UNPACKING[config.format.name] + products + scaling, 7 * products)
-    vectors = ceil_div(config.operand_bytes, 16 * 32 * WARPS)
-    preparing = vectors * (10 + 25 * config.norm + 60 * config.quantises)
-    issue = 2 * (fragments * (config.warp_tiles * each + products) + preparing + 40)
-    work = max(issue, 35 * fragments / together) + _STAGE / together
-
+    ahead = config.stages - (config.stages < stages)
     moving = (config.weight_bytes + config.operand_bytes) / _L2_RATE
-    wraps, stages = config.stages < config.all_stages, waves * config.all_stages
-    ahead = config.stages - wraps
-    stage = max(work, moving, (_LATENCY + moving) / (ahead * together)) + work / 3
-    size = load.matrices * config.rows * config.format.row_bytes(config.columns) / gpu.sm_count
-    rate = _MEMORY_RATE * gpu.memory_speed / gpu.sm_speed * H100.sm_count / gpu.sm_count
-    head_start = min(ahead * config.weight_bytes / rate, _HEAD_START) * gpu.has_pdl * shares
-    streaming = max(stages * stage, size / rate + stages * work / 3) - head_start / 2
+    stage = max(_stage_work(config, together), moving, (_LATENCY + moving) / (ahead * together))
+    working = waves * stages * stage
 
-    items = config.tokens * config.pairs
-    ends = (
-        _CTA + config.sums_bytes / 50 + (config.splits > 1) * (_MERGE + items * config.splits / 4)
-    )
-    may_crowd = gpu.has_pdl and not config.ballast
-    return streaming + ends * max(1, waves / together**2) + may_crowd * _CROWDING
+    rate = _MEMORY_RATE * gpu.memory_speed / gpu.sm_speed * H100.sm_count / gpu.sm_count
+    size = load.matrices * config.rows * config.format.row_bytes(config.columns) / gpu.sm_count
+    # DRAM is slower for short runs. Where work and reading take alike, each delays the other.
+    reading = size / rate * (1 + 12 / config.format.row_bytes(config.stage_columns))
+    streaming: float = (working**3.5 + reading**3.5) ** (1 / 3.5)
+
+    merging = _MERGE + 0.46 * config.tokens * config.pairs * config.splits
+    ends = _CTA + config.sums_bytes / 17 + (config.splits > 1) * merging
+    # Nothing overlaps most of one stage's loads, nor some of a last wave's.
+    bare = (0.8 + (waves > together) * stages / 19) * config.weight_bytes / rate
+    time = streaming + bare + ends * max(1, waves / together**2)
+    if not gpu.has_pdl:
+        return time
+    if not shares:
+        return time + _NO_HEAD_START
+    may_crowd = waves == 1 and not config.ballast
+    head_start = min(ahead * config.weight_bytes / rate, _HEAD_START)
+    return time + may_crowd * 0.22 * working - 0.72 * head_start
+
+
+def _stage_work(config: Config, together: int) -> float:
+    """An SM's cycles for a stage. Two warps share a scheduler; a second CTA hides their stalls."""
+    products, fragments = ceil_div(config.tokens, 8), config.step // 16
+    scaling = config.scales_sums * (8 + 4 * products) * 16 / min(config.step, config.group)
+    each = max(_UNPACKING[config.format.name] + products + scaling, _PRODUCT * products)
+    vectors = ceil_div(config.operand_bytes, 16 * 32 * WARPS)
+    preparing = vectors * (7 + 16 * config.norm + 39 * config.quantises)
+    issue = 2 * (fragments * (config.warp_tiles * each + 2.5 * products) + preparing)
+    return issue + config.weight_bytes / _COPY_RATE + (_STAGE + 5 * fragments) / together
