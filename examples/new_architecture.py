@@ -1,31 +1,33 @@
-"""Try a pipeline for a model that is not shipped, phi3.yaml, against transformers."""
+"""Try a pipeline for a model that is not shipped, smollm3.yaml, against transformers."""
 
 import tempfile
 from pathlib import Path
 
 import torch
-from transformers import Phi3Config, Phi3ForCausalLM
+from transformers import SmolLM3Config, SmolLM3ForCausalLM
 
 import graphpdl as gp
 
-PIPELINE = Path(__file__).with_name("phi3.yaml")
+PIPELINE = Path(__file__).with_name("smollm3.yaml")
 
 # Large weights, uneven gains and unusual settings, since the defaults would hide a mistake.
 torch.manual_seed(0)
-config = Phi3Config(
+config = SmolLM3Config(
     vocab_size=512,
     hidden_size=256,
     intermediate_size=384,
-    num_hidden_layers=2,
+    num_hidden_layers=3,
+    no_rope_layers=[1, 0, 1],
     num_attention_heads=4,
     num_key_value_heads=2,
     rope_parameters={"rope_type": "default", "rope_theta": 500.0},
     rms_norm_eps=1e-3,
     initializer_range=0.08,
     pad_token_id=0,
+    bos_token_id=1,
     eos_token_id=2,
 )
-model = Phi3ForCausalLM(config).requires_grad_(False).eval()
+model = SmolLM3ForCausalLM(config).requires_grad_(False).eval()
 for parameter in model.parameters():
     if parameter.dim() == 1:
         parameter.uniform_(0.5, 1.5)

@@ -24,6 +24,8 @@ takes:
   k_norm: null
   eps: null
   scale: null
+  rope: null
+  rope_from: rope_parameters  # with a config, its scaling replaces the four below theta
   rope_theta: theta
   rope_factor: null
   rope_low_freq_factor: null
@@ -44,8 +46,8 @@ steps:
   - {name: qkv, op: linear, x: x, norm: qkv_gain, eps: epsilon, weight: qkv, bias: $qkv_bias, out: h}
   - {name: attention, op: attention, qkv: h, k_cache: keys, v_cache: values, positions: positions,
      block_tables: block_tables, window: $window, q_norm: $q_norm, k_norm: $k_norm, eps: $eps,
-     scale: $scale, rope_theta: $rope_theta, rope_factor: $rope_factor,
-     rope_low_freq_factor: $rope_low_freq_factor,
+     scale: $scale, rope: $rope, rope_from: $rope_from, rope_theta: $rope_theta,
+     rope_factor: $rope_factor, rope_low_freq_factor: $rope_low_freq_factor,
      rope_high_freq_factor: $rope_high_freq_factor, rope_original_context: $rope_original_context,
      out: h}
   - {name: o, op: linear, x: h, weight: o, residual: once(x), out: x}

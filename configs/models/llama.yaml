@@ -3,13 +3,8 @@ version: 1
 name: llama
 extends: decoder
 dims: {layers: 16, hidden: 2048, width: 8192, vocab: 128256, heads: 32, kv_heads: 8, head_size: 64}
-params: {tied: true, epsilon: 1e-5, theta: 500000, factor: 32, low: 1, high: 4, original: 8192}
-config:
-  head_size: head_dim
-  factor: {from: rope_parameters.factor, else: 1}   # 1 leaves RoPE unscaled
-  low: {from: rope_parameters.low_freq_factor, else: 1}
-  high: {from: rope_parameters.high_freq_factor, else: 4}
-  original: [rope_parameters.original_max_position_embeddings, max_position_embeddings]
+params: {tied: true, epsilon: 1e-5, theta: 500000}
+config: {head_size: head_dim}
 supports:
   model_type: llama
   hidden_act: [silu, swish]
@@ -17,14 +12,12 @@ supports:
   mlp_bias: false
   sliding_window: null
   layer_types: full_attention
-  rope_parameters.rope_type: [default, llama3]
-  rope_parameters.partial_rotary_factor: 1
 split: {width: evenly}
 steps:
   - use: embed
   - repeat: layers
     steps:
-      - {use: attention, rope_factor: factor, rope_low_freq_factor: low,
-         rope_high_freq_factor: high, rope_original_context: original}
+      - {use: attention, rope_factor: 32, rope_low_freq_factor: 1, rope_high_freq_factor: 4,
+         rope_original_context: 8192}
       - use: mlp
   - use: lm_head

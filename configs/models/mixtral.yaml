@@ -10,8 +10,6 @@ supports:
   model_type: mixtral
   hidden_act: [silu, swish]
   sliding_window: null
-  rope_parameters.rope_type: default
-  rope_parameters.partial_rotary_factor: 1
 split: {experts: evenly}
 steps:
   - use: embed

@@ -9,8 +9,6 @@ supports:
   hidden_act: [silu, swish]
   use_sliding_window: false
   layer_types: full_attention
-  rope_parameters.rope_type: default
-  rope_parameters.partial_rotary_factor: 1
 split: {width: evenly}
 steps:
   - use: embed

@@ -11,8 +11,6 @@ supports:
   attention_bias: false
   use_sliding_window: false
   layer_types: full_attention
-  rope_parameters.rope_type: default
-  rope_parameters.partial_rotary_factor: 1
 split: {width: evenly}
 steps:
   - use: embed

@@ -18,8 +18,6 @@ supports:
   layer_types: full_attention
   decoder_sparse_step: 1      # these two make some layers dense
   mlp_only_layers: []
-  rope_parameters.rope_type: default
-  rope_parameters.partial_rotary_factor: 1
 split: {experts: evenly}
 steps:
   - use: embed

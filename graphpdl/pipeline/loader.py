@@ -2,6 +2,7 @@
 
 import os
 import traceback
+import warnings
 from collections.abc import Mapping
 from numbers import Integral
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from graphpdl.errors import ArgumentError, DeviceError, PipelineError, require_callback
 from graphpdl.formats import FORMATS
 from graphpdl.formats.weight import Weight
+from graphpdl.graph.blame import depth_of_caller
 from graphpdl.pipeline.loading.kv_cache import require_kv_cache, with_kv_cache, without_scales
 from graphpdl.pipeline.loading.model_config import Config, read_config
 from graphpdl.pipeline.loading.stored_keys import unread_keys
@@ -96,6 +98,8 @@ def load(
             raise DeviceError(
                 f"{file}: {device} ran out of memory while loading; free some, or use smaller dims"
             ) from None
+    for notice in plan.spec.notices:
+        warnings.warn(notice, stacklevel=depth_of_caller())
     return Pipeline(plan, made, given_state | zeros, device, seed, unread)
 
 

@@ -19,6 +19,7 @@ from graphpdl.runtime.ranks import ALONE, Ranks
 
 STEP_KEYS = ("op", "out", "name")
 """Keys of a step that are not arguments of its op."""
+ROPE_FROM = "rope_from"
 
 _RESERVED = (
     *("attention", "embedding", "linear", "moe", "rmsnorm", "sample"),
@@ -99,6 +100,11 @@ def register_op(
 
 def known_ops(ranks: Ranks = ALONE) -> dict[str, Op]:
     return {name: _built_in(function, ranks) for name, function in DECLARED.items()} | _registered
+
+
+def own_keys(op: Op) -> tuple[str, ...]:
+    """STEP_KEYS, and those that only this op's steps have."""
+    return (*STEP_KEYS, ROPE_FROM) if op.name == "attention" else STEP_KEYS
 
 
 def is_built_in(op: Op) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import models, smollm
 from support.models import assert_as_close, distance, logits_of, oracle, tokens
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import graphpdl as gp
 
@@ -16,6 +16,15 @@ def test_each_architecture_agrees(tmp_path, device, kind):
     folder = models.tiny(tmp_path, kind)
     decoder = gp.Decoder.from_pretrained(folder, max_context=512, device=device)
     assert_as_close(decoder, oracle(folder), oracle(folder, torch.bfloat16), tokens(80), [1, 40])
+
+
+@pytest.mark.parametrize("kind", ["mistral", "phi3"])
+def test_a_sliding_window_agrees_past_its_length(tmp_path, device, kind):
+    fields = {"sliding_window": 24, "head_dim": 48, "pad_token_id": None}
+    models.seeded(AutoConfig.for_model(kind, **models.SIZES | fields)).save_pretrained(tmp_path)
+    decoder = gp.Decoder.from_pretrained(tmp_path, max_context=512, device=device)
+    exact, narrow = oracle(tmp_path), oracle(tmp_path, torch.bfloat16)
+    assert_as_close(decoder, exact, narrow, tokens(80), [1, 40], most=0.05)
 
 
 @pytest.mark.slow

@@ -148,8 +148,8 @@ def test_a_head_is_shared_only_if_it_is_tied_and_the_same(tmp_path):
         ("llama", {"attention_bias": True}, "attention_bias = true"),
         ("llama", {"sliding_window": 16}, "sliding_window = 16"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_type = "linear"'),
-        ("qwen3", {"rope_parameters": {"rope_type": "yarn"}}, 'rope_type = "yarn"'),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_type = "dynamic"'),
+        ("qwen3", {"rope_parameters": {"rope_type": "axial"}}, 'rope_type = "axial"'),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         (
             "qwen2",

@@ -4,7 +4,6 @@ import copy
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from support import models
@@ -16,7 +15,7 @@ import graphpdl as gp
 from graphpdl.errors import PipelineError
 from graphpdl.pipeline.loader import read_plan
 from graphpdl.pipeline.loading.model_config import read_config
-from graphpdl.runtime.shipped import PIPELINES
+from graphpdl.runtime.shipped import MODELS, PIPELINES
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA = PIPELINES["llama"].read_text()
@@ -26,8 +25,9 @@ SCALED = {"rope_scaling": LLAMA3_ROPE, "rope_theta": 500, "rms_norm_eps": 1e-3}
 
 
 def meaning(config, pipeline="llama", dims=None):
-    spec = read_plan(pipeline, dims, None, config)[1].spec
-    return spec.dims.fixed | spec.params
+    plan = read_plan(pipeline, dims, None, config)[1]
+    attention = next(call for call in plan.calls if call.step.op.name == "attention")
+    return plan.spec.dims.fixed | plan.spec.params | attention.step.scalars
 
 
 def error_of(folder, count=48, **options):
@@ -41,7 +41,7 @@ def own(folder, text):
     return folder / "own.yaml"
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("kind", MODELS)
 def test_absent_keys_have_the_defaults_of_transformers(kind):
     theirs, ours = AutoConfig.for_model(kind), meaning({"model_type": kind}, kind)
     keys = {"hidden": "hidden_size", "kv_heads": "num_key_value_heads", "epsilon": "rms_norm_eps"}
@@ -91,7 +91,7 @@ def test_what_only_the_class_objects_to_still_loads(change):
 
 
 def test_the_pipelines_else_goes_before_the_default_of_the_class(tmp_path):
-    text = edited("config:", "config:\n  epsilon: {from: rms_norm_eps, else: 0.25}", LLAMA)
+    text = edited("config: {", "config: {epsilon: {from: rms_norm_eps, else: 0.25}, ", LLAMA)
     assert meaning(SMALL, own(tmp_path, text))["epsilon"] == 0.25
 
 
@@ -102,7 +102,7 @@ def test_a_type_without_a_class_has_the_rope_spellings_and_no_defaults(tmp_path,
     with pytest.raises(PipelineError, match="has no tie_word_embeddings, which gives 'tied'"):
         meaning(config, pipeline)
     found = meaning(config | {"tie_word_embeddings": False}, pipeline)
-    assert (found["theta"], found["factor"], found["original"]) == (500, 8, 64)
+    assert [found[f"rope_{key}"] for key in ("theta", "factor", "original_context")] == [500, 8, 64]
 
 
 def test_a_checkpoints_own_code_is_not_run(tmp_path):
@@ -140,10 +140,12 @@ def test_a_value_that_the_class_is_not_given_is_still_checked(tmp_path):
         meaning(SMALL | {"architectures": ["Theirs"]}, pipeline)
 
 
-def test_the_phi3_example_follows_head_dim_and_an_unreached_window(tmp_path):
-    changes = {"head_dim": 64, "sliding_window": 48, "pad_token_id": None}
-    models.seeded(AutoConfig.for_model("phi3", **models.SIZES | changes)).save_pretrained(tmp_path)
-    assert error_of(tmp_path, pipeline=Path(__file__).parents[2] / "examples/phi3.yaml") < 0.03
+@pytest.mark.parametrize(
+    ("written", "window"),
+    [({}, 4096), ({"sliding_window": None}, None), ({"sliding_window": 9}, 9)],
+)
+def test_an_absent_window_is_the_default_and_a_null_one_is_none(written, window):
+    assert meaning(SMALL | {"model_type": "mistral"} | written, "mistral")["window"] == window
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Models whose layers differ, written over the shipped blocks."""
 
+import re
+
 import pytest
 from support import models
 from support.models import distance, logits_of, opened, oracle, tokens
@@ -43,13 +45,14 @@ config:
   scalar: query_pre_attn_scalar
   theta: rope_parameters.full_attention.rope_theta
   local: rope_parameters.sliding_attention.rope_theta
-supports: {rope_parameters.rope_type: default}
 steps:
   - use: embed
   - repeat: layers
     steps:
       - use: attention
         rope_theta: {match: kinds, sliding_attention: local, full_attention: theta}
+        rope_from: {match: kinds, sliding_attention: rope_parameters.sliding_attention,
+                    full_attention: rope_parameters.full_attention}
         scale: scalar ** -0.5
   - use: lm_head
 """
@@ -98,12 +101,18 @@ def test_five_local_layers_to_one_global_get_their_own_rope(tmp_path, spelling):
 @pytest.mark.slow
 def test_the_rope_scaling_of_one_layer_type_is_read_or_refused(tmp_path):
     scaled = GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    strict = edited("steps:", "supports: {rope_parameters.rope_type: default}\nsteps:", TWO_ROPES)
     with pytest.raises(PipelineError, match='rope_type = "linear", which is not supported'):
-        attention_of(tmp_path, scaled)
-    text = edited("rope_type: default", "rope_type: [default, linear]", TWO_ROPES)
-    text = edited("rope_parameters.full_attention.rope_theta", "{from: FACTOR, else: 1}", text)
-    text = text.replace("FACTOR", "rope_parameters.full_attention.factor")
-    assert attention_of(tmp_path, scaled, text)[5]["rope_theta"] == 8
+        attention_of(tmp_path, scaled, strict)
+    unnamed = re.sub(r"rope_from: {.*?}", "", TWO_ROPES, flags=re.DOTALL)
+    with pytest.raises(PipelineError, match=r"give rope_from rope_parameters\.\w+_attention or"):
+        attention_of(tmp_path, scaled, unnamed)
+    (tmp_path / "own.yaml").write_text(TWO_ROPES)
+    plan = read_plan(tmp_path / "own.yaml", None, None, scaled)[1]
+    tables = {c.label: t for c in plan.calls if (t := c.tensors.get("rope_frequencies"))}
+    assert list(tables) == ["attention.5", "attention.11"]
+    second = 7000 ** (-2 / plan.spec.dims.fixed["head_size"])
+    assert plan.weights[tables["attention.5"]].values[:2] == (1 / 8, second / 8)
 
 
 @pytest.mark.slow

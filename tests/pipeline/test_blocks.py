@@ -204,7 +204,7 @@ def test_an_error_in_a_shipped_block_leads_back_to_the_users_file():
     Path("own.yaml").write_text("version: 1\nextends: qwen3\nparams: {theta: high}")
     found = refusal("own.yaml")
     assert found.startswith("blocks/attention.yaml:")
-    assert found.endswith("(used from models/qwen3.yaml:24, from own.yaml:2)")
+    assert found.endswith("(used from models/qwen3.yaml:22, from own.yaml:2)")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ DIMS = {
     "gemm_chain": {**MLP, "layers": 1, "q": 256, "kv": 128},
     "moe_block": {**MLP, **EXPERTS, "layers": 1},
     "llama": MODEL,
+    "mistral": MODEL,
+    "phi3": MODEL,
     "qwen2": MODEL,
     "qwen3": MODEL,
     "qwen3_moe": MODEL | EXPERTS,

@@ -21,11 +21,12 @@ from graphpdl.pipeline.loading.quantization import (
     settings_key,
     with_modelopt,
 )
+from graphpdl.pipeline.loading.rope_scaling import RopeSettings
 from graphpdl.pipeline.spec.document import Keys, Node, Place
 
 Config = Mapping[str, Any]
 
-SOURCE_KEYS = Keys(("from",), ("else",))
+SOURCE_KEYS = Keys(("from",), ("else", "nullable"))
 
 _ORIGINAL = "original_max_position_embeddings"
 _SCALED_FROM_ORIGINAL = ("llama3", "yarn", "longrope")
@@ -112,9 +113,24 @@ class Settings:
             for key in keys:
                 if (value := _look_up(view, key)) is not None:
                     return _as_node(key, value, per_layer, node.place)
-        if "else" not in fields:
-            raise node.place.error(f"config.json has no {' or '.join(keys)}, which gives {name!r}")
-        return None
+        if "else" in fields:
+            return None
+        if "nullable" in fields and fields["nullable"].scalar(f"{what}: nullable") is True:
+            return Node("null", node.place)
+        raise node.place.error(f"config.json has no {' or '.join(keys)}, which gives {name!r}")
+
+    def rope(self, key: str, reach: int | None) -> RopeSettings:
+        """One set of RoPE's settings. `reach` is as in `require_at`."""
+        values = _look_up(self._meant, key)
+        if not _is_flat(values):
+            inner = values if isinstance(values, Mapping) else {}
+            sets = [f"{key}.{k}" for k, v in inner.items() if isinstance(v, Mapping)]
+            raise PipelineError(
+                f"config.json has no one set of RoPE settings under {key}; "
+                f"give rope_from {' or '.join(sets) or 'the key of one'}"
+            )
+        trained = _look_up(self._meant, "max_position_embeddings")
+        return RopeSettings(key, values, trained, min(self._longest, reach or math.inf))
 
     def require(self) -> None:
         """The entries of `supports` that hold or fail at any length of sequence."""

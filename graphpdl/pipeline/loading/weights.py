@@ -85,6 +85,8 @@ def choose_recipes(
     compressible = _compressible(plan) if precision == Lossless.name else set()
 
     def recipe(weight: Declared) -> Recipe:
+        if weight.values:
+            return recipe_of(torch.tensor(weight.values, dtype=weight.dtype, device="cpu"), device)
         if weight.name in compressible:  # If it is `auto`, a checkpoint's narrower format stays.
             weight = replace(_stored_as(weight, Lossless), auto=weight.auto)
         elif weight.auto and precision == Lossless.name:

@@ -25,12 +25,16 @@ _MOST_DIMENSIONS = 8
 class Declarations:
     def __init__(self, dims: Dims, ranks: Ranks, scope: Scope, arguments: Arguments) -> None:
         self._dims, self._ranks, self._scope, self._arguments = dims, ranks, scope, arguments
+        self.latest: dict[str, Declared] = {}
+        """The last that was read under each name."""
 
     def read(self, entries: dict[str, Node], role: Role) -> list[Declared]:
         """All their names come into scope first, so a weight's `else` may name a later one."""
         for name, node in entries.items():
             self._scope.declare(name, node, role)
-        return [self._declared(name, node, role) for name, node in entries.items()]
+        found = {name: self._declared(name, node, role) for name, node in entries.items()}
+        self.latest |= found
+        return list(found.values())
 
     def _declared(self, name: str, node: Node, role: Role) -> Declared:
         what = f"{role} {name!r}"

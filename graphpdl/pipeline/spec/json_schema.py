@@ -12,7 +12,7 @@ from typing import Any
 from graphpdl.pipeline import tuning
 from graphpdl.pipeline.loading.model_config import SOURCE_KEYS
 from graphpdl.pipeline.parallel import split
-from graphpdl.pipeline.registry import STEP_KEYS, Kind, Op, known_ops
+from graphpdl.pipeline.registry import ROPE_FROM, Kind, Op, known_ops, own_keys
 from graphpdl.pipeline.spec import dtypes, schema
 from graphpdl.pipeline.spec.document import Keys
 from graphpdl.pipeline.spec.sources import SUFFIXES
@@ -80,6 +80,7 @@ def _source() -> Schema:
     values = {
         "from": (_one_or_more(_TEXT), "A dotted key, or a list of which the first present counts."),
         "else": (_one_or_more(_SCALAR), "The value where the key is absent or null."),
+        "nullable": ({"type": "boolean"}, "Whether a param is null where the config's value is."),
     }
     return {"anyOf": [_one_or_more(_TEXT), _mapping(SOURCE_KEYS, values)]}
 
@@ -146,8 +147,9 @@ def _call(op: Op) -> Schema:
         "op": (_TEXT, (inspect.getdoc(op.function) or op.name).partition("\n\n")[0]),
         "out": (_one_or_more(_TEXT), "For each result a name, or the state to write in place."),
         "name": (_SCALAR, "The label in graphs and traces; by default the same as `out`."),
+        ROPE_FROM: (_argument(Kind.TEXT)[0], "The key in config.json of RoPE's scaling."),
     }
-    call = _mapping(Keys(op.required, (*op.kinds, *STEP_KEYS)), values)
+    call = _mapping(Keys(op.required, (*op.kinds, *own_keys(op))), values)
     return call | {"additionalProperties": op.takes_any_key}
 
 

@@ -10,11 +10,12 @@ from graphpdl.errors import PipelineError
 from graphpdl.pipeline.loading.model_config import Config
 from graphpdl.pipeline.loading.quantization import settings_key
 from graphpdl.pipeline.parallel.split import with_shares
-from graphpdl.pipeline.registry import STEP_KEYS, Kind, known_ops
+from graphpdl.pipeline.registry import ROPE_FROM, STEP_KEYS, Kind, known_ops, own_keys
 from graphpdl.pipeline.spec.arguments import Arguments
 from graphpdl.pipeline.spec.declarations import Declarations
 from graphpdl.pipeline.spec.document import MOST_VALUES, NOTHING, Node, Place, section
 from graphpdl.pipeline.spec.params import Params, likeness
+from graphpdl.pipeline.spec.rope import Ropes
 from graphpdl.pipeline.spec.schema import (
     FILE_KEYS,
     REPEAT_KEYS,
@@ -50,10 +51,12 @@ def read_spec(
     reader = _Reader(chosen._replace(dims=dims), ranks)
     inputs = {one.name: one for one in reader.declarations.read(section(fields, "inputs"), "input")}
     body = reader.fill(Body(root.place), fields)
+    body.weights.extend(reader.ropes.tables.values())
     outputs = reader.outputs(fields["outputs"])
     settings = config and config.get(settings_key(config))
     quantization = settings if isinstance(settings, Mapping) else {}
-    return Spec(name, dims, reader.params.values, inputs, body, outputs, ranks, quantization)
+    params, notices = reader.params.values, tuple(sorted(reader.ropes.notices))
+    return Spec(name, dims, params, inputs, body, outputs, ranks, quantization, notices)
 
 
 class _Reader:
@@ -63,6 +66,7 @@ class _Reader:
         self.params = Params(chosen.params, chosen.from_model, self._dims, self._scope)
         self._arguments = Arguments(self._dims, self.params, self._scope)
         self.declarations = Declarations(self._dims, ranks, self._scope, self._arguments)
+        self.ropes = Ropes(chosen.rope)
         self._reread = 0
         self._own_dims = Dims()
         with suppress(PipelineError):  # The file's own dims need not be valid once replaced.
@@ -143,14 +147,17 @@ class _Reader:
                 f"there is no op {wanted!r}; {choices(wanted, self._ops)} (an op of your own needs "
                 "gp.register_op first, which a command runs with --import MODULE)"
             )
-        keys = node.entries("a step") if op.takes_any_key else [*op.kinds, *STEP_KEYS]
+        keys = node.entries("a step") if op.takes_any_key else [*op.kinds, *own_keys(op)]
         fields = node.fields(op.name, op.required, keys)
         given = {k: self._arguments.settled(v) for k, v in fields.items() if k not in STEP_KEYS}
+        rope = given.pop(ROPE_FROM, NOTHING) if ROPE_FROM in own_keys(op) else NOTHING
         once = {k: inner for k, v in given.items() if (inner := self._arguments.once(op, k, v))}
         arguments = {
             key: self._arguments.read(value, f"{op.name}: {key}", op.kinds.get(key, Kind.ANY))
             for key, value in (given | once).items()
         }
+        if not rope.is_null():
+            arguments = self.ropes.scaled(rope, arguments, self.declarations.latest)
         out = self._scope.bind_all(fields["out"], f"{op.name}: out") if "out" in fields else ()
         default = (fields["out"].items() or [fields["out"]])[0] if out else op_node
         name = fields.get("name", default).text(f"{op.name}: name")

@@ -92,6 +92,8 @@ class Declared:
     fallback: Ref | None = None
     """A weight's `else`."""
     shard: Shard | None = None
+    values: tuple[float, ...] = ()
+    """Of a weight that is computed from the model's config."""
 
     @property
     def spans(self) -> tuple[range, ...]:
@@ -151,3 +153,5 @@ class Spec:
     ranks: Ranks
     quantization: Mapping[str, Any]
     """The `quantization_config` of the model's config."""
+    notices: tuple[str, ...] = ()
+    """What loading is to warn of."""

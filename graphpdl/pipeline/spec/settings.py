@@ -1,9 +1,11 @@
 """A pipeline's dims and params: the file's, then a model's config.json, then the caller's."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from graphpdl.pipeline.loading.model_config import Config, Settings
+from graphpdl.pipeline.loading.rope_scaling import RopeSettings
 from graphpdl.pipeline.spec.document import Node, section
 from graphpdl.pipeline.spec.sizes import Dims, Overrides, read_dims
 from graphpdl.pipeline.words import choices
@@ -16,6 +18,7 @@ class Chosen(NamedTuple):
     params: dict[str, Node]
     from_model: Collection[str] = ()
     """The names whose values the model's config gave."""
+    rope: Callable[[str], RopeSettings] | None = None
 
 
 def read_settings(
@@ -37,7 +40,8 @@ def read_settings(
     sizes, params = ({k: values.get(k, v) for k, v in own.items()} for own in (sizes, params))
     dims = read_dims(sizes, overrides)
     settings.require_at(_reach(dims))
-    return Chosen(sizes, dims, params, {name for name, node in found.items() if node})
+    rope = functools.partial(settings.rope, reach=_reach(dims))
+    return Chosen(sizes, dims, params, {name for name, node in found.items() if node}, rope)
 
 
 def _reach(dims: Dims) -> int | None:
