@@ -3,7 +3,8 @@ version: 1
 name: llama
 extends: decoder
 dims: {layers: 16, hidden: 2048, width: 8192, vocab: 128256, heads: 32, kv_heads: 8, head_size: 64}
-params: {tied: true, epsilon: 1e-5, theta: 500000}
+# With a config, its own RoPE scaling holds in place of the last four.
+params: {tied: true, epsilon: 1e-5, theta: 500000, factor: 32, low: 1, high: 4, original: 8192}
 config: {head_size: head_dim}
 supports:
   model_type: llama
@@ -17,7 +18,7 @@ steps:
   - use: embed
   - repeat: layers
     steps:
-      - {use: attention, rope_factor: 32, rope_low_freq_factor: 1, rope_high_freq_factor: 4,
-         rope_original_context: 8192}
+      - {use: attention, rope_factor: factor, rope_low_freq_factor: low,
+         rope_high_freq_factor: high, rope_original_context: original}
       - use: mlp
   - use: lm_head

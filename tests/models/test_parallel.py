@@ -59,6 +59,8 @@ def test_ranks_are_as_close_to_transformers_as_one_is(tmp_path, count):
     """The vocabulary of 515 is left whole. Every expert is chosen, so none can be swapped."""
     changes = {
         "llama": {"vocab_size": 515},
+        "mistral": {"sliding_window": 9, "rope_parameters": {"rope_type": "linear", "factor": 3.0}},
+        "phi3": {"sliding_window": 9, "pad_token_id": None},
         "qwen2": {"tie_word_embeddings": True},
         "qwen3": {"head_dim": 32, "num_key_value_heads": 4},
         "qwen3_moe": {"moe_intermediate_size": 160, "num_experts": 4, "num_experts_per_tok": 4},
