@@ -231,5 +231,6 @@ def _cost_us(config: Config, gpu: Gpu) -> float:
         + (0.0107 * stages if config.row_groups > 1 else 0)
         + 0.08 * (min(stages, MOST_STAGES) - config.stages)
         + (0 if config.ballast else 1)
+        + (0.15 if config.tokens == 16 and (config.split == 6 or not config.ballast) else 0)
         + (0.5 * max(0, too_few_ctas) if stages > MOST_STAGES else 0)
     )

@@ -8,6 +8,7 @@ from graphpdl.ops.scheduling import NEVER, Scheduling, cycles_to_read
 from graphpdl.runtime.device import H100, Gpu
 
 _LEAD_RATE = 3500  # Bytes a nanosecond of the prefetch into L2: a little more than an H100 reads.
+_BRIEF_STAGES = 18  # Of a CTA: about 12 µs of an H100's memory.
 _TRIGGERS = {
     **{f"{count} unissued": (count, NEVER) for count in (2, 3, 1, 4, 0, 5, 6)},
     **{f"{count} unconsumed": (NEVER, count) for count in (2, 4)},
@@ -29,15 +30,15 @@ def pacing(
         unissued, unconsumed = NEVER, stages - int(overlap_ratio * stages)
     early = scheduling.early_stages(stages) if early_weight else 0
     # A kernel that widens its rows follows a smaller one, which needs less of the bandwidth.
-    eager = config.ring_wraps and config.rows > config.columns and config.tokens <= 2
+    widens = config.ring_wraps and config.rows > config.columns
+    eager = widens and config.tokens in ((2,) if _is_brief_widening(config) else (1, 2))
     in_flight = (
         choose("early_in_flight", _depths(config, 3 if eager else 2, 2, 3, 1, MOST_STAGES)),
         choose("in_flight", _depths(config, 4, 3, MOST_STAGES)),
     )
     lead = 0
     if config.ring_wraps and early == stages:  # A share of the weights ends within the ring.
-        usual = 2 if config.tokens in (8, MOST_TOKENS) else 4
-        lead = choose("lead", {count: count for count in (usual, 2, 4, 0, 1, 8)})
+        lead = choose("lead", {count: count for count in (_usual_lead(config), 2, 4, 0, 1, 8)})
     cycles = cycles_to_read(STAGE_BYTES * config.geometry.grid[0], _LEAD_RATE, gpu)
     return struct.pack(
         "8i",
@@ -51,11 +52,24 @@ def pacing(
     )
 
 
+def _is_brief_widening(config: Config) -> bool:
+    """A small model's gate and up. It gains more from an early trigger than from a lead."""
+    return config.rows >= 4 * config.columns and 12 <= config.cta_stages <= _BRIEF_STAGES
+
+
+def _usual_lead(config: Config) -> int:
+    if _is_brief_widening(config) and 2 <= config.tokens <= 8:
+        return 0
+    return 2 if config.tokens == MOST_TOKENS else 4
+
+
 def _usual_trigger(config: Config) -> tuple[int, int]:
     """The stages still unissued, or unconsumed, at which the next kernel may start."""
     stages = config.cta_stages
     if config.is_light:
         return round(_light_head_start(config) / (STAGE_BYTES * config.geometry.grid[0])), NEVER
+    if _is_brief_widening(config) and config.tokens in (2, 4, 16):
+        return 5, NEVER
     if config.tokens <= 4:
         # The path after the wait is short, so the next kernel needs a head start; the more so as
         # the CTAs of a long kernel drift apart, and the last of them decides.
@@ -64,8 +78,9 @@ def _usual_trigger(config: Config) -> tuple[int, int]:
         return NEVER, stages  # An earlier start would delay this kernel's many activations.
     if config.tokens == 8:
         # A short kernel that does not widen its rows precedes a long one, which can use the start.
-        widens = config.rows > config.columns
-        return (4 if (stages >= 12 if widens else stages <= 4) else 3), NEVER
+        return (4 if stages <= 4 and config.rows <= config.columns else 3), NEVER
+    if config.tokens == 16 and stages == 4 and min(config.rows, config.columns) > 1024:
+        return (4 if config.rows > config.columns else 3), NEVER
     if stages <= MOST_STAGES:
         return 2, NEVER
     return (4 if config.tokens == 16 else 3), NEVER
