@@ -91,7 +91,7 @@ def test_what_only_the_class_objects_to_still_loads(change):
 
 
 def test_the_pipelines_else_goes_before_the_default_of_the_class(tmp_path):
-    text = edited("config: {", "config: {epsilon: {from: rms_norm_eps, else: 0.25}, ", LLAMA)
+    text = edited("config:", "config:\n  epsilon: {from: rms_norm_eps, else: 0.25}", LLAMA)
     assert meaning(SMALL, own(tmp_path, text))["epsilon"] == 0.25
 
 
@@ -146,6 +146,26 @@ def test_a_value_that_the_class_is_not_given_is_still_checked(tmp_path):
 )
 def test_an_absent_window_is_the_default_and_a_null_one_is_none(written, window):
     assert meaning(SMALL | {"model_type": "mistral"} | written, "mistral")["window"] == window
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("from: sliding_window", "from: slidng_window", "has no slidng_window"),
+        ("nullable: true", "nullable: banana", "expected true or false"),
+        ("config: {window:", "config: {layers:", "only a param is nullable"),
+    ],
+)
+def test_nullable_hides_no_mistake(tmp_path, old, new, message):
+    pipeline = own(tmp_path, edited(old, new, MODELS["mistral"].read_text()))
+    with pytest.raises(PipelineError, match=message):
+        meaning(SMALL | {"model_type": "mistral"}, pipeline)
+
+
+def test_a_shorter_context_is_advised_only_where_it_helps():
+    kinds = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    with pytest.raises(PipelineError, match=r"layer_types = .* expected null( \(|$)"):
+        meaning(SMALL | {"model_type": "mistral"} | kinds, "mistral")
 
 
 @pytest.mark.slow

@@ -118,7 +118,7 @@ def test_a_table_is_computed_and_never_taken_from_given_weights():
     torch.testing.assert_close(ratios, expected)
 
 
-def test_a_steps_own_scale_grows_too_and_null_keeps_its_own_scaling(tmp_path):
+def test_a_steps_own_scale_grows_too(tmp_path):
     config, path = (
         config_of("llama", YARN | {"attention_factor": 2.0}).to_dict(),
         tmp_path / "a.yml",
@@ -127,9 +127,29 @@ def test_a_steps_own_scale_grows_too_and_null_keeps_its_own_scaling(tmp_path):
         edited("use: attention,", "use: attention, scale: 3,", MODELS["llama"].read_text())
     )
     assert first_attention(config, path)[0]["scale"] == 12
-    path.write_text(edited("scale: 3", "rope_from: null", path.read_text()))
-    scalars, table = first_attention(config, path)
-    assert (scalars["rope_factor"], table) == (32, None)
+
+
+@pytest.mark.parametrize(
+    ("key", "rope", "message"),
+    [
+        ("null", LINEAR, '"linear".* unless the step has rope_from'),
+        ("null", models.LLAMA3_ROPE, '"llama3".* unless the step has rope_from'),
+        ("null", {"rope_type": "default", "partial_rotary_factor": 0.5}, "factor = 0.5"),
+        ("rope_scaling", YARN, "expected rope_parameters"),
+    ],
+)
+def test_a_scaling_that_a_step_would_miss_is_refused(tmp_path, key, rope, message):
+    text = edited(
+        "use: attention,", f"use: attention, rope_from: {key},", MODELS["qwen3"].read_text()
+    )
+    (path := tmp_path / "own.yaml").write_text(text)
+    with pytest.raises(PipelineError, match=message):
+        first_attention(config_of("qwen3", rope).to_dict(), path)
+
+
+def test_an_odd_head_size_is_named():
+    with pytest.raises(PipelineError, match="head size 33"):
+        first_attention(config_of("llama", YARN).to_dict() | {"head_dim": 33})
 
 
 @pytest.mark.parametrize(
@@ -142,6 +162,7 @@ def test_a_steps_own_scale_grows_too_and_null_keeps_its_own_scaling(tmp_path):
         (LINEAR | {"factor": "3"}, 'factor = "3"'),
         (LINEAR | {"factor": float("nan")}, "factor = NaN"),
         (YARN | {"beta_fast": -1}, "beta_fast = -1"),
+        (YARN | {"beta_fast": 1e-320}, "beta_fast = 1e-320"),
         (YARN | {"truncate": "no"}, 'truncate = "no"'),
         (YARN | {ORIGINAL: 1}, f"{ORIGINAL} = 1"),
         (YARN | {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),

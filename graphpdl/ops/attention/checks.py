@@ -10,6 +10,12 @@ from graphpdl.ops.overlap import overlap
 _LARGEST_HEAD = 256
 
 
+def why_no_head_size(size: int) -> str | None:
+    if size % 16 or size > _LARGEST_HEAD:
+        return f"the caches have head size {size}; expected a multiple of 16 up to {_LARGEST_HEAD}"
+    return None
+
+
 def check_caches(
     check: Checks, k_cache: torch.Tensor, v_cache: torch.Tensor, written: bool
 ) -> None:
@@ -19,10 +25,8 @@ def check_caches(
             "[blocks, block size, kv heads, head size], none of them 0"
         )
     check.tensor("v_cache", v_cache, [k_cache.dtype], k_cache.shape)
-    if (size := k_cache.shape[3]) % 16 or size > _LARGEST_HEAD:
-        raise check.error(
-            f"the caches have head size {size}; expected a multiple of 16 up to {_LARGEST_HEAD}"
-        )
+    if problem := why_no_head_size(k_cache.shape[3]):
+        raise check.error(problem)
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         steps, offset = byte_strides(cache), cache.storage_offset() * cache.itemsize
         aligned = not any(n % VECTOR_BYTES for n in (*steps, offset))

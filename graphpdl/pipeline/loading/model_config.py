@@ -109,18 +109,26 @@ class Settings:
         what, node = f"config: {name}", self._sources[name]
         fields = node.fields(what, *SOURCE_KEYS) if isinstance(node.value, dict) else {}
         keys = [item.text(what) for item in fields.get("from", node).items()]
+        nullable = "nullable" in fields and fields["nullable"].scalar(f"{what}: nullable")
+        if not isinstance(nullable, bool):
+            raise fields["nullable"].mismatch(f"{what}: nullable", "true or false")
         for view in [self._written] if "else" in fields else [self._written, self._meant]:
             for key in keys:
                 if (value := _look_up(view, key)) is not None:
                     return _as_node(key, value, per_layer, node.place)
         if "else" in fields:
             return None
-        if "nullable" in fields and fields["nullable"].scalar(f"{what}: nullable") is True:
+        if nullable and any(_has(self._meant, key) for key in keys):
             return Node("null", node.place)
         raise node.place.error(f"config.json has no {' or '.join(keys)}, which gives {name!r}")
 
     def rope(self, key: str, reach: int | None) -> RopeSettings:
         """One set of RoPE's settings. `reach` is as in `require_at`."""
+        if key.partition(".")[0] != "rope_parameters":
+            raise PipelineError(
+                f"rope_from is {key!r}; expected rope_parameters, which stands for the older "
+                "spellings too"
+            )
         values = _look_up(self._meant, key)
         if not _is_flat(values):
             inner = values if isinstance(values, Mapping) else {}
@@ -131,6 +139,16 @@ class Settings:
             )
         trained = _look_up(self._meant, "max_position_embeddings")
         return RopeSettings(key, values, trained, min(self._longest, reach or math.inf))
+
+    def require_rope(self, kinds: list[str]) -> None:
+        """For a step that computes only these kinds, unless `supports` answers for it."""
+        allowed: dict[str, list[Any]] = {"rope_type": kinds, "partial_rotary_factor": [1]}
+        for name, values in allowed.items():
+            key = f"rope_parameters.{name}"
+            if key not in self._supports and (problem := self._problem(key, values, self._meant)):
+                raise PipelineError(
+                    f"{problem}, unless the step has rope_from or `supports` lists it"
+                )
 
     def require(self) -> None:
         """The entries of `supports` that hold or fail at any length of sequence."""
@@ -147,14 +165,15 @@ class Settings:
             bound = "max_context" if longest == self._longest else "table * block_size"
             cure = f", or a {bound} within the window of {window}, not {longest}"
         for key in filter(self._supports.__contains__, _WINDOW_KEYS):
-            self._require(key, self._supports[key], effective, cure)
+            node = self._supports[key]
+            helps = cure and not self._problem(key, _allowed(key, node), self._effective(0))
+            self._require(key, node, effective, cure if helps else "")
         for key, allowed in _OF_EVERY_MODEL.items() if reach is not None else ():
             if key not in self._supports and (problem := self._problem(key, allowed, effective)):
                 raise PipelineError(f"{problem}, unless the pipeline's `supports` lists it")
 
     def _require(self, key: str, node: Node, effective: Config, cure: str = "") -> None:
-        allowed = [item.scalar(f"supports: {key}") for item in node.items()]
-        if problem := self._problem(key, allowed, effective):
+        if problem := self._problem(key, _allowed(key, node), effective):
             raise node.place.error(problem + cure)
 
     def _problem(self, key: str, allowed: list[Any], effective: Config) -> str | None:
@@ -191,6 +210,17 @@ class Settings:
         if (kinds and "chunked_attention" not in kinds) or (type(chunk) is int and reach <= chunk):
             config["attention_chunk_size"] = None
         return config
+
+
+def _allowed(key: str, node: Node) -> list[Any]:
+    return [item.scalar(f"supports: {key}") for item in node.items()]
+
+
+def _has(config: Config, key: str) -> bool:
+    """Even as null."""
+    outer, _, last = key.rpartition(".")
+    holder = _look_up(config, outer) if outer else config
+    return isinstance(holder, Mapping) and last in holder
 
 
 def _typed(config: Config, supports: dict[str, Node]) -> Config:

@@ -75,7 +75,7 @@ def scaling_of(rope: RopeSettings, theta: float, head_size: int) -> Scaling:
 
 
 def _is_positive(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 1e30
+    return isinstance(value, int | float) and not isinstance(value, bool) and 1e-30 < value < 1e30
 
 
 def _plain(theta: float, size: int) -> list[float]:
@@ -132,7 +132,7 @@ def _longrope(rope: RopeSettings, theta: float, size: int) -> Scaling:
     usual = math.sqrt(1 + math.log(max(rope.stretch, 1), rope.original))
     notice = (
         f"graphpdl: sequences may pass {rope.original:,.0f} tokens, so LongRoPE's long factors "
-        "apply to the shorter ones too, unlike in transformers; a max_context within that gives "
+        "apply to the shorter ones too, unlike in transformers; a context within that gives "
         "the short factors"
     )
     return Scaling(

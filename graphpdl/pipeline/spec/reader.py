@@ -28,7 +28,7 @@ from graphpdl.pipeline.spec.schema import (
     step_kind,
 )
 from graphpdl.pipeline.spec.scope import Scope
-from graphpdl.pipeline.spec.settings import Chosen, read_settings
+from graphpdl.pipeline.spec.settings import Chosen, reach_of, read_settings
 from graphpdl.pipeline.spec.sizes import Dims, Overrides, read_dims
 from graphpdl.pipeline.words import choices
 from graphpdl.runtime.ranks import ALONE, Ranks
@@ -66,7 +66,7 @@ class _Reader:
         self.params = Params(chosen.params, chosen.from_model, self._dims, self._scope)
         self._arguments = Arguments(self._dims, self.params, self._scope)
         self.declarations = Declarations(self._dims, ranks, self._scope, self._arguments)
-        self.ropes = Ropes(chosen.rope)
+        self.ropes = Ropes(chosen.model, reach_of(chosen.dims))
         self._reread = 0
         self._own_dims = Dims()
         with suppress(PipelineError):  # The file's own dims need not be valid once replaced.
@@ -150,13 +150,13 @@ class _Reader:
         keys = node.entries("a step") if op.takes_any_key else [*op.kinds, *own_keys(op)]
         fields = node.fields(op.name, op.required, keys)
         given = {k: self._arguments.settled(v) for k, v in fields.items() if k not in STEP_KEYS}
-        rope = given.pop(ROPE_FROM, NOTHING) if ROPE_FROM in own_keys(op) else NOTHING
+        rope = given.pop(ROPE_FROM, Node("", node.place)) if ROPE_FROM in own_keys(op) else None
         once = {k: inner for k, v in given.items() if (inner := self._arguments.once(op, k, v))}
         arguments = {
             key: self._arguments.read(value, f"{op.name}: {key}", op.kinds.get(key, Kind.ANY))
             for key, value in (given | once).items()
         }
-        if not rope.is_null():
+        if rope is not None:
             arguments = self.ropes.scaled(rope, arguments, self.declarations.latest)
         out = self._scope.bind_all(fields["out"], f"{op.name}: out") if "out" in fields else ()
         default = (fields["out"].items() or [fields["out"]])[0] if out else op_node

@@ -1,11 +1,9 @@
 """A pipeline's dims and params: the file's, then a model's config.json, then the caller's."""
 
-import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NamedTuple
 
 from graphpdl.pipeline.loading.model_config import Config, Settings
-from graphpdl.pipeline.loading.rope_scaling import RopeSettings
 from graphpdl.pipeline.spec.document import Node, section
 from graphpdl.pipeline.spec.sizes import Dims, Overrides, read_dims
 from graphpdl.pipeline.words import choices
@@ -18,7 +16,7 @@ class Chosen(NamedTuple):
     params: dict[str, Node]
     from_model: Collection[str] = ()
     """The names whose values the model's config gave."""
-    rope: Callable[[str], RopeSettings] | None = None
+    model: Settings | None = None
 
 
 def read_settings(
@@ -30,6 +28,8 @@ def read_settings(
             raise node.place.error(
                 f"config: there is no dim or param {name!r}; {choices(name, sizes | params)}"
             )
+        if name in sizes and isinstance(node.value, dict) and "nullable" in node.value:
+            raise node.place.error(f"config: {name!r} is a dim, and only a param is nullable")
     if config is None:
         return Chosen(sizes, read_dims(sizes, overrides), params)
     settings = Settings(config, entries, section(fields, "supports"))
@@ -39,12 +39,11 @@ def read_settings(
     values = {name: node or entries[name].entries(name)["else"] for name, node in found.items()}
     sizes, params = ({k: values.get(k, v) for k, v in own.items()} for own in (sizes, params))
     dims = read_dims(sizes, overrides)
-    settings.require_at(_reach(dims))
-    rope = functools.partial(settings.rope, reach=_reach(dims))
-    return Chosen(sizes, dims, params, {name for name, node in found.items() if node}, rope)
+    settings.require_at(reach_of(dims))
+    return Chosen(sizes, dims, params, {name for name, node in found.items() if node}, settings)
 
 
-def _reach(dims: Dims) -> int | None:
+def reach_of(dims: Dims) -> int | None:
     """The tokens that one sequence's block table can address, if the dims are a model's."""
     table, block_size = dims.fixed.get("table"), dims.fixed.get("block_size")
     return None if table is None or block_size is None else table * block_size
