@@ -58,7 +58,7 @@ def _is_brief_widening(config: Config) -> bool:
 
 
 def _usual_lead(config: Config) -> int:
-    if _is_brief_widening(config) and 2 <= config.tokens <= 8:
+    if _is_brief_widening(config) and config.tokens in (2, 4):
         return 0
     return 2 if config.tokens == MOST_TOKENS else 4
 
@@ -68,7 +68,7 @@ def _usual_trigger(config: Config) -> tuple[int, int]:
     stages = config.cta_stages
     if config.is_light:
         return round(_light_head_start(config) / (STAGE_BYTES * config.geometry.grid[0])), NEVER
-    if _is_brief_widening(config) and config.tokens in (2, 4, 16):
+    if _is_brief_widening(config) and config.tokens in (2, 4):
         return 5, NEVER
     if config.tokens <= 4:
         # The path after the wait is short, so the next kernel needs a head start; the more so as
@@ -79,8 +79,6 @@ def _usual_trigger(config: Config) -> tuple[int, int]:
     if config.tokens == 8:
         # A short kernel that does not widen its rows precedes a long one, which can use the start.
         return (4 if stages <= 4 and config.rows <= config.columns else 3), NEVER
-    if config.tokens == 16 and stages == 4 and min(config.rows, config.columns) > 1024:
-        return (4 if config.rows > config.columns else 3), NEVER
     if stages <= MOST_STAGES:
         return 2, NEVER
     return (4 if config.tokens == 16 else 3), NEVER
