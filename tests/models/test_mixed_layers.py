@@ -41,6 +41,7 @@ extends: decoder
 dims: {layers: 6, hidden: 64, width: 64, vocab: 64, heads: 2, kv_heads: 2, head_size: 32}
 params: {tied: true, epsilon: 1, theta: 1, local: 1, scalar: 1, kinds: [full_attention]}
 config:
+  head_size: head_dim
   kinds: layer_types
   scalar: query_pre_attn_scalar
   theta: rope_parameters.full_attention.rope_theta
@@ -111,8 +112,7 @@ def test_the_rope_scaling_of_one_layer_type_is_read_or_refused(tmp_path):
     plan = read_plan(tmp_path / "own.yaml", None, None, scaled)[1]
     tables = {c.label: t for c in plan.calls if (t := c.tensors.get("rope_frequencies"))}
     assert list(tables) == ["attention.5", "attention.11"]
-    second = 7000 ** (-2 / plan.spec.dims.fixed["head_size"])
-    assert plan.weights[tables["attention.5"]].values[:2] == (1 / 8, second / 8)
+    assert plan.weights[tables["attention.5"]].values[:2] == (1 / 8, 7000 ** (-2 / 256) / 8)
 
 
 @pytest.mark.slow
