@@ -43,9 +43,8 @@ class Scales {
           const int bytes = Table::kSkews    ? most(0, least(end - 4 * word, 4))
                             : 4 * word < end ? 4
                                              : 0;
-          early_copy_up_to_word(
-              &table_.words[(half * Table::kHalfRows + row) * Table::kPitch + word],
-              start - skew(start) + 4 * word, bytes);
+          copy_word(&table_.words[(half * Table::kHalfRows + row) * Table::kPitch + word],
+                    start - skew(start) + 4 * word, bytes);
         }
       }
   }
@@ -62,6 +61,17 @@ class Scales {
   }
 
  private:
+  // memcheck counts more than the bytes of a partial cp.async, so a matrix's last come singly.
+  __device__ __forceinline__ void copy_word(u32* target, const u8* source, int bytes) const {
+    const u8* end = first_ - first_byte_ + i64{S::kRows} * kRowBytes;
+    if (!Table::kSkews || bytes % 4 == 0 || source + 8 <= end)
+      return early_copy_up_to_word(target, source, bytes);
+    u32 word = 0;
+#pragma unroll 1
+    for (int i = 0; i < bytes; ++i) word |= u32{early_load(source + i)} << 8 * i;
+    *target = word;
+  }
+
   static __device__ __forceinline__ int skew(const u8* start) {
     return Table::kSkews ? u64(start) % 4 : 0;
   }
