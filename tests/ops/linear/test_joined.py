@@ -152,7 +152,9 @@ def test_a_layer_norm_comes_first(device, tokens, heights, columns, precision, m
     parts.assert_near(y, layer_norm(x, arguments["norm"], bias, arguments["eps"]), **arguments)
 
 
+@pytest.mark.hopper
 def test_an_offset_joins_the_gain_in_float32(device):
+    """In one launch. Other cards norm in a launch of its own, and so round once more."""
     parts = Parts((128, 128), 592, "bf16", device, ("norm", "geglu"))
     gain = gp.Weight(bf16(592, device=device, scale=0.01))  # 1 + gain would lose most of it.
     arguments = parts.whole.arguments(2) | {"norm": gain}
