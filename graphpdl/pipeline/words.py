@@ -1,6 +1,7 @@
 """Phrases that several messages share."""
 
 import difflib
+import json
 from collections.abc import Iterable
 
 _MOST_LISTED = 12
@@ -23,3 +24,11 @@ def amount(nbytes: float) -> str:
             return f"{nbytes:.4g} {unit}"
         nbytes /= 1024
     return f"{nbytes:,.1f} TiB"
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, default=str)[:200]
+
+
+def not_supported(key: str, value: object, expected: str) -> str:
+    return f"config.json has {key} = {as_json(value)}, which is not supported; expected {expected}"

@@ -105,6 +105,10 @@ def test_the_rope_scaling_of_one_layer_type_is_read_or_refused(tmp_path):
     strict = edited("steps:", "supports: {rope_parameters.rope_type: default}\nsteps:", TWO_ROPES)
     with pytest.raises(PipelineError, match='rope_type = "linear", which is not supported'):
         attention_of(tmp_path, scaled, strict)
+    text = edited("rope_type: default", "rope_type: [default, linear]", strict)
+    text = edited("rope_parameters.full_attention.rope_theta", "{from: FACTOR, else: 1}", text)
+    text = text.replace("FACTOR", "rope_parameters.full_attention.factor")
+    assert attention_of(tmp_path, scaled, text)[5]["rope_theta"] == 8
     unnamed = re.sub(r"rope_from: {.*?}", "", TWO_ROPES, flags=re.DOTALL)
     with pytest.raises(PipelineError, match=r"give rope_from rope_parameters\.\w+_attention or"):
         attention_of(tmp_path, scaled, unnamed)

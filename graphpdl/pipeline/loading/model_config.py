@@ -21,14 +21,14 @@ from graphpdl.pipeline.loading.quantization import (
     settings_key,
     with_modelopt,
 )
-from graphpdl.pipeline.loading.rope_scaling import RopeSettings
+from graphpdl.pipeline.loading.rope_scaling import ORIGINAL, RopeSettings
 from graphpdl.pipeline.spec.document import Keys, Node, Place
+from graphpdl.pipeline.words import as_json, not_supported
 
 Config = Mapping[str, Any]
 
 SOURCE_KEYS = Keys(("from",), ("else", "nullable"))
 
-_ORIGINAL = "original_max_position_embeddings"
 _SCALED_FROM_ORIGINAL = ("llama3", "yarn", "longrope")
 _OF_A_LAYER_TYPE = re.compile(r"rope_parameters\.\w+\.\w+")
 _WINDOW_KEYS = ("sliding_window", "use_sliding_window", "layer_types")
@@ -138,7 +138,7 @@ class Settings:
                 f"give rope_from {' or '.join(sets) or 'the key of one'}"
             )
         trained = _look_up(self._meant, "max_position_embeddings")
-        return RopeSettings(key, values, trained, min(self._longest, reach or math.inf))
+        return RopeSettings(key, values, trained, self._longest_at(reach))
 
     def require_rope(self, kinds: list[str]) -> None:
         """For a step that computes only these kinds, unless `supports` answers for it."""
@@ -158,7 +158,7 @@ class Settings:
 
     def require_at(self, reach: int | None) -> None:
         """The others. `reach` is the most tokens in a sequence, if the pipeline is a model."""
-        longest = min(self._longest, math.inf if reach is None else reach)
+        longest = self._longest_at(reach)
         effective, window = self._effective(longest), self._meant.get("sliding_window")
         cure = ""
         if isinstance(window, int) and window < longest < math.inf:
@@ -171,6 +171,9 @@ class Settings:
         for key, allowed in _OF_EVERY_MODEL.items() if reach is not None else ():
             if key not in self._supports and (problem := self._problem(key, allowed, effective)):
                 raise PipelineError(f"{problem}, unless the pipeline's `supports` lists it")
+
+    def _longest_at(self, reach: int | None) -> float:
+        return min(self._longest, math.inf if reach is None else reach)
 
     def _require(self, key: str, node: Node, effective: Config, cure: str = "") -> None:
         if problem := self._problem(key, _allowed(key, node), effective):
@@ -250,7 +253,7 @@ def _as_node(key: str, value: object, per_layer: bool, place: Place) -> Node:
             place,
         )
     expected = "a list with a value for each layer" if per_layer else "a number"
-    raise place.error(f"config.json has {key} = {_shown(value)}; expected {expected}")
+    raise place.error(f"config.json has {key} = {as_json(value)}; expected {expected}")
 
 
 def _flat_rope(config: Config, theirs: Config) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -281,7 +284,7 @@ def _rope(config: Config) -> dict[str, Any]:
     """RoPE's settings in one object, without those that have no effect."""
     rope = _look_up(config, "rope_scaling") or _look_up(config, "rope_parameters") or {}
     if not _is_flat(rope):
-        raise PipelineError(f"config.json has RoPE settings {_shown(rope)}; expected one flat set")
+        raise PipelineError(f"config.json has RoPE settings {as_json(rope)}; expected one flat set")
     kind = _look_up(rope, "rope_type") or _look_up(rope, "type") or ("default" if rope else None)
     shared = {
         key: _look_up(rope, key)
@@ -290,7 +293,7 @@ def _rope(config: Config) -> dict[str, Any]:
         for key in ("rope_theta", "partial_rotary_factor")
     }
     if kind in _SCALED_FROM_ORIGINAL:
-        shared[_ORIGINAL] = _look_up(config, _ORIGINAL) or _look_up(rope, _ORIGINAL)
+        shared[ORIGINAL] = _look_up(config, ORIGINAL) or _look_up(rope, ORIGINAL)
     return {**({} if kind == "default" else rope), **shared, "rope_type": kind}
 
 
@@ -323,8 +326,7 @@ def _check_quantization(config: Config) -> None:
 def _unsupported(key: str, value: object, allowed: list[Any]) -> str | None:
     if value is None or value in allowed:
         return None
-    expected = " or ".join(map(_shown, allowed or [None]))
-    return f"config.json has {key} = {_shown(value)}, which is not supported; expected {expected}"
+    return not_supported(key, value, " or ".join(map(as_json, allowed or [None])))
 
 
 def _look_up(config: Config, key: str | tuple[str, ...]) -> Any:
@@ -337,7 +339,3 @@ def _look_up(config: Config, key: str | tuple[str, ...]) -> Any:
             raise PipelineError(f"config.json has the key {near[0]!r}; write it as {part!r}")
         value = value.get(part)
     return value
-
-
-def _shown(value: object) -> str:
-    return json.dumps(value, default=str)[:200]

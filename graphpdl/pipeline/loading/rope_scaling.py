@@ -1,12 +1,12 @@
 """What a model's RoPE scaling asks of `attention`. All pure."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from graphpdl.errors import PipelineError
+from graphpdl.pipeline.words import as_json, not_supported
 
 FORMULA_KEYS = (
     "rope_factor",
@@ -16,7 +16,7 @@ FORMULA_KEYS = (
 )
 """`attention`'s arguments for Llama 3's scaling, which its kernels compute."""
 
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,7 @@ class RopeSettings:
     """The most tokens that a sequence can hold here."""
 
     def refusal(self, name: str, expected: str) -> PipelineError:
-        value = json.dumps(self.values.get(name), default=str)[:200]
-        return PipelineError(
-            f"config.json has {self.key}.{name} = {value}, which is not supported; "
-            f"expected {expected}"
-        )
+        return PipelineError(not_supported(f"{self.key}.{name}", self.values.get(name), expected))
 
     def number(self, name: str, default: object = None) -> float:
         value = default if self.values.get(name) is None else self.values[name]
@@ -55,8 +51,8 @@ class RopeSettings:
 
     @property
     def original(self) -> float:
-        if (original := self.number(_ORIGINAL, self.trained)) <= 1:
-            raise self.refusal(_ORIGINAL, "a number above 1")
+        if (original := self.number(ORIGINAL, self.trained)) <= 1:
+            raise self.refusal(ORIGINAL, "a number above 1")
         return original
 
     @property
@@ -68,7 +64,7 @@ class RopeSettings:
 def scaling_of(rope: RopeSettings, theta: float, head_size: int) -> Scaling:
     kind = rope.values.get("rope_type") or "default"
     if not isinstance(kind, str) or kind not in _KINDS:
-        raise rope.refusal("rope_type", " or ".join(map(json.dumps, _KINDS)))
+        raise rope.refusal("rope_type", " or ".join(map(as_json, _KINDS)))
     if rope.values.get("partial_rotary_factor") not in (None, 1):
         raise rope.refusal("partial_rotary_factor", "1")
     return _KINDS[kind](rope, theta, head_size)
@@ -126,9 +122,13 @@ def _longrope(rope: RopeSettings, theta: float, size: int) -> Scaling:
     """A cached key cannot change its angles as its sequence grows, so the longest one decides."""
     is_long = rope.longest > rope.original
     factors = rope.values.get(name := "long_factor" if is_long else "short_factor")
-    is_whole = isinstance(factors, list) and len(factors) == size // 2
-    if not isinstance(factors, list) or not is_whole or not all(map(_is_positive, factors)):
-        raise rope.refusal(name, f"a list of {size // 2} numbers above 0")
+    pairs = size // 2
+    if (
+        not isinstance(factors, list)
+        or len(factors) != pairs
+        or not all(map(_is_positive, factors))
+    ):
+        raise rope.refusal(name, f"a list of {pairs} numbers above 0")
     usual = math.sqrt(1 + math.log(max(rope.stretch, 1), rope.original))
     notice = (
         f"graphpdl: sequences may pass {rope.original:,.0f} tokens, so LongRoPE's long factors "
