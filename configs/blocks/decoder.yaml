@@ -20,6 +20,10 @@ config:
   tied: tie_word_embeddings
   epsilon: rms_norm_eps
   theta: rope_parameters.rope_theta
+skips:                        # what a checkpoint may hold beside its text model
+  vision: [vision_tower, visual, vision_embedder, embed_vision, multi_modal_projector, mm_projector]
+  audio: [audio_tower, embed_audio]
+  draft: mtp
 split: {heads: evenly, kv_heads: or_repeat, vocab: or_whole}
 inputs:
   ids: {shape: [tokens], dtype: int64, example: arange}

@@ -1,7 +1,8 @@
 # logits from x: the final norm and the lm_head, which is the embedding if the param `tied` is true.
 version: 1
+takes: {gain_offset: null}
 weights:
-  head_gain: {shape: [hidden], dtype: bf16, from: model.norm.weight}
+  head_gain: {shape: [hidden], dtype: bf16, from: model.norm.weight, offset: $gain_offset}
   head: {shape: [vocab, hidden], dtype: bf16, from: lm_head.weight, else: embed, when: tied,
          shard: {rows: vocab}}
 steps:

@@ -3,8 +3,10 @@ version: 1
 takes:
   width: width                # a dim of `split`
   gate_up_from: [model.layers.$i.mlp.gate_proj.weight, model.layers.$i.mlp.up_proj.weight]
+  gain_offset: null
 weights:
-  mlp_gain: {shape: [hidden], dtype: bf16, from: model.layers.$i.post_attention_layernorm.weight}
+  mlp_gain: {shape: [hidden], dtype: bf16, from: model.layers.$i.post_attention_layernorm.weight,
+             offset: $gain_offset}
   gate_up: {shape: [2 * $width, hidden], dtype: auto, from: $gate_up_from,
             shard: {rows: [$width, $width]}}
   down: {shape: [hidden, $width], dtype: auto, from: model.layers.$i.mlp.down_proj.weight,

@@ -19,6 +19,8 @@ from graphpdl.graph.blame import depth_of_caller
 from graphpdl.models import tokenizer as tokens
 from graphpdl.pipeline.loading.checkpoint import shard_names, weight_files
 from graphpdl.pipeline.loading.model_config import Config, read_config, read_json
+from graphpdl.pipeline.loading.text_model import text_config
+from graphpdl.pipeline.spec import document
 from graphpdl.runtime import shipped
 
 if TYPE_CHECKING:
@@ -76,7 +78,7 @@ class ModelFiles:
         self._fetch(file.name, optional=True)
         generation = tokens.optional_json(file)
         if generation.get("eos_token_id") is None:
-            ids = _eos_ids(config, self.folder / "config.json")
+            ids = _eos_ids(text_config(config), self.folder / "config.json")
         else:
             ids = _eos_ids(generation, file)
         return ids + [eos for eos in self._tokenizers_eos() if eos not in ids]
@@ -187,11 +189,21 @@ def _local_folder(model: object) -> Path | None:
 
 
 def pipeline_for(config: Config) -> Path:
-    models, kind = shipped.MODELS, config.get("model_type")
-    if not isinstance(kind, str) or kind not in models:
-        raise PipelineError(
-            f"config.json has model_type = {kind!r}, which is not supported; expected one of "
-            f"{', '.join(models)}, or a pipeline of your own for it: start from a copy of "
-            f"{models['llama']}"
-        )
-    return models[kind]
+    """The shipped file that is named for its text model's type, or lists that in `supports`."""
+    models, whole = shipped.MODELS, config.get("model_type")
+    kind = text_config(config).get("model_type") or whole
+    if isinstance(kind, str):
+        listing = (path for path in models.values() if kind in _model_types(path))
+        if found := models.get(kind) or next(listing, None):
+            return found
+    key = "model_type" if kind == whole else "text_config.model_type"
+    raise PipelineError(
+        f"config.json has {key} = {kind!r}, which is not supported; expected one of "
+        f"{', '.join(models)}, or a pipeline of your own for it: start from a copy of "
+        f"{models['llama']}"
+    )
+
+
+def _model_types(path: Path) -> list[object]:
+    supports = document.section(document.read(path, path.name).entries("the file"), "supports")
+    return [item.value for item in supports.get("model_type", document.NOTHING).items()]

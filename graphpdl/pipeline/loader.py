@@ -82,7 +82,7 @@ def load(
         new_state = [declared for name, declared in plan.state.items() if name not in given_state]
         recipes = choose_recipes(written, given, precision, seed, device)
         recipes |= {name: recipe_of(scale, device) for name, scale in scales.items()}
-        unread = unread_keys(written, given)
+        unread, skipped = unread_keys(written, given)
         metas = {name: recipe.meta for name, recipe in recipes.items()}
         _check_steps_and_memory(file, plan, recipes, new_state, device)
         plan = apply_tunings(file, plan, metas, tunings, device)
@@ -99,6 +99,9 @@ def load(
                 f"{file}: {device} ran out of memory while loading; free some, or use smaller dims"
             ) from None
     for notice in plan.spec.notices:
+        warnings.warn(notice, stacklevel=depth_of_caller())
+    if skipped:
+        notice = f"graphpdl: {plan.spec.name} skips the checkpoint's {' and '.join(skipped)} layers"
         warnings.warn(notice, stacklevel=depth_of_caller())
     return Pipeline(plan, made, given_state | zeros, device, seed, unread)
 

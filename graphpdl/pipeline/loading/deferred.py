@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -29,13 +29,21 @@ class Deferred:
         return self.layout.format
 
     def matrices(self) -> list[Deferred]:
-        return [self]
+        """Each reads all of a stack."""
+        if len(self.shape) != 3:
+            return [self]
+
+        def matrix(index: int) -> Deferred:
+            one = self.narrow(-3, range(index, index + 1))
+            return Deferred(one.layout.expert(0), lambda device: one.read(device).expert(0))
+
+        return list(map(matrix, range(self.shape[0])))
 
     def narrow(self, axis: int, span: range) -> Deferred:
         def read(device: torch.device) -> Packed:
             return self.read(device).narrow(axis, span).copied_to(device)
 
-        return replace(self, layout=self.layout.narrow(axis, span), read=read)
+        return Deferred(self.layout.narrow(axis, span), read, self.act_order)
 
     def copied_to(self, device: torch.device) -> Packed:
         return self.layout.copied_to(device) if device.type == "meta" else self.read(device)

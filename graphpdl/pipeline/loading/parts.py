@@ -9,7 +9,7 @@ import torch
 from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.lossless import Lossless
 from graphpdl.formats.packed import Format, Packed
-from graphpdl.pipeline.loading.deferred import Part
+from graphpdl.pipeline.loading.deferred import Deferred, Part
 
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
 """What follows a tensor's key in that of its scales. Both multiply, despite the first's name."""
@@ -49,7 +49,8 @@ def widened(
 ) -> torch.Tensor:
     """The parts' real values, one after another."""
     whole = torch.empty(shape, dtype=dtype, device=device)
-    parts = [matrix for part in parts for matrix in part.matrices()]
+    by_part = ([part] if type(part) is Deferred else part.matrices() for part in parts)
+    parts = list(itertools.chain.from_iterable(by_part))
     pieces = whole.view(-1).split([math.prod(part.shape) for part in parts])
     for piece, part in zip(pieces, parts, strict=True):
         part.unpack_into(piece.view(part.shape))

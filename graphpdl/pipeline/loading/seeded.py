@@ -74,7 +74,7 @@ def distributions(plan: Plan) -> dict[str, Normal]:
     biases = {name for call in plan.calls for key, name in call.tensors.items() if "bias" in key}
 
     def distribution(weight: Declared) -> Normal:
-        if len(weight.shape) < 2:
+        if len(weight.shape) < 2 or weight.name in biases:
             return Normal(0 if weight.name in biases else 1, _VECTOR_SPREAD)
         if weight.name in tables:
             return Normal(0, 1)

@@ -15,6 +15,8 @@ from graphpdl.pipeline.spec.schema import Body, Declared, Repeat
 Tensors = Mapping[str, object]
 
 _PREFIX = "model."
+_TEXT_MODEL = "language_model."
+_ANY_PREFIXES = r"(?:model\.|language_model\.)*"
 _RECOMPUTED = re.compile(r"rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)$|\._extra_state$")
 _OF_ACTIVATIONS = re.compile(
     r"[._](input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)$"
@@ -29,7 +31,9 @@ def as_stored(plan: Plan, given: Tensors) -> Plan:
         if weight.fallback is not None and has_keys(weight, given):
             other = weights[weight.fallback.name]
             if not is_given(other, given) and other.fallback is None:
-                weights[other.name] = replace(other, keys=weight.keys)
+                weights[other.name] = replace(
+                    other, keys=weight.keys, arrangements=weight.arrangements
+                )
     return replace(plan, weights=weights)
 
 
@@ -80,11 +84,14 @@ def scale_keys(cache: Declared, given: Tensors) -> list[str]:
 
 
 def _spellings(key: str) -> tuple[str, ...]:
-    return key, key.removeprefix(_PREFIX), _PREFIX + key
+    """Of a text model by itself, and then inside a multimodal one."""
+    bare = key.removeprefix(_PREFIX)
+    inside = _PREFIX + _TEXT_MODEL + bare, _TEXT_MODEL + key, _TEXT_MODEL + bare
+    return key, bare, _PREFIX + key, *inside, _PREFIX + _TEXT_MODEL + key
 
 
 def _respelled(weight: Declared, plan: Plan, given: Tensors) -> Declared:
-    """`from` or else `or`, as written or, as transformers allows, with or without its prefix."""
+    """`from` or else `or`, as written or, as transformers allows, under another prefix."""
 
     def spelled(key: str, first: str) -> str:
         if not _holders(first, given):
@@ -93,7 +100,8 @@ def _respelled(weight: Declared, plan: Plan, given: Tensors) -> Declared:
                     return form
         return key
 
-    forms = [weight, replace(weight, keys=weight.other_keys)]
+    other = replace(weight, keys=weight.other_keys, arrangements=weight.other_arrangements)
+    forms = [weight, other]
     if weight.name in given and not any(has_keys(form, given) for form in forms):
         return weight
     forms.sort(key=lambda form: not has_keys(form, given))
@@ -101,8 +109,11 @@ def _respelled(weight: Declared, plan: Plan, given: Tensors) -> Declared:
     return next((form for form in spellings if has_keys(form, given)), weight)
 
 
-def unread_keys(plan: Plan, given: Tensors) -> list[str]:
-    """The tensors that no rank reads, but for those that are known to make no difference."""
+def unread_keys(plan: Plan, given: Tensors) -> tuple[list[str], list[str]]:
+    """The tensors that no rank reads, but for those that are known to make no difference.
+
+    Those in the plan's `skips` are left out too, and the names of their parts come second.
+    """
     read = {
         key for weight in as_stored(plan, given).weights.values() for key in _read(weight, given)
     }
@@ -129,7 +140,22 @@ def unread_keys(plan: Plan, given: Tensors) -> list[str]:
     unread = (
         key for key in given if isinstance(key, str) and key not in read and key not in scales
     )
-    return sorted(key for key in unread if not is_harmless(key))
+    keys = sorted(key for key in unread if not is_harmless(key))
+    skipped = {part: _under(starts, keys, read) for part, starts in plan.spec.skips.items()}
+    others = set(keys).difference(*skipped.values())
+    return sorted(others), [part for part, its_keys in skipped.items() if its_keys]
+
+
+def _under(starts: Sequence[str], keys: list[str], read: set[str]) -> list[str]:
+    """The keys in these modules. $i is any number past those of the modules that are read."""
+    found = []
+    for start in starts:
+        stem = re.escape(start.removeprefix(_PREFIX)).replace(r"\$i", r"(\d{1,9})", 1)
+        match = re.compile(rf"{_ANY_PREFIXES}{stem}(?:\.|$)").match
+        numbers = (int(one[1]) for one in map(match, read) if one and one.groups())
+        last = max(numbers, default=-1)
+        found += [k for k in keys if (m := match(k)) and (not m.groups() or int(m[1]) > last)]
+    return found
 
 
 def are_equal(a: object, b: object) -> bool:
@@ -168,6 +194,6 @@ def _left_out(body: Body) -> Iterator[tuple[re.Pattern[str], range]]:
             starts = {key.partition("$i")[0].removeprefix(_PREFIX) for key in keys if "$i" in key}
             for start in starts if repeat.left_out else ():
                 stem = re.escape(start).replace(r"\$e", r"\d+")
-                pattern = rf"(?:{re.escape(_PREFIX)})*{stem}(\d{{1,9}})(?!\d).*"
+                pattern = rf"{_ANY_PREFIXES}{stem}(\d{{1,9}})(?!\d).*"
                 yield re.compile(pattern), repeat.left_out
             yield from _left_out(inner)

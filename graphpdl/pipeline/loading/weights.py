@@ -15,6 +15,7 @@ from graphpdl.errors import ArgumentError, PipelineError
 from graphpdl.formats import FORMATS
 from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.fp8 import FP8, Fp8
+from graphpdl.formats.int4 import Int4
 from graphpdl.formats.lossless import Lossless
 from graphpdl.formats.nibbles import Nibbles
 from graphpdl.formats.packed import Format, Packed
@@ -33,6 +34,7 @@ from graphpdl.pipeline.loading.parts import (
     widened,
 )
 from graphpdl.pipeline.loading.quantization import Scheme, rounds_again, scheme_of
+from graphpdl.pipeline.loading.rearranged import is_stored_transposed, rearranged
 from graphpdl.pipeline.loading.seeded import Normal, distributions, seeded_weight
 from graphpdl.pipeline.loading.stored_keys import (
     are_equal,
@@ -48,6 +50,7 @@ from graphpdl.pipeline.plan import Plan
 from graphpdl.pipeline.rehearse import meta_like
 from graphpdl.pipeline.spec.dtypes import dtype_for, name_of
 from graphpdl.pipeline.spec.schema import AUTO, Declared
+from graphpdl.pipeline.spec.stored import Arrangement
 from graphpdl.pipeline.words import choices
 
 T = TypeVar("T")
@@ -181,7 +184,10 @@ def _parts(weight: Declared, given: Given, scheme: Scheme) -> Iterator[Part]:
     shape = weight.shape[stacked:]
     for expert in stacked_experts(weight):
         keys = expert_keys(weight, expert)
-        parts = [_four_bit(weight, key, given, scheme) or _part(weight, key, given) for key in keys]
+        parts = [
+            _stored_part(weight, key, arrangement, given, scheme)
+            for key, arrangement in zip(keys, weight.arrangements, strict=True)
+        ]
         if _joined_shape([part.shape for part in parts]) != shape:
             found = " and ".join(
                 f"{key!r} has shape {list(part.shape)}"
@@ -193,8 +199,20 @@ def _parts(weight: Declared, given: Given, scheme: Scheme) -> Iterator[Part]:
         yield from parts if stacked and _cuts_first_axis(weight) else _own(weight, parts)
 
 
+def _stored_part(
+    weight: Declared, key: str, arrangement: Arrangement, given: Given, scheme: Scheme
+) -> Part:
+    transposed = is_stored_transposed(arrangement)
+    stored = _four_bit(weight, key, given, scheme) or _part(weight, key, given, transposed)
+    part = _named(weight, lambda: rearranged(stored, key, arrangement))
+    if not weight.offset:
+        return part
+    return Plain(part.copied_to(torch.device("cpu")).dequantize() + weight.offset)
+
+
 def _require_one_order(weight: Declared, parts: Mapping[str, Part]) -> None:
     deferred = [(key, part) for key, part in parts.items() if isinstance(part, Deferred)]
+    deferred = [(key, part) for key, part in deferred if part.format is Int4]
     for (key, part), (other_key, other) in itertools.pairwise(deferred):
         if not part.is_ordered_as(other):
             raise weight.place.error(
@@ -258,7 +276,7 @@ def _four_bit(weight: Declared, key: str, given: Given, scheme: Scheme) -> Part 
     return _named(weight, lambda: four_bit_part(keys, given, scheme))
 
 
-def _part(weight: Declared, key: str, given: Given) -> Packed:
+def _part(weight: Declared, key: str, given: Given, transposed: bool = False) -> Packed:
     if key not in given:
         raise _missing(weight, key, given)
     value = given[key]
@@ -268,15 +286,19 @@ def _part(weight: Declared, key: str, given: Given) -> Packed:
         problem = "a meta or sparse tensor; expected a dense one with values"
     elif value.is_complex() or value.is_floating_point() != weight.dtype.is_floating_point:
         problem = f"{name_of(value.dtype)}, which does not convert to {name_of(weight.dtype)}"
+    elif transposed and value.dim() < 2:
+        problem = f"of shape {list(value.shape)}, which has nothing to transpose"
     elif value.itemsize > 1 or not value.is_floating_point():
-        return Plain(value)
+        return Plain(value.mT if transposed else value)
     elif value.dtype != FP8:
         problem = f"{name_of(value.dtype)}; expected float8_e4m3fn, or 16 bits or more"
     elif (scales := scales_of(key, given)) is None:
         beside = " or ".join(repr(key + suffix) for suffix in SCALE_SUFFIXES)
         problem = f"fp8, which means nothing without its scales; expected them in {beside}"
     else:
-        part = Fp8(value, scales)
+        if transposed and scales.dim() == value.dim():
+            scales = scales.mT.contiguous()
+        part = Fp8(value.mT if transposed else value, scales)
         try:
             part.grid()
             return part

@@ -1,5 +1,7 @@
 """How ranks divide a pipeline: their shares of its dims, and of its weights. All pure."""
 
+import operator
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -9,8 +11,8 @@ from graphpdl.pipeline.words import choices
 from graphpdl.runtime.ranks import Ranks
 
 EVENLY, OR_REPEAT, OR_WHOLE = RULES = ("evenly", "or_repeat", "or_whole")
-AXES = {"experts": -3, "rows": -2, "columns": -1}
-SHARD_KEYS = Keys((), tuple(AXES))
+AXES = ("experts", "heads", "rows", "columns")
+SHARD_KEYS = Keys((), AXES)
 
 _MOST_SUGGESTED = 64
 
@@ -29,7 +31,7 @@ class Shard:
     @property
     def is_summed(self) -> bool:
         """Whether a product with it is only this rank's part of a sum."""
-        return self.along != "rows"
+        return self.along in ("experts", "columns")
 
     def shape_of(self, whole: tuple[int, ...]) -> tuple[int, ...]:
         shape = list(whole)
@@ -71,22 +73,22 @@ def read_shard(
 ) -> Shard:
     """For a weight whose rows are those of `joined` tensors.
 
-    Each dim that `node` lists counts the units of one stretch, and all units are equally long.
+    Each dim that `node` lists counts the units of one stretch. All units are equally long, unless
+    each gives its length, as in `heads * head_size`.
     """
     what = f"{what}: shard"
     if not isinstance(node.value, dict) or len(node.value) != 1:
         raise node.mismatch(what, "one of rows, columns or experts with dims, as in {rows: heads}")
     ((along, listed),) = node.fields(what, *SHARD_KEYS).items()
-    axis = -1 if along == "rows" and len(shape) == 1 else AXES[along]
-    if -axis > len(shape) or (along == "columns" and len(shape) == 1):
+    axis = {"rows": -min(len(shape), 2), "columns": -1}.get(along, -len(shape))
+    if len(shape) < (2 if along in ("experts", "columns") else 1):
         raise node.place.error(f"{what}: the shape {list(shape)} has no {along}")
-    names = tuple(item.text(what) for item in listed.items())
-    for name in names:
-        if name not in dims.shares:
-            raise node.place.error(
-                f"{what}: {name!r} is no dim of `split`; {choices(name, dims.shares)}"
-            )
-    if not names or (along != "rows" and len(names) > 1):
+    stretches = [_stretch(item, what, dims) for item in listed.items()]
+    names = tuple(name for name, _ in stretches)
+    lengths = [length for _, length in stretches if length]
+    if lengths and len(lengths) < len(names):
+        raise listed.place.error(f"{what}: give each dim its length, as in heads * 1, or give none")
+    if not any(names) or (along != "rows" and len(names) > 1):
         raise listed.mismatch(f"{what}: {along}", "a dim of `split`; only rows take several")
     if along == "rows" and len(names) < joined:
         raise node.place.error(
@@ -99,19 +101,32 @@ def read_shard(
             f"{what}: under {rule}, several ranks could add the same {along} to a sum; "
             f"split {names[0]} {EVENLY}"
         )
+    counts = [dims.fixed.get(name, 1) for name in names]
+    if lengths and (total := sum(map(operator.mul, counts, lengths))) != shape[axis]:
+        raise node.place.error(f"{what}: it has {shape[axis]} {along}, and these add up to {total}")
     if ranks.count == 1:
         return uncut
-    units = sum(dims.fixed[name] for name in names)
-    if not units or shape[axis] % units:
+    if not lengths and (not (units := sum(counts)) or shape[axis] % units):
         raise node.place.error(
             f"{what}: its {shape[axis]} {along} are no multiple of {' + '.join(names)} = {units}"
         )
-    length, start, spans = shape[axis] // units, 0, []
-    for name in names:
-        share = dims.shares[name]
+    start, spans = 0, []
+    for name, length in zip(names, lengths or [shape[axis] // units] * len(names), strict=True):
+        share = dims.shares.get(name, range(1))
         spans.append(range(start + share.start * length, start + share.stop * length))
-        start += dims.fixed[name] * length
+        start += dims.fixed.get(name, 1) * length
     return uncut if sum(map(len, spans)) == shape[axis] else replace(uncut, spans=tuple(spans))
+
+
+def _stretch(node: Node, what: str, dims: Dims) -> tuple[str, int | None]:
+    """Its dim and the length of a unit. `whole(size)` has no dim, and goes to every rank."""
+    if whole := re.fullmatch(r"whole *\((.*)\)", node.text(what)):
+        return "", dims.size(Node(whole[1], node.place), what, 1)
+    name, times, length = map(str.strip, node.text(what).partition("*"))
+    if name not in dims.shares:
+        cure = choices(name, dims.shares)
+        raise node.place.error(f"{what}: {name!r} is no dim of `split`; {cure}")
+    return name, dims.size(Node(length, node.place), what, 1) if times else None
 
 
 def _rule(dim: str, node: Node, dims: Dims) -> str:

@@ -17,7 +17,7 @@ from graphpdl.pipeline.registry import is_built_in
 # The arguments that may be sharded, of which the first makes the product; and those added to it.
 _SHARDABLE = {
     "linear": ("weight", "bias"),
-    "moe": ("down", "gate_up", "shared_down", "shared_gate_up"),
+    "moe": ("down", "gate_up", "shared_down", "shared_gate_up", "gate_up_bias", "down_bias"),
 }
 _ADDENDS = {"linear": ("bias", "residual"), "moe": ("shared_down", "shared_gate_up", "residual")}
 # The weights whose products meet the activation, and the activation of a step that names none.
@@ -102,7 +102,7 @@ class _Checker:
                 raise step_error(call, f"only rank 0 would have {key}; remove once()")
             elif name in self.partial:
                 raise step_error(call, _unsummed(f"{key} ({name!r})"))
-            elif name in self._shards and (shard is None or key not in _SHARDABLE[op]):
+            elif name in self._shards and not _may_be_sharded(call, key, shard):
                 raise step_error(call, f"{key} must be whole here; remove its `shard`")
         is_nonlinear = call.tensors.get("norm") or step.scalars.get("activation")
         if is_partial and op == "linear" and is_nonlinear:
@@ -114,6 +114,10 @@ class _Checker:
         bias = self._shards.get(call.tensors.get("bias", ""))
         if shard is not None and bias is not None and bias.dims != shard.dims:
             raise step_error(call, f"shard bias as its weight is, by {list(shard.dims)}")
+        for key in ("gate_up_bias", "down_bias"):
+            bias = self._shards.get(call.tensors.get(key, ""))
+            if shard is not None and bias is not None and bias.along != shard.along:
+                raise step_error(call, f"shard {key} as its weight is, by {shard.along}")
         self._check_stretches(call)
         return is_partial
 
@@ -143,6 +147,13 @@ class _Checker:
     def _product_shard(self, call: Call) -> Shard | None:
         keys = _SHARDABLE.get(call.step.op.name)
         return self._shards.get(call.tensors.get(keys[0], "")) if keys else None
+
+
+def _may_be_sharded(call: Call, key: str, product: Shard | None) -> bool:
+    """An op over sequences works head by head, and checks that its operands have as many."""
+    if "positions" in call.tensors:
+        return True
+    return product is not None and key in _SHARDABLE[call.step.op.name]
 
 
 def _gated_weights(call: Call) -> list[str]:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 from graphpdl.pipeline.spec.document import MOST_DEPTH, MOST_VALUES, Node, Place, section
 from graphpdl.pipeline.spec.schema import BLOCK_KEYS, BODY_KEYS, REQUIRED
+from graphpdl.pipeline.spec.stored import ITEM_KEYS
 from graphpdl.pipeline.words import choices
 
 _CHARACTERS_OF_A_VALUE = 64  # A longer text counts as several values.
 _COUNTERS = ("i", "e")
 _RESERVED = (*_COUNTERS, "op", "use", "match")
-_NAMING_KEYS = ("from", "or", "scale_from", "name")
+_NAMING_KEYS = ("from", "or", "scale_from", "name", "key")
 _MENTION = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
 
 
@@ -93,7 +94,13 @@ def instance(block: Node, use: Node, budget: Budget) -> Node:
 
 def _require_value(node: Node, name: str) -> None:
     """Steps cannot be passed, so each `use` stands in the file that its path is relative to."""
-    if any(not isinstance(item.value, str) for item in node.items()):
+
+    def is_value(item: Node) -> bool:
+        if isinstance(item.value, dict):
+            return "key" in item.value and item.value.keys() <= {"key", *ITEM_KEYS.optional}
+        return isinstance(item.value, str)
+
+    if not all(map(is_value, node.items())):
         raise node.mismatch(f"parameter {name!r}", "a value, a list of values or a `match`")
 
 

@@ -18,7 +18,7 @@ from graphpdl.runtime.files import is_stream
 from graphpdl.runtime.shipped import BLOCKS, PIPELINES
 
 _NOT_INHERITED = ("version", "name", "tuned")
-_MERGED = ("dims", "params", "config", "supports", "split", "inputs", "weights", "state")
+_MERGED = ("dims", "params", "config", "supports", "skips", "split", "inputs", "weights", "state")
 
 
 @dataclass(frozen=True)

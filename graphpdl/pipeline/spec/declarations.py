@@ -17,6 +17,7 @@ from graphpdl.pipeline.spec.dtypes import dtype_of, name_of, storage_of
 from graphpdl.pipeline.spec.schema import ARANGE, AUTO, DECLARATION_KEYS, Declared, Role
 from graphpdl.pipeline.spec.scope import Scope
 from graphpdl.pipeline.spec.sizes import LARGEST, Dims, require_identifier
+from graphpdl.pipeline.spec.stored import Arrangement, read_item
 from graphpdl.runtime.ranks import Ranks
 
 _MOST_DIMENSIONS = 8
@@ -67,15 +68,15 @@ class Declarations:
         if role == "state":
             if "scale_from" in fields and not auto:
                 raise fields["scale_from"].place.error(f"{what}: `scale_from` needs `dtype: auto`")
-            return replace(declared, keys=_keys(fields, "scale_from", declared, self._scope.depth))
+            node = fields.get("scale_from", NOTHING)
+            return replace(declared, keys=self._keys(node.items(), "scale_from", declared))
         if format is not Plain and len(shape) not in (2, 3):
             raise node.place.error(
                 f"{what} is {'auto' if auto else format.name} with shape {list(shape)}; "
                 "expected [N, K] or [E, N, K], or bf16"
             )
-        keys, other_keys = (
-            _keys(fields, field, declared, self._scope.depth) for field in ("from", "or")
-        )
+        keys, arrangements = self._stored(fields, "from", declared, dims)
+        other_keys, other_arrangements = self._stored(fields, "or", declared, dims)
         if other_keys and not keys:
             raise fields["or"].place.error(f"{what}: `or` is an alternative to `from`; add one")
         fallback = self._scope.ref(fields["else"], f"{what}: else") if "else" in fields else None
@@ -91,21 +92,42 @@ class Declarations:
         if "shard" in fields:
             joined = max(len(keys), len(other_keys))
             shard = read_shard(fields["shard"], what, shape, joined, self._dims, self._ranks)
-        other_keys = () if other_keys == keys else other_keys
-        return replace(declared, keys=keys, other_keys=other_keys, fallback=fallback, shard=shard)
+        if other_keys != keys:
+            declared = replace(
+                declared, other_keys=other_keys, other_arrangements=other_arrangements
+            )
+        if "offset" in fields:
+            declared = replace(declared, offset=self._offset(fields["offset"], declared))
+        return replace(
+            declared, keys=keys, arrangements=arrangements, fallback=fallback, shard=shard
+        )
+
+    def _stored(
+        self, fields: dict[str, Node], field: str, weight: Declared, dims: Dims
+    ) -> tuple[tuple[str, ...], tuple[Arrangement, ...]]:
+        what = f"weight {weight.name!r}: {field}"
+        items = [read_item(item, what, dims) for item in fields.get(field, NOTHING).items()]
+        return self._keys([key for key, _ in items], field, weight), tuple(a for _, a in items)
+
+    def _keys(self, nodes: list[Node], field: str, weight: Declared) -> tuple[str, ...]:
+        keys = tuple(_key(node, field, weight, self._scope.depth) for node in nodes)
+        if len({"$e" in key for key in keys}) > 1:
+            raise nodes[0].place.error(
+                f"weight {weight.name!r}: write $e in every key of `{field}`, or in none"
+            )
+        return keys
+
+    def _offset(self, node: Node, weight: Declared) -> float:
+        what = f"weight {weight.name!r}: offset"
+        offset = self._arguments.read(node, what, Kind.NUMBER) or 0
+        if isinstance(offset, bool) or not isinstance(offset, int | float) or math.isinf(offset):
+            raise node.mismatch(what, "a finite number")
+        if offset and (len(weight.shape) > 1 or not weight.dtype.is_floating_point):
+            raise node.place.error(f"{what} is only for a vector of real numbers, such as a gain")
+        return offset
 
     def _example(self, node: Node, what: str) -> int | Literal["arange"]:
         return ARANGE if node.value == ARANGE else self._dims.size(node, f"example of {what}")
-
-
-def _keys(fields: dict[str, Node], field: str, weight: Declared, depth: int) -> tuple[str, ...]:
-    node = fields.get(field, NOTHING)
-    keys = tuple(_key(item, field, weight, depth) for item in node.items())
-    if len({"$e" in key for key in keys}) > 1:
-        raise node.place.error(
-            f"weight {weight.name!r}: write $e in every key of `{field}`, or in none"
-        )
-    return keys
 
 
 def _key(node: Node, field: str, weight: Declared, depth: int) -> str:

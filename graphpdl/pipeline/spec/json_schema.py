@@ -16,6 +16,7 @@ from graphpdl.pipeline.registry import ROPE_FROM, Kind, Op, known_ops, own_keys
 from graphpdl.pipeline.spec import dtypes, schema
 from graphpdl.pipeline.spec.document import Keys
 from graphpdl.pipeline.spec.sources import SUFFIXES
+from graphpdl.pipeline.spec.stored import ITEM_KEYS
 from graphpdl.runtime.shipped import BLOCKS, PIPELINES
 
 Schema = dict[str, Any]
@@ -48,6 +49,7 @@ def json_schema() -> Schema:
         "params": (_named(_one_or_more(_SCALAR)), "Op arguments. A list has one for each layer."),
         "config": (_named(_source()), "The keys of config.json that give dims and params."),
         "supports": (_named(_one_or_more(_SCALAR)), "The values that config.json may have."),
+        "skips": (_named(_one_or_more(_TEXT)), "The key prefixes of parts that are not run."),
         "split": (_named(_word(split.RULES)), "The dims that ranks divide, each with its rule."),
         "inputs": (_declarations("input"), "The tensors that a call takes."),
         "outputs": (_one_or_more(_TEXT), "The names that a call returns."),
@@ -63,7 +65,7 @@ def json_schema() -> Schema:
         "definitions": {
             "steps": _one_or_more({"$ref": "#/definitions/step"}),
             "step": _step(),
-            "value": _or_match(_one_or_more(_SCALAR), _VALUE),
+            "value": {"anyOf": [_or_match(_one_or_more(_SCALAR), _VALUE), _one_or_more(_stored())]},
         },
     }
 
@@ -93,14 +95,28 @@ def _declarations(role: schema.Role) -> Schema:
         "dtype": (_dtype(more[role]), "The type of its elements."),
         "pad": (_SCALAR, "What fills the rows up to the next bucket; by default zeros."),
         "example": ({**_SIZE, "examples": [schema.ARANGE]}, "What fills a made-up input."),
-        "from": (_one_or_more(_TEXT), "Checkpoint keys, with $i the round and $e the expert."),
-        "or": (_one_or_more(_TEXT), "The keys to read where those of `from` are absent."),
+        "from": (_one_or_more(_stored()), "Checkpoint keys, with $i the round and $e the expert."),
+        "or": (_one_or_more(_stored()), "The keys to read where those of `from` are absent."),
         "scale_from": (_one_or_more(_TEXT), "Keys of an FP8 KV cache's scale; the first counts."),
         "else": (_TEXT, "The weight to share where the key is absent."),
         "when": (_ARGUMENTS[Kind.FLAG][0], "A condition on `else`."),
+        "offset": (_ARGUMENTS[Kind.NUMBER][0], "What is added to a stored vector, such as 1."),
         "shard": (_shard(), "How ranks divide it."),
     }
     return _named(_mapping(schema.DECLARATION_KEYS[role], values))
+
+
+def _stored() -> Schema:
+    sizes = {"anyOf": [{"type": "array", "items": _SIZE}, _PARAMETER]}
+    values = {
+        "key": (_TEXT, "The checkpoint's key."),
+        "rows": (sizes, "The lengths of parts whose rows are stored in turns."),
+        "columns": (sizes, "The same for the last axis."),
+        "take": (_SIZE, "The one part to take, from 0; by default all, one after another."),
+        "reshape": (sizes, "The shape to give it next."),
+        "transpose": (_ARGUMENTS[Kind.FLAG][0], "Whether its last two axes are then swapped."),
+    }
+    return {"if": {"type": "object"}, "then": _mapping(ITEM_KEYS, values), "else": _TEXT}
 
 
 def _shard() -> Schema:

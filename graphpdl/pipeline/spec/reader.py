@@ -9,6 +9,7 @@ from pathlib import Path
 from graphpdl.errors import PipelineError
 from graphpdl.pipeline.loading.model_config import Config
 from graphpdl.pipeline.loading.quantization import settings_key
+from graphpdl.pipeline.loading.text_model import as_read_by
 from graphpdl.pipeline.parallel.split import with_shares
 from graphpdl.pipeline.registry import ROPE_FROM, STEP_KEYS, Kind, known_ops, own_keys
 from graphpdl.pipeline.spec.arguments import Arguments
@@ -41,6 +42,8 @@ def read_spec(
     fields = root.fields("a pipeline", *FILE_KEYS)
     named = fields.get("name", NOTHING)
     name = named.text("name") if named.value else Path(root.place.file).stem
+    if config is not None:
+        config = as_read_by(config, section(fields, "config"), section(fields, "supports"))
     chosen = read_settings(fields, overrides, config)
     dims = with_shares(chosen.dims, section(fields, "split"), ranks, name)
     if ranks.count > 1 and not dims.shares:
@@ -56,7 +59,11 @@ def read_spec(
     settings = config and config.get(settings_key(config))
     quantization = settings if isinstance(settings, Mapping) else {}
     params, notices = reader.params.values, tuple(sorted(reader.ropes.notices))
-    return Spec(name, dims, params, inputs, body, outputs, ranks, quantization, notices)
+    skips = {
+        part: tuple(item.text(f"skips: {part}") for item in node.items())
+        for part, node in section(fields, "skips").items()
+    }
+    return Spec(name, dims, params, inputs, body, outputs, ranks, quantization, notices, skips)
 
 
 class _Reader:

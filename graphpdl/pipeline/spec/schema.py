@@ -14,6 +14,7 @@ from graphpdl.pipeline.parallel.split import Shard
 from graphpdl.pipeline.registry import Op
 from graphpdl.pipeline.spec.document import Keys, Node, Place, Scalar, scalar_of
 from graphpdl.pipeline.spec.sizes import Dims
+from graphpdl.pipeline.spec.stored import Arrangement
 from graphpdl.runtime.ranks import Ranks
 
 Role = Literal["input", "weight", "state", "result"]
@@ -31,6 +32,7 @@ FILE_KEYS = Keys(
         "params",
         "config",
         "supports",
+        "skips",
         "split",
         "inputs",
         "weights",
@@ -44,7 +46,7 @@ STEP_KINDS = ("op", "match", "use", "repeat")
 """A step is of the first kind whose key it has."""
 DECLARATION_KEYS = {
     "input": Keys(("shape", "dtype"), ("pad", "example")),
-    "weight": Keys(("shape", "dtype"), ("from", "or", "else", "when", "shard")),
+    "weight": Keys(("shape", "dtype"), ("from", "or", "else", "when", "shard", "offset")),
     "state": Keys(("shape", "dtype"), ("scale_from",)),
 }
 
@@ -89,6 +91,11 @@ class Declared:
     """A weight's `from`, or a KV cache's `scale_from`."""
     other_keys: tuple[str, ...] = ()
     """A weight's `or`: how other checkpoints store it."""
+    arrangements: tuple[Arrangement, ...] = ()
+    other_arrangements: tuple[Arrangement, ...] = ()
+    """One for each of `keys` and of `other_keys`."""
+    offset: float = 0
+    """What is added to the values under its keys."""
     fallback: Ref | None = None
     """A weight's `else`."""
     shard: Shard | None = None
@@ -155,3 +162,5 @@ class Spec:
     """The `quantization_config` of the model's config."""
     notices: tuple[str, ...] = ()
     """What loading is to warn of."""
+    skips: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each part of a checkpoint that is not run, how its keys start."""
