@@ -1,8 +1,8 @@
-// y = scale × rmsnorm(x) + residual, where the norm and the residual are optional. kCtas CTAs share
-// a row, and a norm needs it in one.
+// y = soft_cap((scale × rmsnorm(x) + residual) × *out_scale), where all but the scale is optional.
+// kCtas CTAs share a row, and a norm needs it in one.
 //
-// Before its wait it only prefetches `gain` into L2. A thread writes just the columns that it has
-// read, so y may be x or the residual.
+// Before its wait it only prefetches `gain` and `out_scale` into L2. A thread writes just the
+// columns that it has read, so y may be x or the residual.
 #pragma once
 
 #include <graphpdl/common/span.cuh>
@@ -14,7 +14,8 @@ namespace graphpdl {
 template <class C>
 __global__ void __launch_bounds__(C::kThreads)
     scaled_add(const bf16* x, i64 x_stride, const bf16* residual, i64 residual_stride,
-               const bf16* gain, bf16* y, i64 y_stride, float scale, float eps, int trigger_phase) {
+               const bf16* gain, bf16* y, i64 y_stride, float scale, float eps, int trigger_phase,
+               const bf16* out_scale, float soft_cap) {
   static_assert(!C::kNorm || C::kCtas == 1);
   constexpr int kStride = C::kCtas * C::kThreads * C::kVector;
   const int first = (blockIdx.y * C::kThreads + threadIdx.x) * C::kVector;
@@ -25,6 +26,7 @@ __global__ void __launch_bounds__(C::kThreads)
   if (trigger_phase == 0) trigger();
   if constexpr (C::kNorm)
     for (int column = first; column < C::kColumns; column += kStride) early_prefetch(gain + column);
+  if constexpr (C::kOutScale) early_prefetch(out_scale);
   wait();
   if (trigger_phase == 1) trigger();
 
@@ -36,6 +38,8 @@ __global__ void __launch_bounds__(C::kThreads)
     if constexpr (C::kResidual) addend.load(residual + column);
   };
   if (first < C::kColumns) load(first);
+  Span<1> factor;
+  if constexpr (C::kOutScale) factor.load(out_scale);
 
   float inverse_rms = 1;
   if constexpr (C::kNorm) {
@@ -57,6 +61,8 @@ __global__ void __launch_bounds__(C::kThreads)
       const float value = span.values[i];
       const float branch = C::kNorm ? value * inverse_rms * gains.values[i] : value;
       span.values[i] = C::kResidual ? fmaf(branch, scale, addend.values[i]) : branch * scale;
+      if constexpr (C::kOutScale) span.values[i] *= factor.values[0];
+      if constexpr (C::kSoftCap) span.values[i] = soft_cap * tanhf(span.values[i] / soft_cap);
     }
     span.store(y + column);
   }

@@ -1,7 +1,7 @@
 """A scaled residual connection, with an optional RMSNorm of the branch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 import torch
@@ -20,6 +20,7 @@ from graphpdl.runtime.read_only import data_of
 
 _MOST_THREADS = 512
 _MOST_CTAS = 64  # To a row. Enough for one span a thread in a row of 262,144 logits.
+_LEAST_CAP = 1e-30
 
 _op = KernelOp()
 
@@ -33,6 +34,8 @@ class Config:
     ctas: int
     norm: bool
     residual: bool
+    out_scale: bool = False
+    soft_cap: bool = False
 
 
 @_op.function
@@ -46,10 +49,14 @@ def add(
     out: torch.Tensor | None = None,
     pdl: bool = True,
     overlap_ratio: float | None = None,
+    out_scale: Weight | torch.Tensor | None = None,
+    soft_cap: float | None = None,
 ) -> torch.Tensor:
     """`scale * rmsnorm(x, norm, eps) + residual`, in float32, rounded once.
 
     Without `norm`, `x` is taken as it is. `residual` has its shape, and `out` may be either.
+    `out_scale`, of shape [1], multiplies the sum, and `soft_cap` then makes it
+    `soft_cap * tanh(y / soft_cap)`.
     """
     check = Checks("add")
     columns = check.rows("x", x).shape[-1]
@@ -58,11 +65,14 @@ def add(
     if norm is not None:
         check.weight("norm", norm, shape=[columns])
     scale, eps = check.number("scale", scale, least=-inf), check.number("eps", eps)
+    if out_scale is not None:
+        check.weight("out_scale", out_scale, shape=[1])
+    if soft_cap is not None:
+        soft_cap = check.number("soft_cap", soft_cap, least=_LEAST_CAP)
     check.output(out, x.shape)
     scheduling = check.scheduling(pdl, overlap_ratio)
-    return _op.run(
-        x.device, out, scheduling, x=x, residual=residual, scale=scale, norm=norm, eps=eps
-    )
+    terms = dict(x=x, residual=residual, scale=scale, norm=norm, eps=eps)
+    return _op.run(x.device, out, scheduling, **terms, out_scale=out_scale, soft_cap=soft_cap)
 
 
 @_op.result
@@ -80,13 +90,17 @@ def _launch(
     scale: float,
     norm: Weight | torch.Tensor | None,
     eps: float,
+    out_scale: Weight | torch.Tensor | None,
+    soft_cap: float | None,
 ) -> None:
     config = configure(x.shape[-1], norm is not None, residual is not None)
+    config = replace(config, out_scale=out_scale is not None, soft_cap=soft_cap is not None)
     vectors = config.vector > 1
     rows = as_rows(x, vectors)
     addend = None if residual is None else as_rows(residual, vectors)
     gain = None if norm is None else as_dense(norm)
-    with rows_to_write(out, vectors, [gain], in_place=[rows, addend]) as y:
+    factor = None if out_scale is None else as_dense(out_scale)
+    with rows_to_write(out, vectors, [gain, factor], in_place=[rows, addend]) as y:
         specialised("scaled_add", "add.cuh", config).launch(
             x.device,
             Geometry((len(rows), config.ctas, 1), (config.threads, 1, 1)),
@@ -101,6 +115,8 @@ def _launch(
                 "scale": scale,
                 "eps": eps,
                 "trigger_phase": scheduling.trigger_phase,
+                "out_scale": factor,
+                "soft_cap": soft_cap or 0.0,
             },
             scheduling.pdl,
         )
@@ -113,11 +129,16 @@ def reference(
     scale: float,
     norm: Weight | torch.Tensor | None,
     eps: float,
+    out_scale: Weight | torch.Tensor | None = None,
+    soft_cap: float | None = None,
 ) -> torch.Tensor:
     branch = x.float()
     if norm is not None:
         branch = branch * inverse_rms(x, eps) * data_of(norm).float()
-    return (branch * scale if residual is None else branch * scale + residual).bfloat16()
+    y = branch * scale if residual is None else branch * scale + residual
+    if out_scale is not None:
+        y = y * data_of(out_scale).float()
+    return (y if soft_cap is None else soft_cap * torch.tanh(y / soft_cap)).bfloat16()
 
 
 def configure(columns: int, norm: bool, residual: bool) -> Config:
@@ -136,3 +157,4 @@ def _examples() -> Iterator[Arguments]:
         yield {"x": x, "residual": residual, "scale": 0.22}
         yield {"x": x, "norm": noise(columns)}
         yield {"x": x, "residual": residual, "norm": Weight(noise(columns)), "out": residual}
+    yield {"x": x, "norm": Weight(noise(columns)), "out_scale": Weight(noise(1)), "soft_cap": 2.0}

@@ -73,6 +73,23 @@ def test_a_plain_sum_and_a_plain_product_have_torchs_bits(terms):
     assert torch.equal(gp.ops.add(x, scale=12).view(torch.int16), (x * 12).view(torch.int16))
 
 
+@pytest.mark.parametrize("columns", [1001, 2816])
+def test_out_scale_multiplies_the_residual_too(device, columns):
+    x, residual = bf16(3, columns, device=device), bf16(3, columns, device=device)
+    norm, factor = (gp.Weight(each.to(device)) for each in (bf16(columns), bf16(1).fill_(-0.375)))
+    y = gp.ops.add(x, residual, 2.0, norm, out_scale=factor)
+    assert_right(y, x, exact(residual) * -0.375, 2.0 * -0.375, norm)
+
+
+@pytest.mark.parametrize("columns", [1001, 262144])
+def test_a_soft_cap_bends_the_sum(device, columns):
+    x, residual = bf16(2, columns, device=device) * 40, bf16(2, columns, device=device)
+    x[0, :4] = torch.tensor([torch.inf, -torch.inf, 3e38, 1e-3])
+    residual[0, 3] = 0
+    expected = 30 * torch.tanh((exact(x) + exact(residual)) / 30)
+    assert_within(gp.ops.add(x, residual, soft_cap=30), expected, 1.01 * ROUNDING * expected.abs())
+
+
 def test_eps_goes_under_the_root(terms):
     terms |= {"x": terms["x"] * 1e-3, "eps": 1e-5}
     assert_right(gp.ops.add(**terms), **terms)
@@ -222,6 +239,8 @@ def test_a_slow_producer_changes_nothing(kind, in_place):
         ({"scale": float("nan")}, "scale is nan"),
         ({"scale": torch.tensor(2.0)}, "scale is tensor"),
         ({"eps": -1}, "eps is -1"),
+        ({"soft_cap": 0}, "soft_cap is 0"),
+        ({"out_scale": bf16(16)}, r"out_scale has shape \[16\]; expected \[1\]"),
         ({"out": bf16(3, 16)}, r"out has shape \[3, 16\]; expected \[2, 16\]"),
         ({"overlap_ratio": 1.5}, "overlap_ratio is 1.5"),
     ],

@@ -194,7 +194,7 @@ outputs: [y]
         ("{columns: width}", "columns", ":8: .* expected one of rows, columns or experts"),
         ("{columns: width}", "{cols: width}", ":8: .* has no key 'cols'; did you mean 'columns'"),
         ("{columns: width}", "{columns: hidden}", ":8: .* 'hidden' is no dim of `split`"),
-        ("{columns: width}", "{experts: width}", r":8: .* the shape \[128, 512\] has no experts"),
+        ("{columns: width}", "{experts: width}", r":11: linear: weight is sharded by experts"),
         ("{columns: width}", "{columns: [width, width]}", ":8: .* only rows take several"),
         ("[width, width]", "width", ":7: .* its rows join 2 tensors"),
         ("[tokens, hidden]", "[tokens, share(hidden)]", r":5: .* takes a dim of `split`"),

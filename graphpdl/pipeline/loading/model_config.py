@@ -15,6 +15,7 @@ from graphpdl.pipeline.loading.config_class import (
     settings_of,
     transformers_config,
 )
+from graphpdl.pipeline.loading.per_layer import PER_LAYER, settings_by_type
 from graphpdl.pipeline.loading.quantization import (
     MODELOPT_FILE,
     allowed_settings,
@@ -31,6 +32,7 @@ SOURCE_KEYS = Keys(("from",), ("else", "nullable"))
 
 _SCALED_FROM_ORIGINAL = ("llama3", "yarn", "longrope")
 _OF_A_LAYER_TYPE = re.compile(r"rope_parameters\.\w+\.\w+")
+_OVERRIDE = re.compile(rf"{PER_LAYER}\.\w+\.\w+")
 _WINDOW_KEYS = ("sliding_window", "use_sliding_window", "layer_types")
 _REINTERPRETED = (*_WINDOW_KEYS, "attention_chunk_size", "rope_parameters.rope_type")
 """A value written for one of these may have no effect, or be an old name of a supported one."""
@@ -93,11 +95,17 @@ class Settings:
         self._longest = config.longest if isinstance(config, _Capped) else math.inf
         built = transformers_config(_typed(config, supports)) if sources or supports else None
         theirs = {} if built is None else settings_of(built)
-        keys = (key for node in sources.values() for key in node.words())
+        keys = [key for node in sources.values() for key in node.words()]
         by_type = any(map(_OF_A_LAYER_TYPE.fullmatch, keys)) and _rope_by_type(config, theirs)
         written, rope = (by_type, by_type) if by_type else _flat_rope(config, theirs)
         self._written = {**config, "rope_parameters": written}
         self._meant = {**config, **theirs, "rope_parameters": rope}
+        if keys_by_type := list(filter(_OVERRIDE.fullmatch, keys)):
+            read = {key.rpartition(".")[2] for key in keys_by_type}
+            by_layer = next((c[PER_LAYER] for c in (config, theirs) if PER_LAYER in c), None)
+            overrides = settings_by_type(by_layer, self._meant, read)
+            self._written[PER_LAYER] = self._meant[PER_LAYER] = overrides
+        self._answered = {*supports, *([PER_LAYER] if keys_by_type else [])}
         self._windowed_by_layer = (
             built is not None
             and "layer_types" in built.__dataclass_fields__
@@ -169,7 +177,7 @@ class Settings:
             helps = cure and not self._problem(key, _allowed(key, node), self._effective(0))
             self._require(key, node, effective, cure if helps else "")
         for key, allowed in _OF_EVERY_MODEL.items() if reach is not None else ():
-            if key not in self._supports and (problem := self._problem(key, allowed, effective)):
+            if key not in self._answered and (problem := self._problem(key, allowed, effective)):
                 raise PipelineError(f"{problem}, unless the pipeline's `supports` lists it")
 
     def _longest_at(self, reach: int | None) -> float:

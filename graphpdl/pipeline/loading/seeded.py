@@ -24,7 +24,8 @@ _FP8_SPREAD = 96.0  # Of the stored values: 448 is then 4.7 deviations out.
 _VECTOR_SPREAD = 0.1
 _MOST_GROUPS = 4096  # That the host rounds for one 4-bit weight.
 _EXCEPTION_RATE = 1.25e-4  # SmolLM2 has 1.04e-4, where many a short run of numbers has none.
-_INNER_MATRICES = ("router", "gate_up", "shared_gate_up")  # Whose products reach no residual.
+_INNER_MATRICES = ("router", "gate_up", "shared_gate_up", "shared_router")
+"""Their products reach no residual."""
 
 
 @dataclass(frozen=True)

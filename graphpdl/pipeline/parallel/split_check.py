@@ -19,6 +19,7 @@ _SHARDABLE = {
     "linear": ("weight", "bias"),
     "moe": ("down", "gate_up", "shared_down", "shared_gate_up", "gate_up_bias", "down_bias"),
 }
+_PRODUCT_AXES = {"linear": ("rows", "columns"), "moe": ("experts", "columns", "rows")}
 _ADDENDS = {"linear": ("bias", "residual"), "moe": ("shared_down", "shared_gate_up", "residual")}
 # The weights whose products meet the activation, and the activation of a step that names none.
 _ACTIVATED = {"linear": (("weight",), None), "moe": (("gate_up", "shared_gate_up"), "swiglu")}
@@ -93,6 +94,10 @@ class _Checker:
         """Returns whether its result is partial."""
         step, op = call.step, call.step.op.name
         shard = self._product_shard(call)
+        if shard is not None and shard.along not in _PRODUCT_AXES[op]:
+            expected = " or ".join(_PRODUCT_AXES[op])
+            problem = f"{_SHARDABLE[op][0]} is sharded by {shard.along}; expected {expected}"
+            raise step_error(call, problem)
         is_partial = shard is not None and shard.is_summed
         addends = _ADDENDS[op] if is_partial else ()
         for key, name in call.tensors.items():

@@ -11,6 +11,7 @@ from graphpdl.pipeline.spec.sizes import Dims, Number
 from graphpdl.pipeline.words import choices
 
 _LONGEST_CHAIN = 32
+_OTHERWISE = "otherwise"
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,10 @@ class Params:
         return self._computed[key]
 
     def chosen(self, node: Node) -> Node:
-        """The case of a `match` that holds here. There is no default, so none holds by accident."""
+        """The case of a `match` that holds here.
+
+        So that none holds by accident, the only default is that beside a lone `null`.
+        """
         cases = dict(node.entries("a match"))
         subject = cases.pop("match")
         name = subject.text("match")
@@ -118,6 +122,8 @@ class Params:
         if isinstance(wanted, str) and name in self and cases and all(map(_is_number, cases)):
             wanted = value = self.number(name, subject, "match")
         found = [case for key, case in cases.items() if scalar_of(key) == wanted]
+        if cases.keys() == {"null", _OTHERWISE} and name in self and wanted is not None:
+            return cases[_OTHERWISE]
         if len(found) == 1:
             return found[0]
         if name not in self and isinstance(wanted, str):
