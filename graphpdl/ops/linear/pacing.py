@@ -53,12 +53,17 @@ def pacing(
 
 
 def _is_brief_widening(config: Config) -> bool:
-    """A small model's gate and up. It gains more from an early trigger than from a lead."""
+    """A small model's gate and up."""
     return config.rows >= 4 * config.columns and 12 <= config.cta_stages <= _BRIEF_STAGES
 
 
+def _prefers_trigger(config: Config) -> bool:
+    """Whether it gains more from an early trigger than from a lead."""
+    return _is_brief_widening(config) and config.tokens in (2, 4)
+
+
 def _usual_lead(config: Config) -> int:
-    if _is_brief_widening(config) and config.tokens in (2, 4):
+    if _prefers_trigger(config):
         return 0
     return 2 if config.tokens == MOST_TOKENS else 4
 
@@ -68,7 +73,7 @@ def _usual_trigger(config: Config) -> tuple[int, int]:
     stages = config.cta_stages
     if config.is_light:
         return round(_light_head_start(config) / (STAGE_BYTES * config.geometry.grid[0])), NEVER
-    if _is_brief_widening(config) and config.tokens in (2, 4):
+    if _prefers_trigger(config):
         return 5, NEVER
     if config.tokens <= 4:
         # The path after the wait is short, so the next kernel needs a head start; the more so as
@@ -76,11 +81,12 @@ def _usual_trigger(config: Config) -> tuple[int, int]:
         return (4 if stages >= 12 else 3), NEVER
     if config.tokens == MOST_TOKENS and stages <= 2:
         return NEVER, stages  # An earlier start would delay this kernel's many activations.
+    # A short kernel that does not widen its rows precedes a long one, which can use the start.
+    sooner = stages <= 4 and config.rows <= config.columns and config.tokens < MOST_TOKENS
     if config.tokens == 8:
-        # A short kernel that does not widen its rows precedes a long one, which can use the start.
-        return (4 if stages <= 4 and config.rows <= config.columns else 3), NEVER
+        return 3 + sooner, NEVER
     if stages <= MOST_STAGES:
-        return 2, NEVER
+        return 2 + sooner, NEVER
     return (4 if config.tokens == 16 else 3), NEVER
 
 
