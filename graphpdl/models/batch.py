@@ -6,17 +6,24 @@ from collections.abc import Sequence
 import torch
 
 from graphpdl.models.chunks import PADDING
-from graphpdl.models.forward import Forward
+from graphpdl.models.forward import Forward, Inputs
+from graphpdl.models.pages import WINDOW_TABLES, Pages
 from graphpdl.models.sampling import Sampling
 from graphpdl.pipeline.registry import is_built_in
+from graphpdl.pipeline.sequences import SLOTS, TABLES
 
 
 class Batch:
-    """Each row's token, position and block table. Row i owns the i-th share of the pages."""
+    """Each row's token, position, block tables and slot."""
 
     def __init__(self, forward: Forward) -> None:
         self._forward, dims = forward, forward.plan.spec.dims
         self.rows = rows = dims.buckets[-1]
+        inputs = forward.plan.spec.inputs
+        tables = (name for name in (TABLES, WINDOW_TABLES) if name in inputs)
+        self._pages = {name: Pages.of(forward.plan, name) for name in tables}
+        self.most_chunk = min(filter(None, (p.most_chunk for p in self._pages.values())), default=0)
+        """The rows that the windowed layers' cache holds beside the windows; 0 for no limit."""
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=forward.device)
         with torch.inference_mode(False):
             self.ids, self._seed = zeros(rows), zeros(1)
@@ -24,9 +31,21 @@ class Batch:
             self._counters, self.strides = zeros(rows + 1), zeros(rows + 1)
             self.history = zeros(dims.fixed["context"], rows)
             """The ids that each step since `place` sampled."""
-            pages = torch.arange(rows * dims.fixed["table"], device=forward.device)
-            self.tables = pages.view(rows, -1)
+            places = {name: pages.tables() for name, pages in self._pages.items()}
+            if SLOTS in inputs:
+                places[SLOTS] = torch.arange(rows)
+            self._places = {name: entries.to(forward.device) for name, entries in places.items()}
         self._has_users_ops = not all(is_built_in(call.step.op) for call in forward.plan.calls)
+
+    def places(self, rows: int) -> Inputs:
+        """The tables and slots of the first rows, which graphs may hold."""
+        return {name: entries[:rows] for name, entries in self._places.items()}
+
+    def make_room(self, lengths: Sequence[int]) -> None:
+        """Give pages to prompts of those lengths, and to the tokens that follow them."""
+        for name, pages in self._pages.items():
+            if pages.most_chunk:
+                self._places[name].copy_(pages.tables(lengths))
 
     def place(self, ids: Sequence[int], positions: Sequence[int], seed: int = 0) -> None:
         """Set the token that each row reads next. Rows beyond these are padding."""
@@ -40,7 +59,7 @@ class Batch:
         """Take one decode step, or the rest of the one that prefill began. Returns its logits."""
         ids, positions = self.ids[:bucket], self._counters[:bucket]
         forward = self._forward.resumed_logits if resumed else self._forward.logits
-        logits = forward(ids, positions, self.tables[:bucket])
+        logits = forward(ids, positions, self.places(bucket))
         sampling.draw(logits, self._seed, positions, out=ids)
         self.history.index_copy_(0, self._counters[-1:], self.ids[None])
         self._counters.add_(self.strides)

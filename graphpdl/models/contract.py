@@ -8,8 +8,10 @@ import torch
 from graphpdl.errors import PipelineError
 from graphpdl.formats.weight import packed_of
 from graphpdl.graph.blame import depth_of_caller
+from graphpdl.models.pages import SAFE_ROWS, WINDOW_BLOCKS, WINDOW_TABLES, Pages
 from graphpdl.pipeline.pipeline import Pipeline, plan_of, unread_tensors
 from graphpdl.pipeline.plan import Plan
+from graphpdl.pipeline.sequences import SLOTS, TABLES, takes_sequences
 
 _DIMS = ("context", "block_size", "table", "blocks", "vocab")
 _MOST_NAMED = 5
@@ -63,21 +65,26 @@ def require_whole_logits(plan: Plan, logits: torch.Tensor) -> torch.Tensor:
 def require_model(plan: Plan) -> None:
     spec, dims = plan.spec, plan.spec.dims.fixed
 
-    def refuse(problem: str) -> PipelineError:
-        return PipelineError(f"{spec.name} is no model for Decoder: {problem}, as in llama.yaml")
+    def refuse(problem: str, example: str = "llama") -> PipelineError:
+        return PipelineError(
+            f"{spec.name} is no model for Decoder: {problem}, as in {example}.yaml"
+        )
 
     if spec.dims.bucketed != "tokens":
         raise refuse("it needs buckets in the dim 'tokens'")
     if missing := [name for name in _DIMS if name not in dims]:
         raise refuse(f"it needs the dims {', '.join(missing)}")
-    row_shapes = {"ids": (), "positions": (), "block_tables": (dims["table"],)}
+    row_shapes = {"ids": (), "positions": (), TABLES: (dims["table"],)}
+    optional = {WINDOW_TABLES: row_shapes[TABLES], SLOTS: ()}
+    row_shapes |= {name: shape for name, shape in optional.items() if name in spec.inputs}
     if row_shapes != {
         name: one.batched and one.dtype == torch.int64 and one.shape
         for name, one in spec.inputs.items()
     }:
         raise refuse(
             "its inputs must be ids [tokens], positions [tokens] and "
-            "block_tables [tokens, table], all int64"
+            "block_tables [tokens, table], and may include window_tables [tokens, table] and "
+            "slots [tokens], all int64"
         )
     if "logits" not in spec.outputs:
         raise refuse("it needs the output 'logits'")
@@ -87,3 +94,27 @@ def require_model(plan: Plan) -> None:
         raise refuse(
             f"blocks is {dims['blocks']}; it must be max(tokens) * table, {least}, or more"
         )
+    if WINDOW_TABLES in spec.inputs:
+        if WINDOW_BLOCKS not in dims:
+            raise refuse(f"with {WINDOW_TABLES} it needs the dim {WINDOW_BLOCKS}", "gemma3")
+        if dims[WINDOW_BLOCKS] < (least := Pages.of(plan, WINDOW_TABLES).blocks_for(SAFE_ROWS)):
+            held = f"{WINDOW_BLOCKS} is {dims[WINDOW_BLOCKS]}"
+            raise refuse(f"{held}; its windows and a chunk need {least} or more", "gemma3")
+    _require_room(plan)
+
+
+def _require_room(plan: Plan) -> None:
+    """Our ops take a page or a slot past the end of a state for padding, in silence."""
+    sequences = plan.spec.dims.buckets[-1]
+    needs = {SLOTS: sequences}
+    if WINDOW_TABLES in plan.spec.inputs:
+        needs[TABLES] = sequences * plan.spec.dims.fixed["table"]
+        needs[WINDOW_TABLES] = min(needs[TABLES], plan.spec.dims.fixed[WINDOW_BLOCKS])
+    for call in filter(takes_sequences, plan.calls):
+        given = call.tensors.get(SLOTS) or call.tensors.get(TABLES, "")
+        for state in (plan.state.get(call.tensors.get(key, "")) for key in call.step.op.writes):
+            if state and state.shape and state.shape[0] < needs.get(given, 0):
+                raise state.place.error(
+                    f"state {state.name!r} has {state.shape[0]} entries, but Decoder's {given} "
+                    f"name {needs[given]}; give its first axis that many"
+                )

@@ -15,6 +15,7 @@ from graphpdl.errors import ArgumentError, PipelineError, require_callback
 from graphpdl.models import arguments
 from graphpdl.models.contract import require_finite_routers, require_model, warn_of_unread
 from graphpdl.models.files import ModelFiles, pipeline_for
+from graphpdl.models.pages import WINDOW_BLOCKS, WINDOW_TABLES, Pages
 from graphpdl.models.token_loop import TokenLoop
 from graphpdl.models.usage import Usage, total
 from graphpdl.ops.checks import Checks
@@ -91,6 +92,9 @@ class Decoder:
                 require_model(plan)
                 check_kv_cache(plan, kv_cache)
                 require_kept(plan.spec.quantization, precision)
+                if WINDOW_TABLES in plan.spec.inputs:
+                    plan = read_plan(pipeline, dims, None, config, ranks)[1]
+                    dims[WINDOW_BLOCKS] = Pages.of(plan, WINDOW_TABLES).blocks_for()
             except PipelineError as error:
                 raise PipelineError(f"{os.fspath(model)}: {error}") from None
             stop, weights = files.stop_tokens(config), files.weights(config)

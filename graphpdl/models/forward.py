@@ -15,7 +15,7 @@ from graphpdl.pipeline.pipeline import Pipeline, plan_of
 from graphpdl.pipeline.plan import Plan, effects_of
 from graphpdl.pipeline.precompile import precompile
 from graphpdl.pipeline.rehearse import meta_like
-from graphpdl.pipeline.sequences import STARTS, TABLES, why_no_query_starts, with_query_starts
+from graphpdl.pipeline.sequences import STARTS, per_sequence, why_no_query_starts, with_query_starts
 from graphpdl.pipeline.spec.dtypes import name_of
 from graphpdl.runtime.device import runs_kernels
 
@@ -23,7 +23,10 @@ Inputs = dict[str, torch.Tensor]
 
 
 class Forward:
-    """Each method runs eagerly, or as part of the caller's capture. A table is a sequence's."""
+    """Each method runs eagerly, or as part of the caller's capture.
+
+    `places` are the pipeline's block tables and slots, with an entry for each sequence.
+    """
 
     def __init__(self, pipe: Pipeline) -> None:
         self.plan, self.device, self.pool = plan_of(pipe), pipe.device, Pool()
@@ -36,6 +39,7 @@ class Forward:
         """Whether a chunk goes through `query_starts`, and not with a table for each row."""
         self._cut = cut_of(self.plan, self.meta_weights) if self.shares_reads else None
         self.fill_plan = self._for_chunks(self._cut.front if self._cut else effects_of(self.plan))
+        self._by_sequence = per_sequence(self.plan) if self.shares_reads else []
         self._chunk_plan = self._for_chunks(self.plan)
         carried = [self._cut.back.spec.inputs[n] for n in self.fill_plan.spec.outputs if self._cut]
         with torch.inference_mode(False):
@@ -51,27 +55,25 @@ class Forward:
         """Whether `fill` may take a prompt's last token too, and `resumed_logits` finish it."""
         return self._cut is not None
 
-    def logits(
-        self, ids: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor
-    ) -> torch.Tensor:
+    def logits(self, ids: torch.Tensor, positions: torch.Tensor, places: Inputs) -> torch.Tensor:
         """A decode step: one row for each sequence."""
-        return self._logits(self.plan, {"ids": ids, "positions": positions, TABLES: tables})
+        return self._logits(self.plan, {"ids": ids, "positions": positions} | places)
 
     def resumed_logits(
-        self, ids: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor
+        self, ids: torch.Tensor, positions: torch.Tensor, places: Inputs
     ) -> torch.Tensor:
         """The same for the last token that `fill` took of each sequence, from where it stopped."""
         assert self._cut is not None
-        inputs = {"ids": ids, "positions": positions, TABLES: tables}
+        inputs = {"ids": ids, "positions": positions} | places
         carried = {name: rows[: len(ids)] for name, rows in self._last_rows.items()}
         return self._logits(self._cut.back, inputs | carried)
 
-    def chunk_logits(self, chunk: Chunk, tables: torch.Tensor) -> torch.Tensor:
-        return self._logits(self._chunk_plan, self._inputs(chunk, tables))
+    def chunk_logits(self, chunk: Chunk, places: Inputs) -> torch.Tensor:
+        return self._logits(self._chunk_plan, self._inputs(chunk, places))
 
-    def fill(self, chunk: Chunk, tables: torch.Tensor) -> None:
+    def fill(self, chunk: Chunk, places: Inputs) -> None:
         """Write a chunk to the KV cache, and stop there."""
-        results = execute(self.fill_plan, self._held | self._inputs(chunk, tables))
+        results = execute(self.fill_plan, self._held | self._inputs(chunk, places))
         if results:
             starts, ends = chunk.query_starts[:-1], chunk.query_starts[1:]
             present, last = ends > starts, (ends - 1).clamp_(min=0)
@@ -100,11 +102,11 @@ class Forward:
     def _for_chunks(self, plan: Plan) -> Plan:
         return with_query_starts(plan, self.sequences) if self.shares_reads else plan
 
-    def _inputs(self, chunk: Chunk, tables: torch.Tensor) -> Inputs:
+    def _inputs(self, chunk: Chunk, places: Inputs) -> Inputs:
         inputs = {"ids": chunk.ids, "positions": chunk.positions}
-        if self.shares_reads:
-            return inputs | {TABLES: tables, STARTS: chunk.query_starts}
-        return inputs | {TABLES: tables[chunk.owners]}
+        for name, entries in places.items():
+            inputs[name] = entries if name in self._by_sequence else entries[chunk.owners]
+        return inputs | {STARTS: chunk.query_starts} if self.shares_reads else inputs
 
     def _logits(self, plan: Plan, inputs: Inputs) -> torch.Tensor:
         return require_whole_logits(plan, execute(plan, self._held | inputs)["logits"])

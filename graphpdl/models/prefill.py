@@ -10,20 +10,21 @@ import torch
 
 from graphpdl.errors import PipelineError
 from graphpdl.graph.capture import Captured, capture
+from graphpdl.models.batch import Batch
 from graphpdl.models.chunks import Chunk, exact_sizes, packed_chunks, padded_sizes, ridge_rows
 from graphpdl.models.forward import Forward
+from graphpdl.models.pages import SAFE_ROWS
 from graphpdl.pipeline.memory import free_bytes
 from graphpdl.pipeline.rehearse import rehearse
 
 _LEAST_ROWS = 64  # One tile of the GEMM's.
-_SAFE_ROWS = 256  # Which any pipeline gets, and which need little memory.
 _MOST_ROWS = 8192  # The GEMMs are at full speed from 2,048, but long contexts still gain.
 _WORKING_SPACE = 8  # An op's temporaries may be several times the results between steps.
 
 
 class Prefill:
-    def __init__(self, forward: Forward, tables: torch.Tensor) -> None:
-        self._forward, self._tables = forward, tables
+    def __init__(self, forward: Forward, batch: Batch) -> None:
+        self._forward, self._batch = forward, batch
         self._ridge = ridge_rows(forward.fill_plan)
         self._graphs: dict[int, tuple[Captured, torch.Tensor]] = {}
         """By their rows, each with the chunk that it reads."""
@@ -37,7 +38,7 @@ class Prefill:
         forward = self._forward
         if not forward.on_gpu or not forward.fill_plan.calls:
             return
-        self._sizes = self._sizes or chunk_sizes(forward)
+        self._sizes = self._sizes or chunk_sizes(forward, self._batch.most_chunk)
         wanted = self._sizes if self.captures_all else self._split(tokens)
         # The largest comes first, so that the others fit in its memory.
         if sizes := sorted({*wanted} - {*self._graphs}, reverse=True):
@@ -61,10 +62,11 @@ class Prefill:
 
     def logits(self, prompt: Sequence[int], most_rows: int) -> torch.Tensor:
         """Of every token, eagerly."""
-        forward, sizes = self._forward, exact_sizes(len(prompt), most_rows)
+        forward, places = self._forward, self._batch.places(1)
+        sizes = exact_sizes(len(prompt), min(most_rows, self._batch.most_chunk or most_rows))
         packed = (each.to(forward.device) for each in packed_chunks([prompt], 1, sizes))
         chunks = map(Chunk.of, packed, sizes)
-        return torch.cat([forward.chunk_logits(chunk, self._tables[:1]) for chunk in chunks])
+        return torch.cat([forward.chunk_logits(chunk, places) for chunk in chunks])
 
     def close(self) -> None:
         self._graphs, self._sizes = {}, []
@@ -72,7 +74,7 @@ class Prefill:
     def _split(self, tokens: int) -> list[int]:
         if self._sizes:
             return padded_sizes(tokens, self._sizes, self._ridge)
-        return exact_sizes(tokens, _SAFE_ROWS)
+        return exact_sizes(tokens, SAFE_ROWS)
 
     def _capture(self, sizes: list[int]) -> None:
         forward = self._forward
@@ -86,17 +88,18 @@ class Prefill:
             self._graphs[rows] = capture(fill, forward.device, forward.pool)[0], packed
 
     def _fill(self, packed: torch.Tensor, rows: int) -> None:
-        self._forward.fill(Chunk.of(packed, rows), self._tables)
+        self._forward.fill(Chunk.of(packed, rows), self._batch.places(self._batch.rows))
 
 
-def chunk_sizes(forward: Forward) -> list[int]:
+def chunk_sizes(forward: Forward, limit: int = 0) -> list[int]:
     """Powers of two, up to the first that holds every prompt. All ranks get the same."""
     spec, sizes = forward.plan.spec, [_LEAST_ROWS]
-    most = _MOST_ROWS if forward.shares_reads else _SAFE_ROWS
+    most = _MOST_ROWS if forward.shares_reads else SAFE_ROWS
     most = _LEAST_ROWS if forward.has_slow_attention else most
     while sizes[-1] < min(most, forward.sequences * spec.dims.fixed["context"]):
         sizes.append(2 * sizes[-1])
-    while sizes[-1] > _SAFE_ROWS and spec.ranks.any(not _can_take(forward, sizes[-1])):
+    sizes = [size for size in sizes if size <= (limit or size)]
+    while sizes[-1] > SAFE_ROWS and spec.ranks.any(not _can_take(forward, sizes[-1])):
         sizes.pop()
     return sizes
 

@@ -7,18 +7,20 @@ import torch
 
 from graphpdl.pipeline.plan import Call, Plan
 from graphpdl.pipeline.registry import is_built_in
-from graphpdl.pipeline.sequences import is_attention
-
-_CACHES = ("k_cache", "v_cache")
+from graphpdl.pipeline.sequences import SLOTS, TABLES, takes_sequences
 
 
 class RecurrentState:
     """The states that steps write. Those that they only read are the user's, and are left alone.
 
-    attention reads no slot that its sequence has not written, so its KV cache needs no clearing.
+    Our ops read nothing that their sequence has not written, so their states need no clearing.
     """
 
-    def __init__(self, plan: Plan, tensors: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, plan: Plan, tensors: Mapping[str, torch.Tensor], has_starts: bool) -> None:
+        """`has_starts` says whether chunks go through `query_starts`."""
+        self._rows_share_slots = not has_starts and any(
+            SLOTS in c.tensors for c in plan.calls if takes_sequences(c)
+        )
         self._tensors, self._ranks = tensors, plan.spec.ranks
         self._uses = [(call, name) for call in plan.calls for name in _states_of(call, plan)]
         written = {name for call in plan.calls for name in _written_by(call)}
@@ -49,8 +51,8 @@ class RecurrentState:
 
     def follows_sequences(self) -> bool:
         """Whether every recurrent op can tell sequences apart, and padding from tokens."""
-        return all(
-            {"positions", "block_tables"} <= set(call.tensors.values())
+        return not self._rows_share_slots and all(
+            {"positions", TABLES} <= set(call.tensors.values())
             for call, name in self._uses
             if name in self._written
         )
@@ -81,7 +83,7 @@ class RecurrentState:
 
 
 def _caches_of(call: Call) -> tuple[str, ...]:
-    return _CACHES if is_attention(call) else ()
+    return call.step.op.writes if takes_sequences(call) else ()
 
 
 def _written_by(call: Call) -> list[str]:

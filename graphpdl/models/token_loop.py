@@ -27,8 +27,8 @@ class TokenLoop:
         self.pipe, self._forward = pipe, Forward(pipe)
         self.batch = Batch(self._forward)
         self.steps = DecodeSteps(self._forward, self.batch)
-        self.prefill = Prefill(self._forward, self.batch.tables)
-        self._state = RecurrentState(self._forward.plan, pipe.state)
+        self.prefill = Prefill(self._forward, self.batch)
+        self._state = RecurrentState(self._forward.plan, pipe.state, self._forward.shares_reads)
 
     @contextmanager
     def in_use(self) -> Iterator[int]:
@@ -64,6 +64,7 @@ class TokenLoop:
         prepared = time.perf_counter()
 
         self._state.reset()  # After the captures, whose warm-ups write to it.
+        self.batch.make_room(lengths)
         if in_chunks:
             self.prefill.run(taken, report)
         else:
@@ -101,6 +102,7 @@ class TokenLoop:
         )
 
     def logits(self, prompt: Sequence[int], chunk: int) -> torch.Tensor:
+        self.batch.make_room([len(prompt)])
         if chunk > 1 and self._state.follows_sequences():
             self._state.reset()
             return self.prefill.logits(prompt, chunk)

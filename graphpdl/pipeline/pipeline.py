@@ -18,8 +18,8 @@ from graphpdl.pipeline.plan import Plan, unbatched_outputs
 from graphpdl.pipeline.rehearse import planned_launches
 from graphpdl.pipeline.sequences import (
     STARTS,
-    TABLES,
-    tables_of,
+    of_sequences,
+    per_sequence,
     why_no_query_starts,
     with_query_starts,
 )
@@ -58,6 +58,7 @@ class Pipeline:
         has_rows = any(declared.batched for declared in self._inputs.values())
         self._shielded = unbatched_outputs(plan) if has_rows else frozenset()
         self._pool, self._no_query_starts = Pool(), why_no_query_starts(plan)
+        self._per_sequence = per_sequence(plan)
         self._forms = {0: self._new_form(plan)}
         """By the sequences that `query_starts` is padded to; 0 is the form without it."""
 
@@ -155,7 +156,9 @@ class Pipeline:
         count, starts = next_power_of_two(given), inputs[STARTS].long()
         if spare := count - given:
             starts = torch.cat([starts, starts[-1:].expand(spare)])
-            ordered[TABLES] = torch.constant_pad_nd(ordered[TABLES], (0, 0, 0, spare))
+            for name in self._per_sequence:
+                blank = ordered[name].new_full((spare, *ordered[name].shape[1:]), -1)
+                ordered[name] = torch.cat([ordered[name], blank])
         if count not in self._forms:
             self._forms.setdefault(count, self._new_form(with_query_starts(self._plan, count)))
         return self._forms[count], ordered | {STARTS: starts}
@@ -166,7 +169,7 @@ class Pipeline:
             return 0
         if self._no_query_starts:
             raise ArgumentError(f"{self.name} takes no {STARTS}, since {self._no_query_starts}")
-        starts, place = inputs[STARTS], self._inputs[TABLES].place
+        starts, place = inputs[STARTS], self._inputs[self._per_sequence[0]].place
         narrow = getattr(starts, "dtype", None) == torch.int32
         declared = Declared(STARTS, place, (), torch.int32 if narrow else torch.int64, batched=True)
         check_tensor("input", declared, starts, self._device)
@@ -178,9 +181,10 @@ class Pipeline:
         return len(starts) - 1
 
     def _declared_for(self, inputs: Mapping[str, Any]) -> Mapping[str, Declared]:
-        """The inputs that a call needs. With `query_starts`, the tables are its sequences'."""
+        """The inputs that a call needs. With `query_starts`, tables and slots are by sequence."""
         if count := self._sequences_in(inputs):
-            return self._inputs | {TABLES: tables_of(self._inputs[TABLES], count)}
+            own = {name: of_sequences(self._inputs[name], count) for name in self._per_sequence}
+            return self._inputs | own
         return self._inputs
 
     def _complete(self, given: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], int]:
@@ -233,11 +237,12 @@ class Pipeline:
 
     def _hint(self, name: str, inputs: Mapping[str, Any]) -> str:
         """For an input of the wrong shape: the tables' two forms are easily mixed up."""
-        if name != TABLES or self._no_query_starts:
+        if name not in self._per_sequence or self._no_query_starts:
             return ""
+        entry = "a table" if self._inputs[name].shape else "a slot"
         if STARTS in inputs:
-            return f", a table for each sequence of {STARTS}"
-        return f", a table for each row; with {STARTS} it takes one for each sequence"
+            return f", {entry} for each sequence of {STARTS}"
+        return f", {entry} for each row; with {STARTS} it takes one for each sequence"
 
 
 def as_step(

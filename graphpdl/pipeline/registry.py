@@ -104,7 +104,8 @@ def known_ops(ranks: Ranks = ALONE) -> dict[str, Op]:
 
 def own_keys(op: Op) -> tuple[str, ...]:
     """STEP_KEYS, and those that only this op's steps have."""
-    return (*STEP_KEYS, ROPE_FROM) if op.name == "attention" else STEP_KEYS
+    rotates = op.built_in and "rope_frequencies" in op.kinds
+    return (*STEP_KEYS, ROPE_FROM) if rotates else STEP_KEYS
 
 
 def is_built_in(op: Op) -> bool:

@@ -65,23 +65,27 @@ def noting_attention() -> Iterator[list[Attended]]:
 
 
 def note_attention(
-    k_cache: torch.Tensor,
+    cache: torch.Tensor,
     positions: torch.Tensor,
     block_tables: torch.Tensor,
     query_starts: torch.Tensor | None,
     window: int,
+    parameters: Sequence[str] = ("k_cache", "v_cache"),
 ) -> None:
-    """The op calls it after its launches, of which the last that takes the cache reads it."""
+    """The op calls it after its launches, of which the last that takes the cache reads it.
+
+    `parameters` are the kernels' names for the caches, which all have the shape of `cache`.
+    """
     if (calls := _attended.get()) is None or positions.is_meta or not len(positions):
         return
     if not is_capturing():
         positions = positions.clone()
         query_starts = None if query_starts is None else query_starts.clone()
-    reach = block_tables.shape[1] * k_cache.shape[1]
-    cache = CacheShape(2 * k_cache[0, 0].nbytes, reach, min(window, reach))
+    reach = block_tables.shape[1] * cache.shape[1]
+    shape = CacheShape(len(parameters) * cache[0, 0].nbytes, reach, min(window, reach))
     latest_first = reversed(list(enumerate(current_record() or ())))
-    readers = (i for i, launch in latest_first if "k_cache" in launch.program.parameter_names)
-    calls.append(Attended(cache, positions, query_starts, next(readers, None)))
+    readers = (i for i, one in latest_first if parameters[0] in one.program.parameter_names)
+    calls.append(Attended(shape, positions, query_starts, next(readers, None)))
 
 
 def cache_bytes_at(calls: Sequence[Attended], positions: torch.Tensor) -> int:

@@ -55,14 +55,14 @@ def test_the_resumed_step_gives_each_prompts_last_logits(device, pipeline, dims)
     for cache in pipe.state.values():
         cache.fill_(torch.nan)
     forward = Forward(pipe)
-    tables = Batch(forward).tables
-    filling = Prefill(forward, tables)
+    batch = Batch(forward)
+    filling = Prefill(forward, batch)
     filling.prepare(271)
     with gp.pdl(True):
         filling.run(prompts, lambda done: None)
     ids, positions = torch.tensor([[p[-1], len(p) - 1] for p in prompts], device=device).T
     for step in (forward.resumed_logits, forward.logits):
-        assert distance(step(ids, positions, tables[:3]), expected.float().cpu()) < 0.01
+        assert distance(step(ids, positions, batch.places(3)), expected.float().cpu()) < 0.01
 
 
 def test_chunks_agree_with_the_decode_step(device):
