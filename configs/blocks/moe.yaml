@@ -2,14 +2,35 @@
 version: 1
 takes:
   width: width                # of one expert
-  renormalize: null           # goes to the op `moe`
+  gain_from: model.layers.$i.post_attention_layernorm.weight
+  gain_offset: null
   router_from: model.layers.$i.mlp.gate.weight
   gate_up_from:
     - model.layers.$i.mlp.experts.$e.gate_proj.weight
     - model.layers.$i.mlp.experts.$e.up_proj.weight
   down_from: model.layers.$i.mlp.experts.$e.down_proj.weight
+  gate_up_or: model.layers.$i.mlp.experts.gate_up_proj
+  down_or: model.layers.$i.mlp.experts.down_proj
+  # The rest go to the op `moe`.
+  residual: once(x)
+  out: x
+  activation: null
+  renormalize: null
+  scoring: null
+  groups: null
+  top_groups: null
+  scale: null
+  router_scale: null
+  # These are names of weights.
+  bias: null
+  router_bias: null
+  router_norm: null
+  expert_scales: null
+  shared_gate_up: null
+  shared_down: null
+  shared_router: null
 weights:                      # each `or` is how transformers holds it in memory
-  mlp_gain: {shape: [hidden], dtype: bf16, from: model.layers.$i.post_attention_layernorm.weight}
+  mlp_gain: {shape: [hidden], dtype: bf16, from: $gain_from, offset: $gain_offset}
   router:
     shape: [experts, hidden]
     dtype: bf16
@@ -19,16 +40,19 @@ weights:                      # each `or` is how transformers holds it in memory
     shape: [experts, 2 * $width, hidden]
     dtype: auto
     from: $gate_up_from
-    or: model.layers.$i.mlp.experts.gate_up_proj
+    or: $gate_up_or
     shard: {experts: experts}
   down:
     shape: [experts, hidden, $width]
     dtype: auto
     from: $down_from
-    or: model.layers.$i.mlp.experts.down_proj
+    or: $down_or
     shard: {experts: experts}
 steps:
   - {name: experts, op: moe, x: x, norm: mlp_gain, eps: epsilon, router: router, top_k: top_k,
      renormalize: $renormalize, gate_up: gate_up, down: down, first_expert: first(experts),
-     residual: once(x), out: x}
-  - {name: experts_sum, op: all_reduce, x: x, out: x}
+     activation: $activation, scoring: $scoring, bias: $bias, groups: $groups,
+     top_groups: $top_groups, scale: $scale, router_bias: $router_bias, router_norm: $router_norm,
+     router_scale: $router_scale, expert_scales: $expert_scales, shared_gate_up: $shared_gate_up,
+     shared_down: $shared_down, shared_router: $shared_router, residual: $residual, out: $out}
+  - {name: experts_sum, op: all_reduce, x: $out, out: $out}
