@@ -9,9 +9,9 @@ import torch
 
 from graphpdl.formats.weight import Weight
 from graphpdl.ops.attention import checks, decode, prefill, reference
-from graphpdl.ops.attention.call import MOST_CONTEXT, Call
+from graphpdl.ops.attention.call import MOST_CONTEXT, Call, Columns
 from graphpdl.ops.attention.rope import Rope
-from graphpdl.ops.checks import FLOAT32, INDICES, Checks
+from graphpdl.ops.checks import BF16, FLOAT32, INDICES, Checks
 from graphpdl.ops.declaration import Arguments, KernelOp, noise
 from graphpdl.ops.dispatch import without_autocast
 from graphpdl.ops.layout import apart_from, as_rows, rows_to_write
@@ -20,6 +20,7 @@ from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.reads import note_attention
 
 _USUAL_ROPE = Rope(10000.0, 1.0, 1.0, 4.0, 8192)
+_SOFT_CAPS = 1e-6, 1e6  # The kernels divide by it, and multiply again.
 
 _op = KernelOp(writes=("k_cache", "v_cache"))
 
@@ -57,6 +58,13 @@ def attention(
     rope_interleaved: bool = False,
     write_positions: torch.Tensor | None = None,
     mask: torch.Tensor | None = None,
+    rope_columns: int | None = None,
+    rope_magnitude: float = 1.0,
+    soft_cap: float | None = None,
+    sinks: Weight | torch.Tensor | None = None,
+    v_norm: bool = False,
+    k_equals_v: bool = False,
+    gated: bool = False,
 ) -> torch.Tensor:
     """Each row writes its key and value at its position, and attends up to that position.
 
@@ -64,7 +72,8 @@ def attention(
     The caches are [blocks, block size, kv heads, head size], in bf16 or FP8. `block_tables` has a
     table for each row, or with `query_starts` (cu_seqlens) for each sequence. Rows of one sequence
     see each other causally. A row whose position is -1, or past its table, writes nothing and
-    gives zeros. With `write_cache=False`, `qkv` holds only the queries.
+    gives zeros. With `write_cache=False`, `qkv` holds only the queries, and with `k_equals_v` the
+    queries and the keys. With `gated`, each query is followed by its head's output gate.
 
     Without `query_starts`, a row may bring its angles (`rope_cos` and `rope_sin`), its slot
     (`write_positions`, and `positions` then only names the last key that it attends to), and a
@@ -74,7 +83,9 @@ def attention(
     rope, write_cache = check.flag("rope", rope), check.flag("write_cache", write_cache)
     check.tensor("qkv", qkv)
     checks.check_caches(check, k_cache, v_cache, write_cache)
-    heads = checks.query_heads(check, qkv, k_cache, write_cache)
+    v_norm, k_equals_v = check.flag("v_norm", v_norm), check.flag("k_equals_v", k_equals_v)
+    gated = check.flag("gated", gated)
+    heads = checks.query_heads(check, qkv, k_cache, Columns(write_cache, k_equals_v, gated))
     rows, (_, page, _, size) = len(qkv), k_cache.shape
     check.tensor("positions", positions, INDICES, shape=[rows])
     checks.check_tables(check, block_tables, query_starts, rows, page)
@@ -82,13 +93,21 @@ def attention(
     for name, gain in (("q_norm", q_norm), ("k_norm", k_norm)):
         if gain is not None:
             check.weight(name, gain, shape=[size])
-    if k_norm is not None and not write_cache:
-        raise check.error("k_norm is given, but with write_cache=False there is no key; omit it")
+    if not write_cache:
+        checks.refuse_without_keys(
+            check, k_norm=k_norm is not None, v_norm=v_norm, k_equals_v=k_equals_v
+        )
     for name, cache_scale in (("k_scale", k_scale), ("v_scale", v_scale)):
         if cache_scale is not None:
             checks.check_scale(check, name, cache_scale, k_cache)
     eps = check.number("eps", eps)
     scale = size**-0.5 if scale is None else check.number("scale", scale)
+    if soft_cap is not None:
+        soft_cap = check.number("soft_cap", soft_cap, *_SOFT_CAPS)
+    if sinks is not None:
+        check.weight("sinks", sinks, [*BF16, *FLOAT32], [heads])
+    columns = size if rope_columns is None else checks.rope_columns(check, rope_columns, size)
+    rope_magnitude = check.number("rope_magnitude", rope_magnitude)
     formula = Rope(
         check.number("rope_theta", rope_theta, least=1),
         check.number("rope_factor", rope_factor, least=1),
@@ -102,7 +121,7 @@ def attention(
             f"rope_low_freq_factor, which is {rope_low_freq_factor}"
         )
     if rope_frequencies is not None:
-        check.weight("rope_frequencies", rope_frequencies, FLOAT32, [size // 2])
+        check.weight("rope_frequencies", rope_frequencies, FLOAT32, [columns // 2])
         if formula.factor != 1:
             raise check.error(
                 f"rope_factor is {rope_factor}, but rope_frequencies are used as they are; "
@@ -112,10 +131,11 @@ def attention(
     interleaved = check.flag("rope_interleaved", rope_interleaved) and rope
     if rope_cos is not None or rope_sin is not None:
         checks.check_angles(check, rope_cos, rope_sin, rows, size)
-        if not rope or rope_frequencies is not None or formula != _USUAL_ROPE:
+        is_computed = rope_frequencies is not None or rope_columns is not None
+        if not rope or is_computed or formula != _USUAL_ROPE or rope_magnitude != 1:
             raise check.error(
                 "rope_cos and rope_sin are used as they are; omit rope=False, rope_frequencies, "
-                "rope_theta and RoPE's scaling"
+                "rope_columns, rope_magnitude, rope_theta and RoPE's scaling"
             )
     if write_positions is not None:
         check.tensor("write_positions", write_positions, INDICES, shape=[rows])
@@ -130,7 +150,7 @@ def attention(
         "mask": mask,
     }
     if query_starts is not None:
-        checks.refuse_with_starts(check, **by_row, rope_interleaved=interleaved or None)
+        checks.refuse_with_starts(check, **by_row)
     check.output(out, (rows, heads * size))
     inputs = {
         "qkv": qkv,
@@ -142,6 +162,7 @@ def attention(
         "rope_frequencies": rope_frequencies if rope else None,
         "k_scale": k_scale,
         "v_scale": v_scale,
+        "sinks": sinks,
         **by_row,
     }
     y = _op.run(
@@ -158,6 +179,12 @@ def attention(
         write_cache=write_cache,
         norm_offset=norm_offset,
         rope_interleaved=interleaved,
+        rope_columns=columns if rope else size,
+        rope_magnitude=rope_magnitude if rope else 1.0,
+        soft_cap=soft_cap,
+        v_norm=v_norm,
+        k_equals_v=k_equals_v,
+        gated=gated,
     )
     note_attention(k_cache, positions, block_tables, query_starts, window)
     return y
@@ -165,15 +192,24 @@ def attention(
 
 @_op.result
 def _result(
-    qkv: torch.Tensor, k_cache: torch.Tensor, write_cache: bool, **_: object
+    qkv: torch.Tensor,
+    k_cache: torch.Tensor,
+    write_cache: bool,
+    k_equals_v: bool,
+    gated: bool,
+    **_: object,
 ) -> torch.Tensor:
-    written = 2 * k_cache.shape[2] * k_cache.shape[3] if write_cache else 0
-    return qkv.new_empty(qkv.shape[0], qkv.shape[1] - written)
+    heads = Columns(write_cache, k_equals_v, gated).heads(qkv, k_cache)
+    return qkv.new_empty(qkv.shape[0], heads * k_cache.shape[3])
 
 
 @_op.portable
 def _launch(out: torch.Tensor, scheduling: Scheduling, gpu: Gpu, **operands: Any) -> None:
     call = Call(**operands)
+    size, shape = call.k_cache.shape[3], call.shape
+    pending = "capped", "has_sinks", "v_norm", "k_equals_v", "gated", "magnifies"
+    if out.is_cuda and (size > 256 or call.rope_columns != size or any(map(shape.get, pending))):
+        raise NotImplementedError("attention's kernels lack one of these options")
     starts = call.query_starts
     call = replace(
         call,

@@ -19,10 +19,34 @@ from graphpdl.runtime.read_only import data_of
 CACHE_FORMATS: dict[torch.dtype, Format] = {torch.bfloat16: Plain, torch.float8_e4m3fn: Fp8}
 VECTOR_BYTES = 16
 CHUNK_KEYS = 16
+WARP_COLUMNS = 256
+"""The most of a head that a warp has registers for. A wider one is shared by a pair of warps."""
 MOST_CONTEXT = 1 << 30
 """It leaves the kernels room to count past a position in 32 bits."""
 
 Constant = Weight | torch.Tensor
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a row of `qkv` holds."""
+
+    write_cache: bool
+    k_equals_v: bool
+    gated: bool
+
+    @property
+    def per_head(self) -> int:
+        """Counted in heads, as `per_kv_head` is."""
+        return 1 + self.gated
+
+    @property
+    def per_kv_head(self) -> int:
+        return (2 - self.k_equals_v) * self.write_cache
+
+    def heads(self, qkv: torch.Tensor, k_cache: torch.Tensor) -> int:
+        _, _, kv_heads, size = k_cache.shape
+        return (qkv.shape[1] // size - self.per_kv_head * kv_heads) // self.per_head
 
 
 @dataclass(frozen=True)
@@ -49,6 +73,15 @@ class Shape:
     given_writes: bool
     wide_writes: bool
     masked: bool
+    turned_pairs: int
+    """Those of a head that RoPE turns, with given angles or computed ones."""
+    magnifies: bool
+    capped: bool
+    has_sinks: bool
+    wide_sinks: bool
+    v_norm: bool
+    k_equals_v: bool
+    gated: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +111,27 @@ class Call:
     rope_interleaved: bool = False
     write_positions: torch.Tensor | None = None
     mask: torch.Tensor | None = None
+    rope_columns: int | None = None
+    rope_magnitude: float = 1.0
+    soft_cap: float | None = None
+    sinks: Constant | None = None
+    v_norm: bool = False
+    k_equals_v: bool = False
+    gated: bool = False
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.write_cache, self.k_equals_v, self.gated)
 
     @property
     def heads(self) -> int:
-        _, _, kv_heads, size = self.k_cache.shape
-        return self.qkv.shape[1] // size - 2 * kv_heads * self.write_cache
+        return self.columns.heads(self.qkv, self.k_cache)
+
+    @property
+    def turned_pairs(self) -> int:
+        if self.rope_cos is not None:
+            return self.rope_cos.shape[1]
+        return (self.rope_columns or self.k_cache.shape[3]) // 2
 
     @property
     def context(self) -> int:
@@ -128,6 +177,14 @@ class Call:
             "given_writes": writes is not None,
             "wide_writes": writes is not None and writes.dtype == torch.int64,
             "masked": self.mask is not None,
+            "turned_pairs": self.turned_pairs,
+            "magnifies": self.rope_magnitude != 1,
+            "capped": self.soft_cap is not None,
+            "has_sinks": self.sinks is not None,
+            "wide_sinks": self.sinks is not None and self.sinks.dtype == torch.float32,
+            "v_norm": self.v_norm,
+            "k_equals_v": self.k_equals_v,
+            "gated": self.gated,
         }
 
     @property

@@ -2,18 +2,34 @@
 
 import torch
 
-from graphpdl.ops.attention.call import CACHE_FORMATS, MOST_CONTEXT, VECTOR_BYTES, byte_strides
+from graphpdl.ops.attention.call import (
+    CACHE_FORMATS,
+    MOST_CONTEXT,
+    VECTOR_BYTES,
+    WARP_COLUMNS,
+    Columns,
+    byte_strides,
+)
 from graphpdl.ops.checks import BF16, FLOAT32, INDICES, Checks
 from graphpdl.ops.layout import last_offset
 from graphpdl.ops.overlap import overlap
 
-_LARGEST_HEAD = 256
-
 
 def why_no_head_size(size: int) -> str | None:
-    if size % 16 or size > _LARGEST_HEAD:
-        return f"the caches have head size {size}; expected a multiple of 16 up to {_LARGEST_HEAD}"
+    if size % 16 or (size > WARP_COLUMNS and size != 2 * WARP_COLUMNS):
+        return (
+            f"the caches have head size {size}; expected a multiple of 16 up to {WARP_COLUMNS}, "
+            f"or {2 * WARP_COLUMNS}"
+        )
     return None
+
+
+def rope_columns(check: Checks, columns: object, size: int) -> int:
+    if (count := check.integer("rope_columns", columns)) not in range(16, size + 1, 16):
+        raise check.error(
+            f"rope_columns is {count}; expected a multiple of 16 up to the head size, {size}"
+        )
+    return count
 
 
 def check_caches(
@@ -48,13 +64,18 @@ def check_caches(
         )
 
 
-def query_heads(check: Checks, qkv: torch.Tensor, k_cache: torch.Tensor, written: bool) -> int:
+def query_heads(check: Checks, qkv: torch.Tensor, k_cache: torch.Tensor, columns: Columns) -> int:
     if qkv.dim() != 2:
         raise check.error(f"qkv has shape {list(qkv.shape)}; expected [rows, columns]")
     _, _, kv_heads, size = k_cache.shape
-    heads, rest = divmod(qkv.shape[1] - 2 * kv_heads * size * written, size)
-    if heads <= 0 or rest or heads % kv_heads:
-        expected = f"(heads + 2 × {kv_heads})" if written else "only the queries, heads"
+    heads = columns.heads(qkv, k_cache)
+    width = (columns.per_head * heads + columns.per_kv_head * kv_heads) * size
+    if heads <= 0 or width != qkv.shape[1] or heads % kv_heads:
+        queries = "2 × heads" if columns.gated else "heads"
+        cached = kv_heads if columns.k_equals_v else f"2 × {kv_heads}"
+        expected = (
+            f"({queries} + {cached})" if columns.write_cache else f"only the queries, {queries}"
+        )
         raise check.error(
             f"qkv has {qkv.shape[1]} columns; expected {expected} × {size}, with "
             f"heads a multiple of the caches' {kv_heads} kv heads"
@@ -93,6 +114,11 @@ def check_angles(check: Checks, cos: object, sin: object, rows: int, size: int) 
             "for each pair of a head, or for partial RoPE a smaller multiple of 8"
         )
     check.tensor("rope_sin", sin, [cos.dtype], cos.shape)
+
+
+def refuse_without_keys(check: Checks, **given: bool) -> None:
+    for name in filter(given.get, given):
+        raise check.error(f"{name} is given, but with write_cache=False there is no key; omit it")
 
 
 def refuse_with_starts(check: Checks, **arguments: object) -> None:

@@ -33,8 +33,12 @@ def attend(call: Call) -> torch.Tensor:
     caches = (call.k_cache, call.k_scale), (call.v_cache, call.v_scale)
 
     heads = call.qkv.unflatten(1, (-1, size))
+    step = call.columns.per_head
+    asking, cached = heads[:, : step * call.heads], heads[:, step * call.heads :]
     if call.write_cache:
-        k, v = heads[:, call.heads :].chunk(2, dim=1)
+        k, v = cached[:, :kv_heads], cached[:, -kv_heads:]
+        if call.v_norm:
+            v = (v.float() * inverse_rms(v.float(), call.eps)).bfloat16()
         slots, writes = checked(own)
         page_ids = tables[owners, slots // page]
         writes &= (page_ids >= 0) & (page_ids < count)
@@ -43,7 +47,7 @@ def attend(call: Call) -> torch.Tensor:
         for (cache, scale), values in zip(caches, fresh, strict=True):
             _write_rows(_bits(cache), place, _bits(_stored(values, cache.dtype, scale)), writes)
 
-    queries = _prepared(call, heads[:, : call.heads], call.q_norm, angles)
+    queries = _prepared(call, asking[:, ::step], call.q_norm, angles)
     queries = queries.float().unflatten(1, (kv_heads, -1)) * call.scale
     mixed = torch.empty_like(queries)
     for members, pages in _sequences(tables.clamp(0, count - 1), owners, positions // page):
@@ -52,7 +56,9 @@ def attend(call: Call) -> torch.Tensor:
         hidden = (ages < 0) | (ages >= call.window)
         if call.mask is not None:
             hidden |= ~call.mask[members, : keys.shape[1]]
-        mixed[members] = _mix(queries[members], keys, values, hidden)
+        mixed[members] = _mix(call, queries[members], keys, values, hidden)
+    if call.gated:
+        mixed *= asking[:, 1::2].float().sigmoid().view_as(mixed)
     return mixed.flatten(1).where(real[:, None], 0).bfloat16()
 
 
@@ -73,11 +79,11 @@ def _angles(call: Call, positions: torch.Tensor) -> _Angles | None:
     if call.rope_frequencies is not None:
         frequencies = data_of(call.rope_frequencies)
     elif call.rope is not None:
-        frequencies = call.rope.frequencies(call.k_cache.shape[3], positions.device)
+        frequencies = call.rope.frequencies(2 * call.turned_pairs, positions.device)
     else:
         return None
     angles = positions[:, None].float() * frequencies
-    return angles.cos(), angles.sin()
+    return angles.cos() * call.rope_magnitude, angles.sin() * call.rope_magnitude
 
 
 def _prepared(
@@ -129,11 +135,20 @@ def _sequences(
 
 
 def _mix(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, hidden: torch.Tensor
+    call: Call,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    hidden: torch.Tensor,
 ) -> torch.Tensor:
     """Over sequences s, their rows r and tokens t, kv heads h, their groups g, and columns d."""
     scores = torch.einsum("srhgd,sthd->shgrt", queries, keys)
+    if call.soft_cap is not None:
+        scores = scores.div_(call.soft_cap).tanh_().mul_(call.soft_cap)
     shares = scores.masked_fill_(hidden[:, None, None], -math.inf).softmax(dim=-1)
+    if call.sinks is not None:
+        sinks = data_of(call.sinks).float().reshape(*scores.shape[1:3], 1, 1)
+        shares = shares * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
     # A share of 0 would not hide a NaN, so it is taken out, and given to the rows that see it.
     mixed = torch.einsum("shgrt,sthd->srhgd", shares, values.nan_to_num(0, 0, 0))
     spoilt = (~hidden).float() @ (values * 0).sum(-1).isnan().float()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphpdl.errors import PipelineError
@@ -17,6 +17,7 @@ FORMULA_KEYS = (
 """`attention`'s arguments for Llama 3's scaling, which its kernels compute."""
 
 ORIGINAL = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Scaling:
     magnitude: float = 1.0
     """Of cosines and sines, so the scores grow by its square."""
     notice: str | None = None
+    latent_growth: float = 1.0
+    """Of all of latent attention's scores, by DeepSeek's `mscale_all_dim`."""
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,39 @@ class RopeSettings:
         trained: Any = self.trained
         return self.number("factor", trained / self.original if _is_positive(trained) else None)
 
+    @property
+    def share(self) -> float:
+        if (share := self.number(_SHARE, 1)) > 1:
+            raise self.refusal(_SHARE, "a number above 0, up to 1")
+        return share
 
-def scaling_of(rope: RopeSettings, theta: float, head_size: int) -> Scaling:
+    def grown(self, weight: float) -> float:
+        """YaRN's `mscale`."""
+        return 1 + weight * math.log(max(self.stretch, 1)) / 10
+
+
+def scaling_of(
+    rope: RopeSettings, theta: float, head_size: int, columns: int | None = None
+) -> Scaling:
+    """`columns` are those that the step rotates, if it says.
+
+    Most families' code ignores `partial_rotary_factor`, so it counts only where a step agrees.
+    """
     kind = rope.values.get("rope_type") or "default"
     if not isinstance(kind, str) or kind not in _KINDS:
         raise rope.refusal("rope_type", " or ".join(map(as_json, _KINDS)))
-    if rope.values.get("partial_rotary_factor") not in (None, 1):
-        raise rope.refusal("partial_rotary_factor", "1")
-    return _KINDS[kind](rope, theta, head_size)
+    turned = head_size if kind == "proportional" else int(head_size * rope.share)
+    if columns is None and turned != head_size:
+        raise rope.refusal(_SHARE, "1, unless the step has rope_columns")
+    if columns is not None and columns != turned:
+        raise PipelineError(
+            f"rope_columns is {columns}, but {rope.key} in config.json rotates {turned} of a "
+            f"head's {head_size}; compute it from {rope.key}.{_SHARE}"
+        )
+    scaling = _KINDS[kind](rope, theta, turned)
+    if kind == "default" or not rope.values.get("mscale_all_dim"):
+        return scaling
+    return replace(scaling, latent_growth=rope.grown(rope.number("mscale_all_dim")) ** 2)
 
 
 def _is_positive(value: object) -> bool:
@@ -87,6 +115,13 @@ def _llama3(rope: RopeSettings, theta: float, size: int) -> Scaling:
 def _linear(rope: RopeSettings, theta: float, size: int) -> Scaling:
     factor = rope.number("factor")
     return Scaling(frequencies=tuple(each / factor for each in _plain(theta, size)))
+
+
+def _proportional(rope: RopeSettings, theta: float, size: int) -> Scaling:
+    """The pairs are those of a whole head, and the slowest stand still."""
+    factor, moving = rope.number("factor", 1), int(rope.share * size // 2)
+    kept = [each / factor for each in _plain(theta, size)[:moving]]
+    return Scaling(frequencies=(*kept, *[0.0] * (size // 2 - moving)))
 
 
 def _yarn(rope: RopeSettings, theta: float, size: int) -> Scaling:
@@ -109,12 +144,9 @@ def _yarn(rope: RopeSettings, theta: float, size: int) -> Scaling:
     pairs = zip(_plain(theta, size), slowed, strict=True)
     frequencies = tuple(plain * (1 - share + share / stretch) for plain, share in pairs)
 
-    def grown(weight: float) -> float:
-        return 1 + weight * math.log(max(stretch, 1)) / 10
-
-    usual = grown(1)
+    usual = rope.grown(1)
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        usual = grown(rope.number("mscale")) / grown(rope.number("mscale_all_dim"))
+        usual = rope.grown(rope.number("mscale")) / rope.grown(rope.number("mscale_all_dim"))
     return Scaling(frequencies=frequencies, magnitude=rope.number("attention_factor", usual))
 
 
@@ -148,4 +180,5 @@ _KINDS: dict[str, Callable[[RopeSettings, float, int], Scaling]] = {
     "linear": _linear,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }
