@@ -1,18 +1,19 @@
-# x += a pre-norm SwiGLU MLP, tensor parallel over its width.
+# x += a pre-norm gated MLP, tensor parallel over its width.
 version: 1
 takes:
   width: width                # a dim of `split`
-  gate_up_from: [model.layers.$i.mlp.gate_proj.weight, model.layers.$i.mlp.up_proj.weight]
+  gain_from: model.layers.$i.post_attention_layernorm.weight
   gain_offset: null
+  gate_up_from: [model.layers.$i.mlp.gate_proj.weight, model.layers.$i.mlp.up_proj.weight]
+  activation: swiglu
+  ending: residual            # with none, x stays and the result is in h
 weights:
-  mlp_gain: {shape: [hidden], dtype: bf16, from: model.layers.$i.post_attention_layernorm.weight,
-             offset: $gain_offset}
-  gate_up: {shape: [2 * $width, hidden], dtype: auto, from: $gate_up_from,
-            shard: {rows: [$width, $width]}}
-  down: {shape: [hidden, $width], dtype: auto, from: model.layers.$i.mlp.down_proj.weight,
-         shard: {columns: $width}}
+  mlp_gain: {shape: [hidden], dtype: bf16, from: $gain_from, offset: $gain_offset}
 steps:
-  - {name: gate_up, op: linear, x: x, norm: mlp_gain, eps: epsilon, weight: gate_up,
-     activation: swiglu, out: h}
-  - {name: down, op: linear, x: h, weight: down, residual: once(x), out: x}
-  - {name: down_sum, op: all_reduce, x: x, out: x}
+  - use: gated_mlp
+    width: $width
+    gate_up_from: $gate_up_from
+    norm: mlp_gain
+    activation: $activation
+    residual: {match: $ending, residual: once(x), none: null}
+    out: {match: $ending, residual: x, none: h}

@@ -2,7 +2,7 @@
 # checkpoint it has Phi-3-mini's sizes.
 version: 1
 name: phi3
-extends: decoder
+extends: windowed_decoder
 dims: {layers: 32, hidden: 3072, width: 8192, vocab: 32064, heads: 32, kv_heads: 32,
        head_size: hidden / heads}
 params: {tied: false, epsilon: 1e-5, theta: 10000, window: 2047}
@@ -16,6 +16,7 @@ steps:
   - use: embed
   - repeat: layers
     steps:
-      - {use: attention, window: window, qkv_from: model.layers.$i.self_attn.qkv_proj.weight}
+      - {use: attention, window: window, blocks: window_blocks, block_tables: window_tables,
+         qkv_from: model.layers.$i.self_attn.qkv_proj.weight}
       - {use: mlp, gate_up_from: model.layers.$i.mlp.gate_up_proj.weight}
   - use: lm_head

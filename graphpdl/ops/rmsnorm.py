@@ -35,6 +35,9 @@ class Config:
     biased: bool = False
     early: bool = False
     """The gain and the bias are `Weight`s, to be read before the wait."""
+    start: int = 0
+    others: int = 0
+    """The row's columns that are only copied, of which `start` come first."""
 
 
 @_op.function
@@ -47,19 +50,27 @@ def rmsnorm(
     pdl: bool = True,
     overlap_ratio: float | None = None,
     offset: float = 0.0,
+    start: int | None = None,
 ) -> torch.Tensor:
     """`x / sqrt(mean(x²) + eps) * (offset + weight)` over the last dimension.
 
-    It works in float32, and rounds once.
+    It works in float32, and rounds once. With `start`, it norms only as many columns as `weight`
+    has from there on, and copies the others.
     """
     check = Checks("rmsnorm")
     columns = check.rows("x", x).shape[-1]
-    check.weight("weight", weight, shape=[columns])
+    gain = check.weight("weight", weight, shape=[columns] if start is None else None)
+    if start is not None:
+        if gain.dim() != 1 or not 0 < len(gain) <= columns:
+            raise check.error(
+                f"weight has shape {list(gain.shape)}; expected 1 to {columns} values in a row"
+            )
+        start = check.integer("start", start, most=columns - len(gain))
     eps = check.number("eps", eps)
     offset = check.number("offset", offset, least=-math.inf)
     check.output(out, x.shape)
     scheduling = check.scheduling(pdl, overlap_ratio)
-    return _op.run(x.device, out, scheduling, x=x, weight=weight, eps=eps, offset=offset)
+    return _op.run(x.device, out, scheduling, x=x, weight=weight, eps=eps, offset=offset, start=start)
 
 
 @_op.result
@@ -76,8 +87,11 @@ def _launch(
     weight: Weight | torch.Tensor,
     eps: float,
     offset: float,
+    start: int | None,
 ) -> None:
-    config = replace(configure(x.shape[-1]), offsets=offset != 0)
+    columns, start = weight.shape[0], start or 0
+    config = configure(columns, start, x.shape[-1] - columns)
+    config = replace(config, offsets=offset != 0)
     launch_norm("rmsnorm", config, x, out, scheduling, {"gain": weight}, eps=eps, offset=offset)
 
 
@@ -112,8 +126,11 @@ def launch_norm(
 
 @_op.reference
 def reference(
-    x: torch.Tensor, weight: Weight | torch.Tensor, eps: float = 1e-6, offset: float = 0.0
+    x: torch.Tensor, weight: Weight | torch.Tensor, eps: float = 1e-6, offset: float = 0.0, start: int | None = None
 ) -> torch.Tensor:
+    if start is not None:
+        before, part, after = x.tensor_split([start, start + weight.shape[0]], dim=-1)
+        return torch.cat([before, reference(part, weight, eps, offset), after], dim=-1)
     return (x.float() * inverse_rms(x, eps) * gain_of(weight, offset)).to(x.dtype)
 
 
@@ -126,9 +143,10 @@ def inverse_rms(x: torch.Tensor, eps: float) -> torch.Tensor:
     return torch.rsqrt(x.float().square().mean(dim=-1, keepdim=True) + eps)
 
 
-def configure(columns: int) -> Config:
-    vector = 1 if columns % 8 else 8
-    return Config(columns, vector, threads=min(_MOST_THREADS, 32 * ceil_div(columns // vector, 32)))
+def configure(columns: int, start: int = 0, others: int = 0) -> Config:
+    vector = 1 if (columns | start | others) % 8 else 8
+    threads = min(_MOST_THREADS, 32 * ceil_div(columns // vector, 32))
+    return Config(columns, vector, threads, start=start, others=others)
 
 
 @_op.examples
@@ -137,3 +155,4 @@ def _examples() -> Iterator[Arguments]:
         yield {"x": noise(3, columns), "weight": Weight(noise(columns))}
     yield {"x": noise(2, 3, 64), "weight": noise(64), "eps": 0.1}
     yield {"x": noise(3, 576), "weight": Weight(noise(576)), "offset": 1.0}
+    yield {"x": noise(3, 576), "weight": Weight(noise(128)), "start": 256}

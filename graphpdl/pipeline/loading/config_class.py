@@ -89,4 +89,6 @@ def _forms(value: Any) -> list[Any]:
 
 def _copied(value: Any) -> Any:
     """The classes write into the objects that they are given."""
+    if isinstance(value, list):
+        return list(value)
     return {k: _copied(v) for k, v in value.items()} if isinstance(value, Mapping) else value

@@ -123,6 +123,8 @@ class Settings:
         for view in [self._written] if "else" in fields else [self._written, self._meant]:
             for key in keys:
                 if (value := _look_up(view, key)) is not None:
+                    if key == "layer_types":  # A class may change one, as Gemma 4's does its last.
+                        value = self._meant[key] or value
                     return _as_node(key, value, per_layer, node.place)
         if "else" in fields:
             return None

@@ -34,8 +34,8 @@ def settings_by_type(
         settings = {key: own.get(key, config.get(key)) for key in sorted(read)}
         if found.setdefault(kind, settings) != settings:
             raise PipelineError(
-                f"config.json's {PER_LAYER} gives layer {layer} {as_json(settings)}, and an earlier "
-                f"{kind} layer {as_json(found[kind])}; layers of one type must be alike"
+                f"config.json's {PER_LAYER} gives layer {layer} {as_json(settings)}, and an "
+                f"earlier {kind} layer {as_json(found[kind])}; layers of one type must be alike"
             )
     return found
 

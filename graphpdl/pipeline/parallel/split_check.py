@@ -123,6 +123,10 @@ class _Checker:
             bias = self._shards.get(call.tensors.get(key, ""))
             if shard is not None and bias is not None and bias.along != shard.along:
                 raise step_error(call, f"shard {key} as its weight is, by {shard.along}")
+        if op == "rmsnorm" and (maker := self.makers.get(call.tensors["x"])):
+            cut = self._product_shard(maker)
+            if cut is not None and cut.spans and call.step.scalars.get("start") is not None:
+                raise step_error(call, "each rank has only some columns of x; use one rank")
         self._check_stretches(call)
         return is_partial
 
@@ -140,7 +144,9 @@ class _Checker:
         """Rows that an op reads as several matrices must be shared out matrix by matrix."""
         needs = [(self._shards.get(name), 2, "gate and up") for name in _gated_weights(call)]
         if maker := self.makers.get(call.tensors.get("qkv", "")):
-            needs.append((self._product_shard(maker), 3, "q, k and v"))
+            is_shared = call.step.scalars.get("k_equals_v")
+            parts = (2, "q and k") if is_shared else (3, "q, k and v")
+            needs.append((self._product_shard(maker), *parts))
         for shard, count, parts in needs:
             if shard is not None and shard.along == "rows" and len(shard.dims) < count:
                 raise step_error(
