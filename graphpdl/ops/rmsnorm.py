@@ -70,7 +70,9 @@ def rmsnorm(
     offset = check.number("offset", offset, least=-math.inf)
     check.output(out, x.shape)
     scheduling = check.scheduling(pdl, overlap_ratio)
-    return _op.run(x.device, out, scheduling, x=x, weight=weight, eps=eps, offset=offset, start=start)
+    return _op.run(
+        x.device, out, scheduling, x=x, weight=weight, eps=eps, offset=offset, start=start
+    )
 
 
 @_op.result
@@ -126,7 +128,11 @@ def launch_norm(
 
 @_op.reference
 def reference(
-    x: torch.Tensor, weight: Weight | torch.Tensor, eps: float = 1e-6, offset: float = 0.0, start: int | None = None
+    x: torch.Tensor,
+    weight: Weight | torch.Tensor,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    start: int | None = None,
 ) -> torch.Tensor:
     if start is not None:
         before, part, after = x.tensor_split([start, start + weight.shape[0]], dim=-1)

@@ -37,6 +37,19 @@ def test_any_size_is_right_and_stays_inside_its_output(device, columns):
         assert guarded.intact(), rows
 
 
+@pytest.mark.parametrize(("start", "count"), [(0, 64), (128, 4096), (3, 64), (8, 1001), (6080, 64)])
+def test_with_start_the_other_columns_are_copied(device, start, count):
+    x, gain = bf16(3, 6144, device=device), gp.Weight(bf16(count, device=device))
+    guarded, normed = Guarded(x.shape, device, gap=8), slice(start, start + count)
+    y = gp.ops.rmsnorm(x, gain, start=start, out=guarded.out)
+    assert_right(y[:, normed], x[:, normed], gain)
+    assert guarded.intact()
+    assert y.slice_scatter(x[:, normed], 1, start, start + count).equal(x)
+    assert gp.ops.rmsnorm(x, gain, start=start, out=x).equal(y)
+    with pytest.raises(ArgumentError, match=f"start is 6081; expected .* 0 to {6144 - count}"):
+        gp.ops.rmsnorm(x, gain, start=6081)
+
+
 @pytest.mark.parametrize("scale", [1e-3, 1e6])
 def test_eps_goes_under_the_root(operands, scale):
     x, gain = operands
