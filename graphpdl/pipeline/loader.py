@@ -101,7 +101,8 @@ def load(
     for notice in plan.spec.notices:
         warnings.warn(notice, stacklevel=depth_of_caller())
     if skipped:
-        notice = f"graphpdl: {plan.spec.name} skips the checkpoint's {' and '.join(skipped)} layers"
+        parts = " and ".join(filter(None, [", ".join(skipped[:-1]), skipped[-1]]))
+        notice = f"graphpdl: {plan.spec.name} skips the checkpoint's {parts} layers"
         warnings.warn(notice, stacklevel=depth_of_caller())
     return Pipeline(plan, made, given_state | zeros, device, seed, unread)
 

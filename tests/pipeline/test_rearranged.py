@@ -8,6 +8,7 @@ from support.models import FP8
 
 import graphpdl as gp
 from graphpdl.errors import PipelineError
+from graphpdl.formats.weight import format_of
 from graphpdl.pipeline.loader import read_plan
 from graphpdl.pipeline.loading.weights import choose_recipes, follow
 from graphpdl.pipeline.spec.json_schema import json_schema
@@ -34,7 +35,8 @@ def loaded(folder, weight, given, config=None, ranks=ALONE, precision="auto", de
     plan = read_plan(path, None, None, {"quantization_config": config}, ranks)[1]
     recipes = choose_recipes(plan, given, precision, 0, torch.device(device))
     made, planned = follow(recipes, None)["w"], recipes["w"].meta
-    assert (made.shape, made.format, made.nbytes) == (planned.shape, planned.format, planned.nbytes)
+    assert format_of(made) is format_of(planned)
+    assert (made.shape, made.nbytes) == (planned.shape, planned.nbytes)
     return made
 
 
@@ -62,7 +64,7 @@ def test_parts_of_each_heads_rows_keep_their_bits(tmp_path, device, storage):
     first, second = (f"{{key: {KEY}, rows: [48, 32], take: {at}}}" for at in (0, 1))
     weight = f"{{shape: [320, 256], dtype: auto, from: [{second}, {first}]}}"
     found, heads = loaded(tmp_path, weight, given, config, device=device), meant.view(4, 80, 256)
-    assert found.format == FORMATS.get(storage, "fp8")
+    assert format_of(found).name == FORMATS.get(storage, "fp8")
     assert values(found).equal(
         torch.cat([heads[:, 48:].flatten(0, 1), heads[:, :48].flatten(0, 1)])
     )
@@ -103,7 +105,7 @@ def test_interleaved_and_transposed_experts_keep_their_bits(tmp_path, device, st
         f"{{shape: [4, 192, 256], dtype: auto, from: {INTERLEAVED}, shard: {{experts: experts}}}}"
     )
     found = loaded(tmp_path, weight, given, ranks=ranks, device=device)
-    assert found.format == FORMATS.get(storage, "fp8")
+    assert format_of(found).name == FORMATS.get(storage, "fp8")
     assert values(found).equal(torch.cat([meant[:, ::2], meant[:, 1::2]], 1)[2 * ranks.rank :])
 
 

@@ -101,9 +101,8 @@ class Settings:
         self._written = {**config, "rope_parameters": written}
         self._meant = {**config, **theirs, "rope_parameters": rope}
         if keys_by_type := list(filter(_OVERRIDE.fullmatch, keys)):
-            read = {key.rpartition(".")[2] for key in keys_by_type}
             by_layer = next((c[PER_LAYER] for c in (config, theirs) if PER_LAYER in c), None)
-            overrides = settings_by_type(by_layer, self._meant, read)
+            overrides = settings_by_type(by_layer, self._meant, keys_by_type)
             self._written[PER_LAYER] = self._meant[PER_LAYER] = overrides
         self._answered = {*supports, *([PER_LAYER] if keys_by_type else [])}
         self._windowed_by_layer = (

@@ -1,7 +1,7 @@
 """A config's `per_layer_config`, which gives some layers settings of their own."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from graphpdl.errors import PipelineError
 from graphpdl.pipeline.words import as_json
@@ -12,7 +12,10 @@ PER_LAYER = "per_layer_config"
 def settings_by_type(
     by_layer: object, config: Mapping[str, Any], read: Collection[str]
 ) -> dict[str, dict[str, Any]] | None:
-    """For each layer type, the settings that a pipeline `read`s. No other may be overridden."""
+    """The values of the keys `per_layer_config.TYPE.NAME` that a pipeline `read`s.
+
+    No other setting may differ from the model's.
+    """
     if by_layer is None:
         return None
     kinds = config.get("layer_types")
@@ -21,26 +24,31 @@ def settings_by_type(
             f"config.json has {PER_LAYER} = {as_json(by_layer)}; expected settings under layers' "
             "numbers, and a list in layer_types"
         )
-    assert isinstance(by_layer, Mapping)
     overrides = {int(layer): own for layer, own in by_layer.items()}
-    found: dict[str, dict[str, Any]] = {}
+    paths = [key.split(".")[1:] for key in read]
+    found = {
+        kind: {name: config.get(name) for of, name in paths if of == kind} for kind, _ in paths
+    }
+    seen = set()
     for layer, kind in enumerate(map(str, kinds)):
-        own = overrides.get(layer, {})
-        if unread := [key for key in own if key not in read and own[key] != config.get(key)]:
+        own, names = overrides.get(layer, {}), found.get(kind, {})
+        if unread := [name for name in own if name not in names and own[name] != config.get(name)]:
             raise PipelineError(
                 f"config.json's {PER_LAYER} gives layer {layer} its own {unread[0]}, which is not "
-                f"supported; expected only {', '.join(sorted(read))}"
+                f"supported in a {kind} layer"
             )
-        settings = {key: own.get(key, config.get(key)) for key in sorted(read)}
-        if found.setdefault(kind, settings) != settings:
+        settings = {name: own.get(name, config.get(name)) for name in names}
+        if kind in seen and found[kind] != settings:
             raise PipelineError(
                 f"config.json's {PER_LAYER} gives layer {layer} {as_json(settings)}, and an "
                 f"earlier {kind} layer {as_json(found[kind])}; layers of one type must be alike"
             )
+        found[kind] = settings
+        seen.add(kind)
     return found
 
 
-def _is_by_number(value: object) -> bool:
+def _is_by_number(value: object) -> TypeGuard[Mapping[Any, Mapping[str, Any]]]:
     return isinstance(value, Mapping) and all(
         str(key).isdecimal() and len(str(key)) < 10 and isinstance(own, Mapping)
         for key, own in value.items()
