@@ -21,9 +21,9 @@ steps:
   - {name: embed_scale, op: add, x: x, scale: embed_scale, out: x}
   - repeat: layers
     steps:
-      - {use: attention, scale: softmax_scale, ending: none}
+      - {use: attention, scale: softmax_scale, residual: null, out: h}
       - {name: attention_add, op: add, x: h, scale: branch_scale, residual: x, out: x}
-      - {use: mlp, ending: none}
+      - {use: mlp, residual: null, out: h}
       - {name: mlp_add, op: add, x: h, scale: branch_scale, residual: x, out: x}
   - use: lm_head
   - {name: logit_scale, op: add, x: logits, scale: 1 / logit_divisor, out: logits}

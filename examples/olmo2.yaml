@@ -29,7 +29,7 @@ steps:
       - {name: qkv, op: linear, x: x, weight: qkv, out: h}
       - {name: q_norm, op: rmsnorm, x: h, start: 0, weight: q_gain, eps: epsilon, out: h}
       - {name: k_norm, op: rmsnorm, x: h, start: q, weight: k_gain, eps: epsilon, out: h}
-      - {use: attention, project: false, ending: none}
+      - {use: attention, project: false, residual: null, out: h}
       - {use: post_norm, module: post_attention_layernorm}
       - use: gated_mlp
       - {use: post_norm, module: post_feedforward_layernorm}

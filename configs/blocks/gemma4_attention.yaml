@@ -30,4 +30,4 @@ steps:
   - {use: attention, project: false, head_size: $head_size, kv_heads: $kv_heads, window: $window,
      blocks: $blocks, block_tables: $block_tables, rope_theta: $rope_theta, rope_from: $rope_from,
      q_norm: q_gain, k_norm: k_gain, v_norm: true, eps: epsilon, k_equals_v: $k_equals_v, scale: 1,
-     ending: none}
+     residual: null, out: h}

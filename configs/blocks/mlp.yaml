@@ -6,14 +6,10 @@ takes:
   gain_offset: null
   gate_up_from: [model.layers.$i.mlp.gate_proj.weight, model.layers.$i.mlp.up_proj.weight]
   activation: swiglu
-  ending: residual            # with none, x stays and the result is in h
+  residual: once(x)
+  out: x
 weights:
   mlp_gain: {shape: [hidden], dtype: bf16, from: $gain_from, offset: $gain_offset}
 steps:
-  - use: gated_mlp
-    width: $width
-    gate_up_from: $gate_up_from
-    norm: mlp_gain
-    activation: $activation
-    residual: {match: $ending, residual: once(x), none: null}
-    out: {match: $ending, residual: x, none: h}
+  - {use: gated_mlp, width: $width, gate_up_from: $gate_up_from, norm: mlp_gain,
+     activation: $activation, residual: $residual, out: $out}

@@ -43,13 +43,14 @@ steps:
       - match: layer_types
         full_attention: &attention
           {use: attention, gain_offset: 1, q_norm: q_gain, k_norm: k_gain, eps: epsilon,
-           scale: query_scalar ** -0.5, rope_from: rope_parameters.full_attention, ending: none}
+           scale: query_scalar ** -0.5, rope_from: rope_parameters.full_attention,
+           residual: null, out: h}
         sliding_attention:
           {<<: *attention, window: window, blocks: window_blocks, block_tables: window_tables,
            rope_theta: window_theta, rope_from: rope_parameters.sliding_attention}
       - {use: post_norm, module: post_attention_layernorm, gain_offset: 1}
       - {use: mlp, gain_from: model.layers.$i.pre_feedforward_layernorm.weight, gain_offset: 1,
-         activation: geglu, ending: none}
+         activation: geglu, residual: null, out: h}
       - {use: post_norm, module: post_feedforward_layernorm, gain_offset: 1}
   - {use: lm_head, gain_offset: 1}
   - match: logit_cap

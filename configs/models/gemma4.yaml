@@ -57,7 +57,7 @@ steps:
       - match: has_experts
         true: {use: gemma4_experts}
         false: {use: mlp, gain_from: model.layers.$i.pre_feedforward_layernorm.weight,
-                activation: geglu, ending: none}
+                activation: geglu, residual: null, out: h}
       - {use: post_norm, module: post_feedforward_layernorm, out_scale: layer_scalar}
   - use: lm_head
   - match: logit_cap
