@@ -27,6 +27,18 @@ def test_a_sliding_window_agrees_past_its_length(tmp_path, device, kind):
     assert_as_close(decoder, exact, narrow, tokens(80), [1, 40], most=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:.*long factors")
+def test_phi_4_minis_partial_longrope_agrees(tmp_path, device):
+    rope = {"type": "longrope", "short_factor": [1.0] * 24, "long_factor": [*range(1, 25)]}
+    fields = {"hidden_size": 256, "num_attention_heads": 4, "pad_token_id": None}
+    fields |= {"partial_rotary_factor": 0.75, "rope_scaling": rope, "sliding_window": 262144}
+    fields |= {"original_max_position_embeddings": 16, "tie_word_embeddings": True}
+    models.seeded(AutoConfig.for_model("phi3", **models.SIZES | fields)).save_pretrained(tmp_path)
+    decoder = gp.Decoder.from_pretrained(tmp_path, max_context=512, device=device)
+    exact, narrow = oracle(tmp_path), oracle(tmp_path, torch.bfloat16)
+    assert_as_close(decoder, exact, narrow, tokens(32), [1, 24], most=0.05)
+
+
 @pytest.mark.slow
 def test_smollm2_agrees_and_answers_as_transformers_does():
     folder = smollm.whole()
