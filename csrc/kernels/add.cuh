@@ -30,14 +30,19 @@ __global__ void __launch_bounds__(C::kThreads)
   wait();
   if (trigger_phase == 1) trigger();
 
-  // A thread's first spans stay in registers; with a norm, the rest of a longer row is read twice.
-  Span<C::kVector> span, gains, addend;
-  const auto load = [&](int column) {
-    span.load(x + column);
-    if constexpr (C::kNorm) gains.load(gain + column);
-    if constexpr (C::kResidual) addend.load(residual + column);
+  // A thread's first kKept spans stay in registers; with a norm, the others are read twice.
+  struct {
+    Span<C::kVector> x, gains, addend;
+  } kept[C::kKept];
+  const auto load = [&](int k, int column) {
+    kept[k].x.load(x + column);
+    if constexpr (C::kNorm) kept[k].gains.load(gain + column);
+    if constexpr (C::kResidual) kept[k].addend.load(residual + column);
   };
-  if (first < C::kColumns) load(first);
+#pragma unroll
+  for (int k = 0; k < C::kKept; ++k)
+    if (first + k * kStride < C::kColumns) load(k, first + k * kStride);
+  const int first_later = first + C::kKept * kStride;
   Span<1> factor;
   if constexpr (C::kOutScale) factor.load(out_scale);
 
@@ -45,27 +50,32 @@ __global__ void __launch_bounds__(C::kThreads)
   if constexpr (C::kNorm) {
     float squares = 0;
 #pragma unroll 4
-    for (int column = first + kStride; column < C::kColumns; column += kStride) {
+    for (int column = first_later; column < C::kColumns; column += kStride) {
       Span<C::kVector> later;
       later.load(x + column);
       for (float value : later.values) squares = fmaf(value, value, squares);
     }
-    for (float value : span.values) squares = fmaf(value, value, squares);
+    for (const auto& each : kept)
+      for (float value : each.x.values) squares = fmaf(value, value, squares);
     inverse_rms = rsqrtf(sum_over_cta<C::kThreads>(squares) / C::kColumns + eps);
   }
   if (trigger_phase == 2) trigger();
 
-  for (int column = first; column < C::kColumns; column += kStride) {
-    if (column > first) load(column);
+  const auto store = [&](int k, int column) {
     for (int i = 0; i < C::kVector; ++i) {
-      const float value = span.values[i];
-      const float branch = C::kNorm ? value * inverse_rms * gains.values[i] : value;
-      span.values[i] = C::kResidual ? fmaf(branch, scale, addend.values[i]) : branch * scale;
-      if constexpr (C::kOutScale) span.values[i] *= factor.values[0];
-      if constexpr (C::kSoftCap) span.values[i] = soft_cap * tanhf(span.values[i] / soft_cap);
+      float& value = kept[k].x.values[i];
+      if (C::kNorm) value = value * inverse_rms * kept[k].gains.values[i];
+      value = C::kResidual ? fmaf(value, scale, kept[k].addend.values[i]) : value * scale;
+      if (C::kOutScale) value *= factor.values[0];
+      if (C::kSoftCap) value = soft_cap * tanhf(value / soft_cap);
     }
-    span.store(y + column);
-  }
+    kept[k].x.store(y + column);
+  };
+#pragma unroll
+  for (int k = 0; k < C::kKept; ++k)
+    if (first + k * kStride < C::kColumns) store(k, first + k * kStride);
+  for (int column = first_later; column < C::kColumns; column += kStride)
+    load(0, column), store(0, column);
   if (trigger_phase == 3) trigger();
 }
 

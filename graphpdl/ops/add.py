@@ -19,6 +19,7 @@ from graphpdl.runtime.jit.program import Geometry
 from graphpdl.runtime.read_only import data_of
 
 _MOST_THREADS = 512
+_MOST_KEPT = 4
 _MOST_CTAS = 64  # To a row. Enough for one span a thread in a row of 262,144 logits.
 _LEAST_CAP = 1e-30
 
@@ -32,6 +33,8 @@ class Config:
     """Columns that a thread reads at once."""
     threads: int
     ctas: int
+    kept: int
+    """Spans of `vector` columns that a thread keeps in registers."""
     norm: bool
     residual: bool
     out_scale: bool = False
@@ -146,7 +149,8 @@ def configure(columns: int, norm: bool, residual: bool) -> Config:
     spans = columns // vector
     threads = min(_MOST_THREADS, 32 * ceil_div(spans, 32))
     ctas = 1 if norm else min(_MOST_CTAS, ceil_div(spans, threads))
-    return Config(columns, vector, threads, ctas, norm, residual)
+    kept = min(_MOST_KEPT, ceil_div(spans, threads)) if norm else 1
+    return Config(columns, vector, threads, ctas, kept, norm, residual)
 
 
 @_op.examples
