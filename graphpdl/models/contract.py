@@ -14,6 +14,7 @@ from graphpdl.pipeline.plan import Plan
 from graphpdl.pipeline.sequences import SLOTS, TABLES, takes_sequences
 
 _DIMS = ("context", "block_size", "table", "blocks", "vocab")
+_ROUTING = ("router", "router_bias", "router_norm", "bias")
 _MOST_NAMED = 5
 
 
@@ -30,7 +31,7 @@ def nan_error(pipe: Pipeline, prompt: int) -> PipelineError:
 def require_finite_routers(pipe: Pipeline) -> None:
     """Routing takes NaN for the lowest score, so a router's would never reach the logits."""
     experts = (call for call in plan_of(pipe).calls if call.step.op.name == "moe")
-    routers = (call.tensors.get("router", "") for call in experts)
+    routers = (call.tensors.get(key, "") for call in experts for key in _ROUTING)
     if cause := _spoilt(pipe, (name for name in routers if name in pipe.weights)):
         raise PipelineError(f"{pipe.name} cannot choose its experts. {cause}")
 
