@@ -83,10 +83,11 @@ def seeded(model: Model, batch: int, cache: int, **options: str) -> gp.Pipeline:
     gc.collect()  # The cache and the graphs of the row before.
     dims = {"tokens": batch, "context": cache}
     pipe = gp.load(model.pipeline, dims, weights_of(model), config=model.config, **options)
-    first, *others = pipe.state.values()
-    first.copy_(torch.randn_like(first, dtype=torch.bfloat16))
-    for tensor in others:
-        tensor.copy_(first)
+    noise: dict[torch.Size, torch.Tensor] = {}
+    for tensor in pipe.state.values():
+        if tensor.shape not in noise:
+            noise[tensor.shape] = tensor.copy_(torch.randn_like(tensor, dtype=torch.bfloat16))
+        tensor.copy_(noise[tensor.shape])
     return pipe
 
 

@@ -11,6 +11,7 @@ RUNS = [
     "compiled.py",
     "generate.py",
     "first_token.py",
+    "families.py",
     "decode_attention.py",
     "prefill_attention.py",
     "sample.py 1 32",

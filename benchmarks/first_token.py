@@ -4,6 +4,7 @@ Usage: first_token.py [TOKENS]...
 Both are timed by the wall clock, from a list of ids to an id on the host, on seeded weights.
 """
 
+import copy
 import functools
 import gc
 import statistics
@@ -13,10 +14,11 @@ from collections.abc import Callable
 
 import torch
 from decode import LLAMA_3_1_8B
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import graphpdl as gp
 
+LLAMA = LLAMA_3_1_8B | {"model_type": "llama", "max_position_embeddings": 131072}
 LENGTHS = (512, 2048, 2100, 8192, 32768)
 PRECISIONS = ("bf16", "fp8", "int4", "lossless")
 RUNS, SECONDS = 7, 1.0  # The most runs of one length, and the time after which three are enough.
@@ -35,13 +37,14 @@ def milliseconds(first_token: FirstToken, prompt: list[int]) -> float:
     return statistics.median(times) * 1e3
 
 
-def theirs() -> FirstToken:
-    """One forward pass with SDPA and one row of logits, which is less than its `generate` does."""
-    config = LlamaConfig(**LLAMA_3_1_8B, max_position_embeddings=131072)
+def theirs(config: dict = LLAMA) -> FirstToken:
+    """One forward pass with one row of logits, which is less than its `generate` does.
+
+    It has its defaults: SDPA where the model allows it, and grouped GEMMs for experts.
+    """
+    built = AutoConfig.for_model(**copy.deepcopy(config))
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, attn_implementation="sdpa"
-        ).eval()
+        model = AutoModelForCausalLM.from_config(built, dtype=torch.bfloat16).eval()
 
     @torch.inference_mode()
     def first_token(prompt: list[int]) -> int:
@@ -51,9 +54,9 @@ def theirs() -> FirstToken:
     return first_token
 
 
-def ours(precision: str, longest: int) -> FirstToken:
+def ours(precision: str, longest: int, name: str = "llama", config: dict = LLAMA) -> FirstToken:
     dims = {"tokens": 1, "context": longest + 1}
-    decoder = gp.Decoder(gp.load("llama", dims, precision=precision, config=LLAMA_3_1_8B))
+    decoder = gp.Decoder(gp.load(name, dims, precision=precision, config=config))
     decoder.generate([[1, 2]], 1)
     print(f"{precision}: {decoder.usage.prepare_seconds:.1f} s to compile and capture", flush=True)
     return lambda prompt: decoder.generate([prompt], 1)[0][0]
