@@ -139,7 +139,8 @@ def require_pipeline(pipeline: str, weights: Path | None) -> None:
     folder = path if is_folder else path.parent
     tensors = "*.safetensors", "*.safetensors.index.json"
     of_tensors = any(any(path.glob(each)) if is_folder else path.match(each) for each in tensors)
-    if of_tensors or ((is_folder or path.name == "config.json") and _model_type(folder)):
+    has_config = is_folder or path.name == "config.json"
+    if of_tensors or (has_config and _config_in(folder).get("model_type")):
         checkpoint = shlex.quote(str(path if of_tensors else folder))
         raise ArgumentError(
             f"{pipeline}: is a checkpoint, not a pipeline; in its place pass "
@@ -152,17 +153,18 @@ def require_pipeline(pipeline: str, weights: Path | None) -> None:
         raise ArgumentError(f"--weights {weights}: no such file or folder; {cure}")
 
 
-def _model_type(folder: Path) -> object:
-    with suppress(OSError, ValueError, RecursionError, AttributeError):
-        return json.loads((folder / "config.json").read_bytes()).get("model_type")
-    return None
+def _config_in(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, RecursionError):
+        if isinstance(config := json.loads((folder / "config.json").read_bytes()), dict):
+            return config
+    return {}
 
 
 def _pipeline_for(folder: Path) -> str:
     from graphpdl.models.files import pipeline_for
 
     with suppress(PipelineError):
-        return pipeline_for({"model_type": _model_type(folder)}).stem
+        return pipeline_for(_config_in(folder)).stem
     return "PIPELINE"
 
 

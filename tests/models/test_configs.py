@@ -43,11 +43,14 @@ def own(folder, text):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_absent_keys_have_the_defaults_of_transformers(kind):
-    theirs, ours = AutoConfig.for_model(kind), meaning({"model_type": kind}, kind)
+    theirs = models.config_class(kind)().to_dict()
+    config = {"model_type": theirs["model_type"], "hidden_size_per_layer_input": 0}
+    spec = read_plan(kind, None, None, config)[1].spec
+    ours, rope = spec.dims.fixed | spec.params, theirs["rope_parameters"]
     keys = {"hidden": "hidden_size", "kv_heads": "num_key_value_heads", "epsilon": "rms_norm_eps"}
-    assert {name: ours[name] for name in keys} == {n: getattr(theirs, k) for n, k in keys.items()}
-    assert ours["theta"] == theirs.rope_parameters["rope_theta"]
-    assert ours["tied"] is theirs.tie_word_embeddings
+    assert {name: ours[name] for name in keys} == {n: theirs[k] for n, k in keys.items()}
+    assert ours["theta"] == rope.get("full_attention", rope)["rope_theta"]
+    assert ours["tied"] is theirs["tie_word_embeddings"]
 
 
 def test_a_top_level_original_context_goes_before_ropes_own(tmp_path):

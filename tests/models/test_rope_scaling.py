@@ -71,9 +71,26 @@ def test_frequencies_and_magnitudes_are_those_of_transformers(rope, context):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_every_family_takes_the_scaling(kind):
-    ours = first_attention(config_of(kind, LONG).to_dict())
-    theirs = first_attention(config_of("llama", LONG).to_dict())
-    assert (ours[0]["scale"], ours[1]) == (theirs[0]["scale"], theirs[1])
+    """In every layer type. The attention factor may go into the scale or into RoPE."""
+
+    def scaling(rope):
+        config = models.config_class(kind)().to_dict() | {"hidden_size_per_layer_input": 0}
+        by_type = "full_attention" in (own := config["rope_parameters"])
+        rope = rope | {"rope_theta": 500.0}
+        config["rope_parameters"] = dict.fromkeys(own, rope) if by_type else own | rope
+        plan = read_plan(kind, None, None, config | {ORIGINAL: 32})[1]
+        for call in plan.calls:
+            if call.step.op.name in ("attention", "latent_attention"):
+                table = call.tensors.get("rope_frequencies")
+                yield call.step.scalars, table and plan.weights[table].values
+
+    doubled = list(scaling(YARN | {"attention_factor": 2.0}))
+    assert doubled
+    pairs = zip(doubled, scaling(YARN | {"attention_factor": 1.5}), strict=True)
+    for (ours, table), (less, _) in pairs:
+        assert table[-1] == pytest.approx(500 ** (1 / len(table) - 1) / 4, rel=1e-5)
+        sizes = (s.get("scale", 1) * s.get("rope_magnitude", 1) ** 2 for s in (ours, less))
+        assert next(sizes) / next(sizes) == pytest.approx((2 / 1.5) ** 2)
 
 
 @pytest.mark.parametrize(("kind", "rope"), [("qwen3", YARN), ("llama", LINEAR), ("phi3", LONG)])

@@ -17,6 +17,8 @@ DIMS = {
     "mlp_stack": {**MLP, "layers": 1},
     "gemm_chain": {**MLP, "layers": 1, "q": 256, "kv": 128},
     "moe_block": {**MLP, **EXPERTS, "layers": 1},
+    "gemma3": MODEL,
+    "gemma4": MODEL | EXPERTS | {"expert_width": 128},
     "llama": MODEL,
     "mistral": MODEL,
     "phi3": MODEL,

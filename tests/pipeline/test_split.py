@@ -238,8 +238,8 @@ def test_a_mistake_in_the_marks_is_found_with_one_rank(tmp_path, old, new, messa
         ),
         ("norm: mlp_gain", "norm: once(mlp_gain)", "only rank 0 would have norm"),
         (
-            "top_k: top_k,",
-            "top_k: top_k, shared_gate_up: router, shared_down: once(router),",
+            "shared_gate_up: null\n  shared_down: null",
+            "shared_gate_up: router\n  shared_down: once(router)",
             "shared_gate_up gives",
         ),
         ("{columns: heads}", "{columns: kv_heads}", "under or_repeat, several ranks could add"),

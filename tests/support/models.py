@@ -4,9 +4,10 @@ import json
 import math
 import re
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import graphpdl as gp
 
@@ -37,6 +38,12 @@ TINY = {
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 32, "num_attention_heads": 8},
 }
+
+
+def config_class(family):
+    """Of a shipped family's text model."""
+    kind = next((k for k in (f"{family}_text", family) if k in CONFIG_MAPPING), None)
+    return CONFIG_MAPPING[kind] if kind else pytest.skip(f"this transformers has no {family}")
 
 
 def seeded(config, device="cpu"):

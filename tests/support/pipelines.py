@@ -43,10 +43,11 @@ def small_pipeline(device):
 
 def edited_copy(folder, model, old, new):
     """The path of a copy of a shipped model and its blocks, edited wherever they say `old`."""
-    text = PIPELINES[model].read_text()
-    named = r"\b(use|extends): (\w+)"
-    files = {name: BLOCKS[name].read_text() for _, name in re.findall(named, text)}
-    files["own"] = re.sub(named, r"\1: \2.yaml", text)
+    named, files, left = r"\b(use|extends): (\w+)", {}, {"own": PIPELINES[model]}
+    while left:
+        name, path = left.popitem()
+        left |= {used: BLOCKS[used] for _, used in re.findall(named, path.read_text())}
+        files[name] = re.sub(named, r"\1: \2.yaml", path.read_text())
     assert any(old in text for text in files.values())
     for name, text in files.items():
         (folder / f"{name}.yaml").write_text(text.replace(old, new, 1))
