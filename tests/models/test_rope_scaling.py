@@ -77,6 +77,8 @@ def test_every_family_takes_the_scaling(kind):
         config = models.config_class(kind)().to_dict() | {"hidden_size_per_layer_input": 0}
         by_type = "full_attention" in (own := config["rope_parameters"])
         rope = rope | {"rope_theta": 500.0}
+        if kind == "phi3":  # To it, yarn is an old name of longrope.
+            rope |= dict.fromkeys(["short_factor", "long_factor"], [4.0] * 48)
         config["rope_parameters"] = dict.fromkeys(own, rope) if by_type else own | rope
         plan = read_plan(kind, None, None, config | {ORIGINAL: 32})[1]
         for call in plan.calls:

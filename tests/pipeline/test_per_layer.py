@@ -246,3 +246,14 @@ def test_a_models_list_that_does_not_fit_is_refused(tmp_path, kinds, message):
 def test_a_mistake_is_named_with_its_line(tmp_path, text, old, new, message):
     with pytest.raises(PipelineError, match=message):
         load_text(tmp_path, edited(old, new, text))
+
+
+def test_otherwise_holds_only_beside_null(tmp_path):
+    text = edited(
+        "match: kinds, local: near, global: 9", "match: marks, null: 1, otherwise: 2", BY_VALUE
+    )
+    text = edited("marks: [1, 2]", "marks: [null, 0, 7]", text)
+    calls = plan_of(load_text(tmp_path, text)).calls
+    assert [call.step.scalars["digit"] for call in calls[:3]] == [1, 2, 2]
+    with pytest.raises(PipelineError, match="marks is 0 in layer 1, which has no cases"):
+        load_text(tmp_path, edited("null: 1,", "null: 1, 7: 3,", text))

@@ -74,8 +74,9 @@ def _deferred(source: Part, arrangement: Arrangement) -> Deferred:
     layout = read(_META)
     if len(layout.shape) == 3 and not arrangement.reshape:
         return _Stack(layout, read, source=source, arrangement=arrangement)
-    keeps_order = isinstance(source, Deferred) and not isinstance(layout, Plain)
-    return Deferred(layout, read, source.act_order if keeps_order else None)  # type: ignore[union-attr]
+    if isinstance(source, Deferred) and not isinstance(layout, Plain):
+        return Deferred(layout, read, source.act_order)
+    return Deferred(layout, read)
 
 
 def _applied(packed: Packed, arrangement: Arrangement) -> Packed:
@@ -95,8 +96,8 @@ def _applied(packed: Packed, arrangement: Arrangement) -> Packed:
 
 def _rows_moved(packed: Packed, arrangement: Arrangement) -> Packed:
     if isinstance(packed, Int4) and packed.order is not None:
-        moved = _rows_moved(replace(packed, order=None), arrangement)
-        return Int4(*moved.tensors[:3], order=packed.order)  # type: ignore[arg-type]
+        moved = replace(packed, order=None).map(lambda tensor: _gathered(tensor, arrangement))
+        return replace(moved, order=packed.order)
     if not isinstance(packed, Fp8):
         return packed.map(lambda tensor: _gathered(tensor, arrangement))
     values = _gathered(packed.values.view(torch.uint8), arrangement).view(FP8)

@@ -14,10 +14,11 @@ from graphpdl.pipeline.parallel.split import Shard
 from graphpdl.pipeline.plan import Call, Plan
 from graphpdl.pipeline.registry import is_built_in
 
+_EXPERT_BIASES = ("gate_up_bias", "down_bias")
 # The arguments that may be sharded, of which the first makes the product; and those added to it.
 _SHARDABLE = {
     "linear": ("weight", "bias"),
-    "moe": ("down", "gate_up", "shared_down", "shared_gate_up", "gate_up_bias", "down_bias"),
+    "moe": ("down", "gate_up", "shared_down", "shared_gate_up", *_EXPERT_BIASES),
 }
 _PRODUCT_AXES = {"linear": ("rows", "columns"), "moe": ("experts", "columns", "rows")}
 _ADDENDS = {"linear": ("bias", "residual"), "moe": ("shared_down", "shared_gate_up", "residual")}
@@ -116,19 +117,26 @@ class _Checker:
             first = shard.spans[0].start if shard.spans else 0
             if step.scalars.get("first_expert") != first:
                 raise step_error(call, f"it needs first_expert: first({shard.dims[0]})")
-        bias = self._shards.get(call.tensors.get("bias", ""))
-        if shard is not None and bias is not None and bias.dims != shard.dims:
-            raise step_error(call, f"shard bias as its weight is, by {list(shard.dims)}")
-        for key in ("gate_up_bias", "down_bias"):
-            bias = self._shards.get(call.tensors.get(key, ""))
-            if shard is not None and bias is not None and bias.along != shard.along:
-                raise step_error(call, f"shard {key} as its weight is, by {shard.along}")
-        if op == "rmsnorm" and (maker := self.makers.get(call.tensors["x"])):
-            cut = self._product_shard(maker)
-            if cut is not None and cut.spans and call.step.scalars.get("start") is not None:
-                raise step_error(call, "each rank has only some columns of x; use one rank")
+        if shard is not None:
+            self._check_biases(call, shard)
+        if op == "rmsnorm" and step.scalars.get("start") is not None:
+            self._require_all_columns(call)
         self._check_stretches(call)
         return is_partial
+
+    def _check_biases(self, call: Call, shard: Shard) -> None:
+        for key in ("bias", *_EXPERT_BIASES):
+            bias = self._shards.get(call.tensors.get(key, ""))
+            if bias is not None and bias.dims != shard.dims:
+                raise step_error(call, f"shard {key} as its weight is, by {list(shard.dims)}")
+            if bias is not None and key in _EXPERT_BIASES and bias.along != "experts":
+                raise step_error(call, f"{key} can be sharded only by experts")
+
+    def _require_all_columns(self, call: Call) -> None:
+        """No shape would show that a norm of some columns took the wrong ones."""
+        maker = self.makers.get(call.tensors["x"])
+        if (shard := maker and self._product_shard(maker)) and shard.spans:
+            raise step_error(call, "each rank has only some columns of x; use one rank")
 
     def _check_addend(self, call: Call, key: str, name: str) -> None:
         """Exactly one rank must add it, or each its own part."""
@@ -145,8 +153,8 @@ class _Checker:
         needs = [(self._shards.get(name), 2, "gate and up") for name in _gated_weights(call)]
         if maker := self.makers.get(call.tensors.get("qkv", "")):
             is_shared = call.step.scalars.get("k_equals_v")
-            parts = (2, "q and k") if is_shared else (3, "q, k and v")
-            needs.append((self._product_shard(maker), *parts))
+            count, parts = (2, "q and k") if is_shared else (3, "q, k and v")
+            needs.append((self._product_shard(maker), count, parts))
         for shard, count, parts in needs:
             if shard is not None and shard.along == "rows" and len(shard.dims) < count:
                 raise step_error(
