@@ -4,8 +4,9 @@ This is the reference of common/epilogue.cuh.
 """
 
 import functools
+import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ class Activation:
     function: Callable[[torch.Tensor], torch.Tensor]
     gated: bool = False
     """Whether a weight's first half of rows are gates, which multiply the second half."""
+    of_up: Callable[[torch.Tensor], torch.Tensor] = lambda up: up
 
     @property
     def halves(self) -> int:
@@ -32,7 +34,7 @@ class Activation:
         if not self.gated:
             return self.function(y)
         gate, up = y.tensor_split(2, dim=-1)
-        return self.function(gate) * up
+        return self.function(gate) * self.of_up(up)
 
 
 _gelu_tanh = functools.partial(F.gelu, approximate="tanh")
@@ -65,6 +67,10 @@ class Epilogue:
             y = y + self.residual.reshape(y.shape)
         return y.detach().bfloat16()
 
+    def of_expert(self, expert: int) -> "Epilogue":
+        """For a stack of matrices, whose bias has a row for each."""
+        return self if self.bias is None else replace(self, bias=data_of(self.bias)[expert])
+
 
 def activation_named(name: str | None, op: str) -> Activation:
     if name is None:
@@ -73,6 +79,19 @@ def activation_named(name: str | None, op: str) -> Activation:
         expected = ", ".join(map(repr, ACTIVATIONS))
         raise ArgumentError(f"{op}: activation is {name!r}; expected {expected} or None")
     return ACTIVATIONS[name]
+
+
+@functools.cache
+def clamped_swiglu(alpha: float, beta: float, limit: float) -> Activation:
+    """`gate * sigmoid(alpha * gate) * (up + beta)`, once gate ≤ limit and |up| ≤ limit."""
+
+    def of_gate(gate: torch.Tensor) -> torch.Tensor:
+        gate = gate.clamp(max=limit)
+        return gate * (alpha * gate).sigmoid()
+
+    bits = struct.unpack("3I", struct.pack("3f", alpha, beta, limit))
+    kernel_type = f"ClampedSwiglu<{', '.join(map(hex, bits))}>"
+    return Activation(kernel_type, of_gate, True, lambda up: up.clamp(-limit, limit) + beta)
 
 
 def result_arguments(y: torch.Tensor, residual: torch.Tensor | None) -> dict[str, Argument]:

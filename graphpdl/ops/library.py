@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphpdl.formats import FORMATS, as_packed
+from graphpdl.formats.bf16 import Plain
 from graphpdl.formats.packed import Packed
 from graphpdl.formats.weight import Weight, packed_of, weight_of
 from graphpdl.ops.checks import Checks
@@ -25,6 +26,7 @@ from graphpdl.runtime.device import is_capturing
 from graphpdl.runtime.torch_private import mend_written_views, version_of
 
 _WEIGHT = "Weight"
+_MOST_FIELDS = 64  # Of a torch schema.
 _TYPES = {torch.Tensor: "Tensor", float: "float", int: "SymInt", bool: "bool", str: "str"}
 """In a torch schema. Of a union's types, the first that is listed here crosses the dispatcher."""
 
@@ -143,6 +145,14 @@ class TorchOp:
             for key in self._names
             if key != "out"
         }
+        # Parameters that an op gained after `overlap_ratio` keep their defaults, for older callers.
+        self._later = list(itertools.dropwhile("overlap_ratio".__ne__, self._types))[1:]
+        self._plain: list[str] = []
+        """Weights that cross as bare tensors, for want of room. A mask says which were Weights."""
+        if len(self._fields()) > _MOST_FIELDS:
+            weights = (key for key in self._later if self._types[key] == _WEIGHT)
+            self._plain = [key for key in weights if key not in matrices]
+            self._types.update(dict.fromkeys(self._plain, "Tensor?"))
         op = torch.library.custom_op(
             f"graphpdl::{self._name}",
             self._run,
@@ -161,10 +171,18 @@ class TorchOp:
             return self._function(*args, **kwargs)  # For Python's own TypeError.
         if "before_tracing" in self._parts:
             arguments.update(self._parts["before_tracing"](**arguments))
+        mask = 0
+        for bit, key in enumerate(self._plain):
+            (data, _, format), _ = _flatten_weight(arguments[key])
+            if format not in (None, Plain.name):
+                raise Checks(self._name).error(f"{key} is in the format {format}; expected bf16")
+            arguments[key], mask = data, mask | (format is not None) << bit
         flat: list[Any] = []
         for key, kind in self._types.items():
             flat += _flatten_weight(arguments[key])[0] if kind == _WEIGHT else [arguments[key]]
         more = [each for key in self._matrices for each in _flatten_weight(arguments[key])[1]]
+        if mask:
+            more.append(mask)
         if all(each is None for each in more):
             more = []
         with torch.no_grad():
@@ -177,21 +195,22 @@ class TorchOp:
         return deliver(result, out)
 
     def _schema(self, results: int) -> str:
-        # Parameters that an op gained after `overlap_ratio` keep their defaults, for older callers.
-        later = list(itertools.dropwhile("overlap_ratio".__ne__, self._types))[1:]
+        returns = f"({', '.join(['Tensor'] * results)})" if results else "Tensor"
+        return f"({', '.join(self._fields())}) -> {returns}"
+
+    def _fields(self) -> list[str]:
         fields = []
         for key, kind in self._types.items():
             if key in self._writes:
                 alias = chr(ord("a") + list(self._writes).index(key))
                 kind = kind.replace("Tensor", f"Tensor({alias}!)")
             forms = _WEIGHT_FIELDS if kind == _WEIGHT else [f"{kind} {{}}"]
-            default = f"={self._defaults[key]!r}" if key in later else ""
+            default = f"={self._defaults[key]!r}" if key in self._later else ""
             fields += [form.format(key) + default for form in forms]
         fields.append("int revision=0")
         further = (form.format(key) for key in self._matrices for form in FURTHER_FIELDS)
         fields += [f"Tensor? {name}=None" for name in further]
-        returns = f"({', '.join(['Tensor'] * results)})" if results else "Tensor"
-        return f"({', '.join(fields)}) -> {returns}"
+        return [*fields, "int weight_mask=0"] if self._plain else fields
 
     def _by_name(self, flat: Sequence[Any], real: bool) -> dict[str, Any]:
         values = iter(flat)
@@ -204,6 +223,10 @@ class TorchOp:
         next(values, None)  # The revision.
         for key in self._matrices:
             given[key] += itertools.islice(values, len(FURTHER_FIELDS))
+        mask = next(values, 0)
+        for bit, key in enumerate(self._plain):
+            if real and mask >> bit & 1:
+                given[key] = as_weight(given[key], None, format=Plain.name)
         return {
             key: _unflatten_weight(*value, real=real) if self._types[key] == _WEIGHT else value
             for key, value in given.items()

@@ -40,6 +40,27 @@ struct GeluTanh : Ungated {
 template <class Function>
 struct Gated : Function {
   static constexpr int kHalves = 2;
+  static __device__ __forceinline__ float of_up(float up) { return up; }
+};
+
+// gate × sigmoid(alpha × gate) × (up + beta), after clamps that keep a NaN. The three constants are
+// the bits of floats.
+template <u32 kAlpha, u32 kBeta, u32 kLimit>
+struct ClampedSwiglu {
+  static constexpr int kHalves = 2;
+
+  static __device__ __forceinline__ float of(float gate) {
+    gate = capped(gate);
+    return __fdividef(gate, 1.f + __expf(-__uint_as_float(kAlpha) * gate));
+  }
+  static __device__ __forceinline__ float of_up(float up) {
+    return __uint_as_float(kBeta) - capped(-capped(up));
+  }
+
+ private:
+  static __device__ __forceinline__ float capped(float x) {
+    return x > __uint_as_float(kLimit) ? __uint_as_float(kLimit) : x;
+  }
 };
 
 // One output. `sum(half)` and `bias(half)` give the gate's for 0 and, if gated, the up row's for 1.
@@ -51,18 +72,15 @@ __device__ __forceinline__ float finish_output(Sum sum, Bias bias, Residual resi
     return kBias ? product + widen(bias(half)) : product;
   };
   float value = Activation::of(biased(0));
-  if constexpr (Activation::kHalves == 2) value *= biased(1);
+  if constexpr (Activation::kHalves == 2) value *= Activation::of_up(biased(1));
   if constexpr (kResidual) value += widen(residual());
   return value;
 }
 
-// The same without bias and residual.
-template <class Activation, class Sum>
-__device__ __forceinline__ float finish_output(Sum sum) {
-  // NVRTC 13.0 takes a generic lambda for a host function, so one cannot serve for both.
-  const auto no_bias = [](int) { return bf16{}; };
-  const auto no_residual = [] { return bf16{}; };
-  return finish_output<Activation, false, false>(sum, no_bias, no_residual);
+// The same without a residual.
+template <class Activation, bool kBias, class Sum, class Bias>
+__device__ __forceinline__ float finish_output(Sum sum, Bias bias) {
+  return finish_output<Activation, kBias, false>(sum, bias, [] { return bf16{}; });
 }
 
 }  // namespace graphpdl

@@ -77,11 +77,13 @@ struct Mxfp4 {
   using Operand = Bf16;
 
   static __device__ __forceinline__ uint4 unpack(u32 word, u32 key) {
+    // Each half of these has two codes: one in place, and one four bits lower.
+    const u32 low = emulated::select_bits<0x8800 * kTwice>(word << 8, word << 2);
+    const u32 high = emulated::select_bits<0x8800 * kTwice>(word, word >> 6);
     const auto pair = [&](u32 bits) {
-      const u32 placed = (bits & 0xf * kTwice) * (1 << 12 | 1 << 6) & 0x81c0 * kTwice;
-      return multiply_add_pairs(placed, 0x7e80 * kTwice, key);
+      return multiply_add_pairs(bits & 0x81c0 * kTwice, 0x7e80 * kTwice, key);
     };
-    return {pair(word), pair(word >> 4), pair(word >> 8), pair(word >> 12)};
+    return {pair(low << 4), pair(low), pair(high << 4), pair(high)};
   }
 };
 

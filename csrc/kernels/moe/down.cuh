@@ -1,4 +1,5 @@
-// y[token] = residual[token] + Σ weights[pair] × inner[pair] × down[expert]ᵀ, for a few tokens.
+// y[token] = residual[token] + Σ weights[pair] × (inner[pair] × down[expert]ᵀ + biases[expert]),
+// for a few tokens.
 //
 // A CTA owns 16 columns of y. Before its wait it reads `ids`, which may be stale, as a guess at
 // which parts of the Weight `down` to copy. It reads them again after the wait, and if the guess
@@ -9,12 +10,6 @@
 #include <graphpdl/moe/stream.cuh>
 
 namespace graphpdl {
-
-// Of an int64 id, the low half is enough for a guess.
-template <bool kWide>
-__device__ __forceinline__ int early_guess_id(const void* ids, int pair) {
-  return __ldcg(static_cast<const int*>(ids) + (kWide ? 2 * pair : pair));
-}
 
 template <class C>
 struct DownMemory {
@@ -34,7 +29,8 @@ template <class C>
 __global__ void __maxnreg__(C::kRegisters)
     moe_down(const __grid_constant__ TensorMap down, const float* scales, const bf16* inner,
              int tokens, const void* ids, const float* weights, const bf16* residual,
-             i64 residual_stride, bf16* y, i64 y_stride, const ExpertPacing pacing) {
+             i64 residual_stride, bf16* y, i64 y_stride, const ExpertPacing pacing,
+             const bf16* biases) {
   constexpr int kThreads = 32 * C::kWarps;
   constexpr int kPairs = Schedule<C>::kPairs, kOutputs = C::kTokens * kChunkRows;
   static_assert(sizeof(DownMemory<C>) <= C::kSharedBytes && C::kCtas == ExpertStream<C>::kTiles);
@@ -50,6 +46,7 @@ __global__ void __maxnreg__(C::kRegisters)
   });
   schedule.arrange();
   stream.prefetch_scales();
+  stream.prefetch_biases(biases);
   stream.start_early(pacing);
   if (stream.trigger_point(pacing) < 0) trigger();
   wait();
@@ -87,7 +84,13 @@ __global__ void __maxnreg__(C::kRegisters)
 #pragma unroll
     for (int rank = 0; rank < C::kTopK; ++rank) {
       const int pair = token * C::kTopK + rank;
-      const float term = memory.weights[pair] * stream.total(pair, row);
+      const float weight = memory.weights[pair];
+      float result = stream.total(pair, row);
+      if constexpr (C::kHasBias) {
+        const i64 expert = least(schedule.expert_of(pair), C::kExperts - 1);
+        result += widen(load_value(biases + expert * C::kRows + first_column + row));
+      }
+      const float term = weight * result;
       sum += schedule.has_expert(pair) ? term : 0;
     }
     store_value(y + token * y_stride + first_column + row, to_bf16(sum + widen(addends[round])));

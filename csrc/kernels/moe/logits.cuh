@@ -1,5 +1,4 @@
-// moe_router's results for many tokens, on the tensor cores: normed = rmsnorm(x) in bf16, and
-// logits = normed × routerᵀ in float32.
+// moe_router's results for many tokens, on the tensor cores.
 //
 // A CTA takes kTokenTiles × 8 tokens and kExpertTiles × 16 experts, and its warps split K, which
 // they load a *batch* of steps at a time. Before its wait it reads the first batch of `router` and
@@ -8,6 +7,7 @@
 
 #include <graphpdl/common/copy.cuh>
 #include <graphpdl/common/warp_mma.cuh>
+#include <graphpdl/moe/scoring.cuh>
 #include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
@@ -77,19 +77,20 @@ class LogitTile {
     }
   }
 
-  __device__ __forceinline__ void multiply(const bf16* router, const bf16* gain, bf16* normed) {
+  __device__ __forceinline__ void multiply(const bf16* router, const bf16* gain,
+                                           const bf16* experts_gain, bf16* normed) {
 #pragma unroll 1
     for (int first = 0; first < kSteps; first += C::kBatch) {
       if (first > 0) load_weights(router, gain, first), load_x(first);
 #pragma unroll
       for (int i = 0; i < C::kBatch; ++i) {
-        if constexpr (C::kNorm) normalise(batch_[i], normed, first + i);
+        if constexpr (C::kNorm) normalise(batch_[i], experts_gain, normed, first + i);
         add(batch_[i]);
       }
     }
   }
 
-  __device__ __forceinline__ void store(float* logits) const {
+  __device__ __forceinline__ void store(float* logits, float scale, const float* bias) const {
 #pragma unroll
     for (int t = 0; t < C::kTokenTiles; ++t)
 #pragma unroll
@@ -104,7 +105,9 @@ class LogitTile {
       float sum = 0;
 #pragma unroll
       for (const auto& of_warp : shared_.sums) sum += of_warp[at / kExperts][at % kExperts];
-      if (token < tokens_ && expert < C::kExperts) logits[token * C::kExperts + expert] = sum;
+      if (token < tokens_ && expert < C::kExperts)
+        logits[token * C::kExperts + expert] =
+            finish_logit<C>(sum, scale, C::kBias ? __ldcg(bias + expert) : 0);
     }
   }
 
@@ -135,18 +138,23 @@ class LogitTile {
     return x_ + least(token(t), tokens_ - 1) * x_stride_;
   }
 
-  __device__ __forceinline__ void normalise(Operands& operands, bf16* normed, int step) const {
+  __device__ __forceinline__ void normalise(Operands& operands, const bf16* experts_gain,
+                                            bf16* normed, int step) const {
     float factors[8];
     widen(operands.gain, factors);
 #pragma unroll
     for (int t = 0; t < C::kTokenTiles; ++t) {
       float values[8];
       widen(operands.x[t], values);
+      uint4 for_experts;
+      if constexpr (C::kOwnNorm)
+        for_experts = normalised(values, inverse_rms_[t], load(experts_gain, step));
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = values[i] * inverse_rms_[t] * factors[i];
       operands.x[t] = inside(step) ? to_bf16(values) : uint4{};
       store_if(blockIdx.y == 0 && token(t) < tokens_ && inside(step),
-               normed + i64{token(t)} * C::kHidden + column(step), operands.x[t]);
+               normed + i64{token(t)} * C::kHidden + column(step),
+               C::kOwnNorm ? for_experts : operands.x[t]);
     }
   }
 
@@ -175,7 +183,8 @@ class LogitTile {
 template <class C>
 __global__ void __launch_bounds__(32 * C::kWarps)
     moe_logits(const bf16* x, i64 x_stride, int tokens, const bf16* router, const bf16* gain,
-               float eps, bf16* normed, float* logits, int early, int triggers) {
+               float eps, bf16* normed, float* logits, int early, int triggers,
+               const bf16* experts_gain, float scale, const float* bias) {
   __shared__ typename LogitTile<C>::Shared shared;
   LogitTile<C> tile(shared, x, x_stride, tokens);
   if (triggers) trigger();
@@ -185,8 +194,8 @@ __global__ void __launch_bounds__(32 * C::kWarps)
   wait();
   tile.load_x(0);
   if constexpr (C::kNorm) tile.find_inverse_rms(eps);
-  tile.multiply(router, gain, normed);
-  tile.store(logits);
+  tile.multiply(router, gain, experts_gain, normed);
+  tile.store(logits, scale, bias);
 }
 
 }  // namespace graphpdl

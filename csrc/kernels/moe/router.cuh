@@ -1,10 +1,12 @@
-// normed = rmsnorm(x) in bf16, and logits = normed × routerᵀ in float32.
+// normed = rmsnorm(x) in bf16, and logits = normed × routerᵀ × scale + bias in float32. With
+// kOwnNorm, `gain` serves only the logits, and `normed` is stored with `experts_gain`.
 //
 // A CTA holds kCtaExperts rows of the router in registers, and takes one token.
-// Before its wait it reads `router` and `gain`, if `early` says that they are Weights.
+// Before its wait it reads `router`, `bias` and the gains, if `early` says that they are Weights.
 #pragma once
 
 #include <graphpdl/common/copy.cuh>
+#include <graphpdl/moe/scoring.cuh>
 #include <graphpdl/pdl.cuh>
 
 namespace graphpdl {
@@ -34,7 +36,8 @@ struct CtaSums {
 template <class C>
 __global__ void __launch_bounds__(C::kThreads)
     moe_router(const bf16* x, i64 x_stride, const bf16* router, const bf16* gain, float eps,
-               bf16* normed, float* logits, int early, int triggers) {
+               bf16* normed, float* logits, int early, int triggers, const bf16* experts_gain,
+               float scale, const float* bias) {
   constexpr int kVectors = ceil_div(C::kHidden, 8 * C::kThreads);
   __shared__ __align__(16) CtaSums<C::kThreads / 32, 1> squares;
   __shared__ __align__(16) CtaSums<C::kThreads / 32, C::kCtaExperts> products;
@@ -47,17 +50,20 @@ __global__ void __launch_bounds__(C::kThreads)
 
   if (triggers) trigger();
   if (!early) wait();
-  uint4 gains[kVectors] = {}, rows[C::kCtaExperts][kVectors] = {};
+  uint4 gains[kVectors] = {}, experts_gains[kVectors] = {}, rows[C::kCtaExperts][kVectors] = {};
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if (!inside(v)) continue;
     if constexpr (C::kNorm) gains[v] = early_load_vector(gain + column(v));
+    if constexpr (C::kOwnNorm) experts_gains[v] = early_load_vector(experts_gain + column(v));
 #pragma unroll
     for (int e = 0; e < C::kCtaExperts; ++e) {
       const int expert = least(first_expert + e, C::kExperts - 1);
       rows[e][v] = early_load_vector(router + expert * C::kHidden + column(v));
     }
   }
+  const float addend =
+      C::kBias ? early_load(bias + least(first_expert + threadIdx.x, C::kExperts - 1)) : 0;
   __syncwarp();  // Keeps the loads above the wait.
   wait();
 
@@ -73,13 +79,10 @@ __global__ void __launch_bounds__(C::kThreads)
     const float inverse_rms = rsqrtf(squares.total(0) * (1.f / C::kHidden) + eps);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      float factors[8];
-      widen(gains[v], factors);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[v][i] = values[v][i] * inverse_rms * factors[i];
-      const uint4 rounded = to_bf16(values[v]);
+      const uint4 rounded = normalised(values[v], inverse_rms, gains[v]);
       if (blockIdx.x == 0 && inside(v))
-        *reinterpret_cast<uint4*>(normed + token * C::kHidden + column(v)) = rounded;
+        *reinterpret_cast<uint4*>(normed + token * C::kHidden + column(v)) =
+            C::kOwnNorm ? normalised(values[v], inverse_rms, experts_gains[v]) : rounded;
       widen(rounded, values[v]);
     }
   }
@@ -97,7 +100,8 @@ __global__ void __launch_bounds__(C::kThreads)
   }
   products.add(sums);
   if (threadIdx.x < C::kCtaExperts && first_expert + threadIdx.x < C::kExperts)
-    logits[token * C::kExperts + first_expert + threadIdx.x] = products.total(threadIdx.x);
+    logits[token * C::kExperts + first_expert + threadIdx.x] =
+        finish_logit<C>(products.total(threadIdx.x), scale, addend);
 }
 
 }  // namespace graphpdl

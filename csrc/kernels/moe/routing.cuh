@@ -1,7 +1,7 @@
 // How one warp turns a token's logits into its top-k experts. ops/moe/routing.py states the rule.
 #pragma once
 
-#include <graphpdl/common/numbers.cuh>
+#include <graphpdl/moe/scoring.cuh>
 
 namespace graphpdl {
 
@@ -21,7 +21,7 @@ class Ranking {
     for (int i = 0; i < kHeld; ++i) {
       const int at = least(expert(i), C::kRanked - 1);
       const float logit = finite(scores_[i]);
-      scores_[i] = C::kSigmoid ? 1.f / (1.f + expf(-logit)) : logit;
+      scores_[i] = C::kSigmoid ? sigmoid(logit) : logit;
       const float merit = C::kBias ? finite(scores_[i] + __ldcg(bias + at)) : scores_[i];
       keys_[i] = exists(i) ? key_of(merit) : kGone;
     }
@@ -34,8 +34,9 @@ class Ranking {
     return chosen_ - C::kFirstExpert;
   }
 
-  // That choice's weight. The whole warp calls it.
-  __device__ __forceinline__ float weight(float scale) const {
+  // That choice's weight. The whole warp calls it. `expert_scales` needs C::kScalesExperts.
+  __device__ __forceinline__ float weight(float scale, const float* expert_scales) const {
+    if constexpr (C::kScalesExperts) scale *= __ldcg(expert_scales + chosen_);
     float weight = 0, all = 0;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {

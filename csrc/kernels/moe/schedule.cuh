@@ -15,6 +15,12 @@ __device__ __forceinline__ int load_id(const void* ids, int pair) {
   return id == int(id) ? id : -1;
 }
 
+// Of an int64 id, the low half is enough for a guess.
+template <bool kWide>
+__device__ __forceinline__ int early_guess_id(const void* ids, int pair) {
+  return __ldcg(static_cast<const int*>(ids) + (kWide ? 2 * pair : pair));
+}
+
 template <class C>
 class Schedule {
  public:
@@ -42,6 +48,7 @@ class Schedule {
   }
 
   __device__ __forceinline__ bool has_expert(int pair) const { return names_expert(keys_[pair]); }
+  __device__ __forceinline__ int expert_of(int pair) const { return keys_[pair] >> kPairBits; }
 
   // Run r holds the places from start(r) up to start(r + 1).
   __device__ __forceinline__ int runs() const { return runs_; }

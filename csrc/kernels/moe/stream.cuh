@@ -85,6 +85,18 @@ class ExpertStream {
     }
   }
 
+  __device__ __forceinline__ void prefetch_biases(const bf16* biases) const {
+    if constexpr (C::kHasBias) {
+#pragma unroll 1
+      for (int i = 32 * C::kWarps - 1 - threadIdx.x; i < 2 * units(); i += 32 * C::kWarps) {
+        const Unit its = unit(i / 2);
+        early_prefetch(biases + i64{schedule_.expert_at(its.start)} * C::kRows +
+                       first_row(its.tile, i % 2));
+      }
+      __syncwarp();
+    }
+  }
+
   // Ahead of the wait and of `run`, issues the first chunks of the first tasks, which must be of a
   // Weight. A warp's first goes to its buffer, and any others to L2.
   __device__ __forceinline__ void start_early(const ExpertPacing& pacing) {

@@ -48,7 +48,7 @@ def contiguous(
     out: torch.Tensor | None = None,
     scheduling: Scheduling = DEFAULT,
 ) -> torch.Tensor:
-    """Row i is `epilogue(a[i] @ weight[groups[i]].T)`, for `weight` [E, N, K].
+    """Row i is `epilogue(a[i] @ weight[groups[i]].T)`, for `weight` [E, N, K] and a bias [E, N].
 
     `groups` is int32 [M], and is read after the wait. Each run of `alignment` rows (64, or 128,
     which is faster for large groups) holds rows of one group and then rows of -1. Rows whose
@@ -63,7 +63,8 @@ def contiguous(
     for group, expert in enumerate(packed_of(weight).matrices()):
         chosen = groups == group
         if not out.is_cpu or chosen.any():  # Looking at a GPU's values would ruin a capture.
-            result = torch.where(chosen[:, None], reference(a, expert, epilogue), result)
+            product = reference(a, expert, epilogue.of_expert(group))
+            result = torch.where(chosen[:, None], product, result)
     return deliver(result, out)
 
 

@@ -1,6 +1,6 @@
 """A mixture-of-experts (MoE) block: router, top-k experts, weighted sum and residual."""
 
-import functools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -9,16 +9,17 @@ from graphpdl.formats.weight import Weight, packed_of
 from graphpdl.ops.checks import INDICES, Checks
 from graphpdl.ops.declaration import Arguments, KernelOp, noise
 from graphpdl.ops.dispatch import without_autocast
-from graphpdl.ops.epilogue import Epilogue, activation_named
-from graphpdl.ops.linear import COLUMN_MULTIPLE, linear
-from graphpdl.ops.moe import kernels
-from graphpdl.ops.moe.block import Block
-from graphpdl.ops.moe.routing import MOST_CHOICES, Choices, Router, checked_rule, choose
+from graphpdl.ops.epilogue import Activation, Epilogue, activation_named, clamped_swiglu
+from graphpdl.ops.linear import COLUMN_MULTIPLE
+from graphpdl.ops.moe import kernels, shared
+from graphpdl.ops.moe.block import Block, Shared
+from graphpdl.ops.moe.routing import MOST_CHOICES, Choices, Router, checked_rule
 from graphpdl.ops.rmsnorm import reference as rmsnorm_reference
 from graphpdl.runtime.read_only import data_of
 
 _FLOATS = (torch.float32, torch.bfloat16)
 _NO_RANKING = ("softmax", None, 1, None, 1)
+_NO_LOGITS = (None, None, 1, None)
 
 _op = KernelOp(matrices=["gate_up", "down", "shared_gate_up", "shared_down"], keeps_launches=True)
 _op.portable(kernels.launch)
@@ -51,6 +52,16 @@ def moe(
     pdl: bool = True,
     overlap_ratio: float | None = None,
     prefetch_ratio: float | None = None,
+    router_bias: Weight | torch.Tensor | None = None,
+    router_norm: Weight | torch.Tensor | None = None,
+    router_scale: float = 1.0,
+    expert_scales: Weight | torch.Tensor | None = None,
+    gate_up_bias: Weight | torch.Tensor | None = None,
+    down_bias: Weight | torch.Tensor | None = None,
+    swiglu_alpha: float = 1.0,
+    swiglu_beta: float = 0.0,
+    swiglu_limit: float | None = None,
+    shared_router: Weight | torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The weighted sum of each token's top-k experts on `rmsnorm(x)`, plus `residual`.
 
@@ -62,21 +73,26 @@ def moe(
     """
     check = Checks("moe")
     hidden = check.rows("x", x).shape[-1]
-    if activation is None:
-        raise check.error("activation is None; expected a name, such as 'swiglu'")
-    function = activation_named(activation, "moe")
+    function = _checked_activation(check, activation, swiglu_alpha, swiglu_beta, swiglu_limit)
     (experts,) = _check_experts(check, hidden, function.halves, gate_up, down, shared=False)
-    if shared_gate_up is not None or shared_down is not None:
-        _check_experts(check, hidden, function.halves, shared_gate_up, shared_down, shared=True)
+    if gate_up_bias is not None:
+        check.weight("gate_up_bias", gate_up_bias, shape=gate_up.shape[:2])
+    if down_bias is not None:
+        check.weight("down_bias", down_bias, shape=down.shape[:2])
+    common = _checked_shared(check, hidden, function, shared_gate_up, shared_down, shared_router)
     first = 0 if first_expert is None else check.integer("first_expert", first_expert, most=2**30)
     routing: Router | Choices
     if router is None:
         routing = _checked_choices(check, x, ids, weights, first)
-        ranking = (scoring, bias, groups, top_groups, scale)
-        if any(isinstance(each, torch.Tensor) for each in ranking) or ranking != _NO_RANKING:
+        if _differ((scoring, bias, groups, top_groups, scale), _NO_RANKING):
             raise check.error(
                 "scoring, bias, groups, top_groups and scale need a router; with ids and weights "
                 "leave them out"
+            )
+        if _differ((router_bias, router_norm, router_scale, expert_scales), _NO_LOGITS):
+            raise check.error(
+                "router_bias, router_norm, router_scale and expert_scales need a router; with ids "
+                "and weights leave them out"
             )
     else:
         if ids is not None or weights is not None:
@@ -88,8 +104,17 @@ def moe(
         if bias is not None:
             check.weight("bias", bias, _FLOATS, [experts])
             if not rule.sigmoid:
-                raise check.error("bias corrects sigmoid scores; pass scoring='sigmoid' with it")
-        routing = Router(router, bias, rule, first)
+                raise check.error(
+                    "bias corrects sigmoid scores; pass scoring='sigmoid' with it, or pass it as "
+                    "router_bias to add it to the logits"
+                )
+        for name, vector in (("router_bias", router_bias), ("expert_scales", expert_scales)):
+            if vector is not None:
+                check.weight(name, vector, _FLOATS, [experts])
+        if router_norm is not None:
+            check.weight("router_norm", router_norm, shape=[hidden])
+        factor = check.number("router_scale", router_scale)
+        routing = Router(router, bias, rule, first, router_norm, factor, router_bias, expert_scales)
     if norm is not None:
         check.weight("norm", norm, shape=[hidden])
     if residual is not None:
@@ -98,15 +123,11 @@ def moe(
     check.output(out, x.shape)
     scheduling = check.scheduling(pdl, overlap_ratio, prefetch_ratio)
 
-    if shared_gate_up is not None and shared_down is not None:
-        shared = functools.partial(
-            linear, pdl=pdl, overlap_ratio=overlap_ratio, prefetch_ratio=prefetch_ratio
-        )
-        inner = shared(x, shared_gate_up, norm=norm, eps=eps, activation=activation)
-        residual = shared(inner, shared_down, residual=residual)
     rows = x.reshape(-1, hidden)
     addend = None if residual is None else residual.reshape(rows.shape)
-    block = Block(rows, routing, gate_up, down, function, norm, eps, addend)
+    block = Block(
+        rows, routing, gate_up, down, function, norm, eps, addend, gate_up_bias, down_bias, common
+    )
     return _op.run(x.device, out, scheduling, x=x, block=block)
 
 
@@ -125,18 +146,20 @@ def reference(x: torch.Tensor, block: Block) -> torch.Tensor:
     if block.norm is not None:
         rows = rmsnorm_reference(rows, block.norm, block.eps)
     if isinstance(routing, Router):
-        logits = rows.float() @ data_of(routing.matrix).float().T
-        bias = None if routing.bias is None else data_of(routing.bias)
-        among_all = choose(logits, routing.rule, bias)
-        routing = Choices(among_all.ids - routing.first_expert, among_all.weights)
+        own = rows if routing.norm is None else rmsnorm_reference(block.x, routing.norm, block.eps)
+        routing = routing.choices(own)
+    first = Epilogue(block.activation, block.gate_up_bias)
     y = torch.zeros_like(rows, dtype=torch.float32)
     for expert, tokens in _candidates(routing.ids, block.down.shape[0]):
-        inner = Epilogue(block.activation)(_product(rows[tokens], block.gate_up, expert))
+        inner = first.of_expert(expert)(_product(rows[tokens], block.gate_up, expert))
         result = _product(inner, block.down, expert)
+        if block.down_bias is not None:
+            result = result + data_of(block.down_bias)[expert]
         chosen = routing.ids[tokens] == expert
         weight = routing.weights[tokens].float().where(chosen, 0).sum(-1, keepdim=True)
         y[tokens] += (weight * result).where(chosen.any(-1, keepdim=True), 0)
-    return Epilogue(residual=block.residual)(y).view(x.shape)
+    residual = block.residual if block.shared is None else shared.reference(block, block.shared)
+    return Epilogue(residual=residual)(y).view(x.shape)
 
 
 @_op.examples
@@ -177,6 +200,50 @@ def _candidates(ids: torch.Tensor, experts: int) -> Iterator[tuple[int, torch.Te
 def _product(rows: torch.Tensor, stack: Weight | torch.Tensor, expert: int) -> torch.Tensor:
     matrix = packed_of(stack).expert(expert)
     return matrix.operand().pack_rows(rows).dequantize() @ matrix.dequantize().T
+
+
+def _differ(given: tuple[object, ...], defaults: tuple[object, ...]) -> bool:
+    return any(isinstance(each, torch.Tensor) for each in given) or given != defaults
+
+
+def _checked_activation(
+    check: Checks, name: str | None, alpha: object, beta: object, limit: object
+) -> Activation:
+    if name is None:
+        raise check.error("activation is None; expected a name, such as 'swiglu'")
+    function = activation_named(name, "moe")
+    if not _differ((alpha, beta, limit), (1, 0, None)):
+        return function
+    if name != "swiglu":
+        raise check.error(
+            f"swiglu_alpha, swiglu_beta and swiglu_limit need activation='swiglu', not {name!r}"
+        )
+    given = {"swiglu_alpha": alpha, "swiglu_beta": beta, "swiglu_limit": limit}
+    numbers = [
+        math.inf if key == "swiglu_limit" and value is None else check.number(key, value)
+        for key, value in given.items()
+    ]
+    return clamped_swiglu(*numbers)
+
+
+def _checked_shared(
+    check: Checks,
+    hidden: int,
+    activation: Activation,
+    gate_up: Weight | torch.Tensor | None,
+    down: Weight | torch.Tensor | None,
+    router: Weight | torch.Tensor | None,
+) -> Shared | None:
+    if gate_up is None and down is None:
+        if router is not None:
+            raise check.error("shared_router weights a shared expert; pass shared_gate_up with it")
+        return None
+    _check_experts(check, hidden, activation.halves, gate_up, down, shared=True)
+    assert gate_up is not None
+    assert down is not None
+    if router is not None:
+        check.weight("shared_router", router, shape=[1, hidden])
+    return Shared(gate_up, down, router)
 
 
 def _check_experts(

@@ -139,6 +139,8 @@ def _fused_products(
             "inner_scale_pitch": 0 if inner.scales is None else inner.scales.stride(1),
             "results": results,
             "pacing": heuristics.pace_tiles(early_bytes, scheduling, gpu.sm_count),
+            "gate_up_bias": gate_up.bias,
+            "down_bias": down.bias,
         },
         scheduling.pdl,
         gate_up.most_bytes(ids) + down.most_bytes(ids),
@@ -153,7 +155,7 @@ def _grouped_gemms(
     typical = heuristics.typical_rows(len(rows), scored.routing)
     for stack, sources in zip(stacks, (layout.sources, None), strict=True):
         a, _ = quantize_rows(rows, stack.matrices.format, sources=sources, scheduling=scheduling)
-        epilogue = Epilogue(stack.matrices.activation)
+        epilogue = Epilogue(stack.matrices.activation, stack.bias)
         rows = gemm.contiguous(
             a,
             stack.weight,
@@ -177,9 +179,8 @@ def _portable_products(
         size = stack.most_bytes(scored.choices.ids)
         grouped = portable.Grouped(load, layout.groups, sources, stack.matrices.is_down, size)
         y = rows.new_empty(len(layout.groups), stack.matrices.rows // activation.halves)
-        portable.launch(
-            y, scheduling, gpu, rows, stack.weight, Epilogue(activation), grouped=grouped
-        )
+        epilogue = Epilogue(activation, stack.bias)
+        portable.launch(y, scheduling, gpu, rows, stack.weight, epilogue, grouped=grouped)
         rows = y
     return rows
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import ClassVar
 
 from graphpdl.formats.packed import Format
@@ -70,6 +70,7 @@ class Routing:
     bias: bool = False
     groups: int = 1
     top_groups: int = 1
+    scales_experts: bool = False
 
     def given(self) -> "Routing":
         """For a kernel that reads the ids which an earlier one has chosen."""
@@ -91,6 +92,7 @@ class Matrices:
     scale_columns: int
     expert_scales: int
     """From one expert's scales to the next's."""
+    has_bias: bool
 
     @property
     def nbytes(self) -> int:
@@ -101,7 +103,7 @@ class Matrices:
         """The `ExpertMatrix` of moe/sm90/shape.cuh."""
         types = (f"graphpdl::{each.kernel_type}" for each in (self.format, self.activation))
         sizes = self.rows, self.columns, self.scale_rows, self.scale_columns, self.expert_scales
-        return f"ExpertMatrix<{', '.join(map(str, (*types, *sizes)))}>"
+        return f"ExpertMatrix<{', '.join(map(str, (*types, *sizes, int(self.has_bias))))}>"
 
 
 @dataclass(frozen=True)
@@ -146,23 +148,30 @@ class TileConfig:
 
 
 @dataclass(frozen=True)
-class RouterConfig:
-    kernel: ClassVar[str] = "router"
+class Logits:
+    """What a router's kernel computes."""
+
     hidden: int
     experts: int
     norm: bool
+    own_norm: bool
+    """Whether the experts' rows take another gain than the router's."""
+    scaled: bool
+    bias: bool
+
+
+@dataclass(frozen=True)
+class RouterConfig(Logits):
+    kernel: ClassVar[str] = "router"
     threads: int
     cta_experts: int
 
 
 @dataclass(frozen=True)
-class LogitsConfig:
+class LogitsConfig(Logits):
     """The constants of moe_logits, which does moe_router's work for many tokens."""
 
     kernel: ClassVar[str] = "logits"
-    hidden: int
-    experts: int
-    norm: bool
     token_tiles: int
     expert_tiles: int
     warps: int
@@ -234,26 +243,25 @@ def pace_tiles(gate_up_bytes: int, scheduling: Scheduling, sm_count: int) -> byt
 
 
 def plan_router(
-    tokens: int, hidden: int, experts: int, norm: bool, sm_count: int
+    tokens: int, logits: Logits, sm_count: int
 ) -> tuple[RouterConfig | LogitsConfig, Geometry]:
     """More experts to a CTA spare reads of x, and fewer spread the router over more SMs."""
+    hidden, experts = logits.hidden, logits.experts
     vectors = ceil_div(hidden, 8 * _ROUTER_THREADS)
     threads = 32 * ceil_div(hidden, 8 * 32 * vectors)
     cta_experts = max(1, min(2 * next_power_of_two(tokens), 8 // vectors))
     across = ceil_div(experts, cta_experts)
     if tokens > 8 and across * next_power_of_two(tokens) > 2 * sm_count:
-        return _plan_logits(tokens, hidden, experts, norm, sm_count)
-    config = RouterConfig(hidden, experts, norm, threads, cta_experts)
+        return _plan_logits(tokens, logits, sm_count)
+    config = RouterConfig(*astuple(logits), threads, cta_experts)
     return config, Geometry((across, tokens, 1), (threads, 1, 1))
 
 
-def _plan_logits(
-    tokens: int, hidden: int, experts: int, norm: bool, sm_count: int
-) -> tuple[LogitsConfig, Geometry]:
+def _plan_logits(tokens: int, logits: Logits, sm_count: int) -> tuple[LogitsConfig, Geometry]:
     """The smallest tiles that the GPU holds all at once, since larger ones only spare reads."""
     for tile in _LOGIT_TILES:
-        config = LogitsConfig(hidden, experts, norm, *tile)
-        height, across = 8 * config.token_tiles, ceil_div(experts, 16 * config.expert_tiles)
+        config = LogitsConfig(*astuple(logits), *tile)
+        height, across = 8 * config.token_tiles, ceil_div(logits.experts, 16 * config.expert_tiles)
         if across * ceil_div(next_power_of_two(tokens), height) <= sm_count:
             break
     return config, Geometry((ceil_div(tokens, height), across, 1), (32 * config.warps, 1, 1))

@@ -6,6 +6,7 @@ import torch
 
 from graphpdl.formats.weight import Weight
 from graphpdl.ops.checks import Checks
+from graphpdl.runtime.read_only import data_of
 
 MOST_EXPERTS = 1024
 MOST_CHOICES = 32
@@ -33,6 +34,22 @@ class Router:
     rule: Rule
     first_expert: int
     """The matrix's row for the first of the experts that are held here."""
+    norm: Weight | torch.Tensor | None = None
+    """A gain of its own, in place of the experts'."""
+    logit_scale: float = 1.0
+    logit_bias: Weight | torch.Tensor | None = None
+    expert_scales: Weight | torch.Tensor | None = None
+
+    def choices(self, rows: torch.Tensor) -> "Choices":
+        """For rows that have had their norm. Ids count from `first_expert`."""
+        logits = rows.float() @ data_of(self.matrix).float().T * self.logit_scale
+        if self.logit_bias is not None:
+            logits = logits + data_of(self.logit_bias)
+        chosen = choose(logits, self.rule, None if self.bias is None else data_of(self.bias))
+        weights = chosen.weights
+        if self.expert_scales is not None:
+            weights = weights * data_of(self.expert_scales)[chosen.ids]
+        return Choices(chosen.ids - self.first_expert, weights)
 
 
 @dataclass(frozen=True, eq=False)

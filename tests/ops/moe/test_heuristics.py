@@ -25,7 +25,7 @@ def test_a_cta_fits_beside_another(rows, columns, format, activation, tokens, to
     routing = Routing(experts=256, ranked=256, top_k=top_k)
     if not heuristics.streams(tokens, routing, expert_bytes=0):
         return
-    matrices = Matrices(rows, columns, format, activation, activation is IDENTITY, 0, 0, 0)
+    matrices = Matrices(rows, columns, format, activation, activation is IDENTITY, 0, 0, 0, False)
     config = heuristics.plan_stream(matrices, routing, tokens, sm_count=132)
     assert config.tokens >= tokens
     assert config.ctas >= rows // 16

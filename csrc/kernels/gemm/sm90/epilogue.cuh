@@ -58,6 +58,11 @@ class StripEpilogue {
     return least(tile_.across * S::kTileOutputs + 8 * octet + lane() % 4 * 2 + j, S::kOutputs - 1);
   }
 
+  // Each group has its own.
+  __device__ __forceinline__ const bf16* bias() const {
+    return terms_.bias + (S::kGrouping ? i64{tile_.group} * S::kRows : 0);
+  }
+
   __device__ __forceinline__ void load_residuals() {
     if constexpr (S::kResidual) {
 #pragma unroll
@@ -130,7 +135,7 @@ class StripEpilogue {
             [&](int half) {
               return scaled(sums[half * S::kWidth / 4 + 2 * pair + j], i, weight_row(half));
             },
-            [&](int half) { return terms_.bias[weight_row(half)]; },
+            [&](int half) { return bias()[weight_row(half)]; },
             [&] { return bf16{static_cast<unsigned short>(residuals_[pair] >> 16 * j)}; });
       }
       reinterpret_cast<u32*>(&shared_.results[row(i)][octet])[lane() % 4] =

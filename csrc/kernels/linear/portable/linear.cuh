@@ -1,7 +1,7 @@
 // `linear` on cp.async and mma.sync, for every format, card and number of tokens.
 // linear/portable/shape.cuh explains the tiling.
 //
-// With kExperts the weight is a stack, and each block of tokens meets the expert that `groups`
+// With kExperts weight and bias are stacks, and each block of tokens meets the expert that `groups`
 // names for its first row, or none for -1. With kGathers, `sources` names each token's row of x.
 //
 // Before its wait it copies the weight's scales and up to `early` stages of its values to shared
@@ -66,7 +66,7 @@ __global__ void __maxnreg__(Config::kRegisters)
 
   if (trigger_after < 0) trigger();
   PortableOperand<S>::early_prefetch_gain(gain, work);
-  for (int half = 0; S::kBias && half < 2; ++half)
+  for (int half = 0; S::kBias && !S::kExperts && half < 2; ++half)
     if (int(8 * threadIdx.x) < work.pairs(half))
       early_prefetch(bias + work.row_of(half, 8 * threadIdx.x));
   const WeightTensors tensors{values, highs, scales, zeros};
@@ -77,6 +77,7 @@ __global__ void __maxnreg__(Config::kRegisters)
   if constexpr (S::kExperts)
     expert = start_expert(memory, work, tensors, groups + work.first_token, early);
   if (expert < 0) return;
+  if constexpr (S::kExperts && S::kBias) bias += i64{expert} * S::kRows;
   const PortableWeights<S> weights(memory, work, tensors, expert);
   if (!S::kExperts) weights.start(early);
   wait();

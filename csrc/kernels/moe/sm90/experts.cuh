@@ -1,5 +1,6 @@
 // results[row] = activation(x[sources[row]] × gate_up[e]ᵀ) × down[e]ᵀ, where e is groups[row]: both
-// grouped GEMMs in one persistent kernel, for experts that have some dozens of rows at most.
+// grouped GEMMs in one persistent kernel, for experts that have some dozens of rows at most. Each
+// product may have a bias for each expert.
 //
 // A tile of down starts once its run's tiles of gate_up are in `inner`. Their tickets are lower, so
 // CTAs that are running hold them, and none waits for a CTA that has yet to start.
@@ -76,18 +77,21 @@ __device__ __forceinline__ void load_tiles(ExpertRing<C>& ring, Progress* progre
 
 template <class C>
 __device__ __forceinline__ void multiply_tiles(ExpertRing<C>& ring, Progress* progress,
-                                               const RowsToWrite& inner,
+                                               const int* groups, const bf16* gate_up_bias,
+                                               const bf16* down_bias, const RowsToWrite& inner,
                                                const RowsToWrite& results) {
   TileProduct<C> product(ring);
   const int runs = uniform(progress->runs());
   for (TileName name; uniform((name = product.next_tile()).rows) > 0;) {
     const Ticket<C> its(uniform(name.ticket), runs);
     const i64 first_row = its.run * kRunRows;
+    const i64 expert = C::GateUp::kBias || C::Down::kBias ? __ldcg(groups + first_row) : 0;
     if (its.is_down) {
-      product.template run<typename C::Down, Bf16>(its.tile, first_row, name.rows, results);
+      product.template run<typename C::Down, Bf16>(its.tile, first_row, name.rows,
+                                                   down_bias + expert * C::Down::kRows, results);
     } else {
-      product.template run<typename C::GateUp, typename C::Down::Operand>(its.tile, first_row,
-                                                                          name.rows, inner);
+      product.template run<typename C::GateUp, typename C::Down::Operand>(
+          its.tile, first_row, name.rows, gate_up_bias + expert * C::GateUp::kRows, inner);
       if (threadIdx.x == 0) progress->count_inner_tile(its.run);
     }
   }
@@ -101,7 +105,7 @@ __global__ void __launch_bounds__(kConsumerThreads + 32, 2)
                 const float* down_scales, const u8* x, i64 x_row_bytes, const float* x_scales,
                 i64 x_scale_pitch, const int* groups, const int* sources, Progress* progress,
                 u8* inner, float* inner_scales, i64 inner_scale_pitch, u8* results,
-                const TilePacing pacing) {
+                const TilePacing pacing, const bf16* gate_up_bias, const bf16* down_bias) {
   constexpr i64 kInnerBytes = C::Down::kRowBytes, kResultBytes = C::Down::kOutputs * sizeof(bf16);
   static_assert(sizeof(ExpertRing<C>) <= C::kSharedBytes);
   extern __shared__ __align__(1024) u8 shared[];
@@ -124,8 +128,8 @@ __global__ void __launch_bounds__(kConsumerThreads + 32, 2)
                {down, down_scales, {inner, kInnerBytes, inner_scales, inner_scale_pitch}},
                pacing.trigger_share);
   else
-    multiply_tiles(ring, progress, {inner, kInnerBytes, inner_scales, inner_scale_pitch},
-                   {results, kResultBytes});
+    multiply_tiles(ring, progress, groups, gate_up_bias, down_bias,
+                   {inner, kInnerBytes, inner_scales, inner_scale_pitch}, {results, kResultBytes});
 }
 
 }  // namespace graphpdl

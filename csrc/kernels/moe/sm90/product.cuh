@@ -20,9 +20,16 @@ class TileProduct {
 
   // Stores `rows` rows of 128 outputs in the format `Result`, from `first_row` and column
   // 128 × `tile` of `results` on. All consumers have stored theirs when it returns.
+  // `bias` is that of the run's expert.
   template <class M, class Result>
-  __device__ __forceinline__ void run(int tile, i64 first_row, int rows,
+  __device__ __forceinline__ void run(int tile, i64 first_row, int rows, const bf16* bias,
                                       const RowsToWrite& results) {
+    bf16 biases[M::kPasses][2] = {};  // Of the thread's two rows.
+#pragma unroll
+    for (int i = 0; M::kBias && i < 2 * M::kPasses; ++i) {
+      const int output = least(tile * kTileOutputs + row(i % 2 * 2), M::kOutputs - 1);
+      biases[i / 2][i % 2] = load_value(bias + i / 2 * M::kOutputs + output);
+    }
     Sums sums[M::kPasses] = {};
 #pragma unroll
     for (Sums& pass : sums) {
@@ -31,8 +38,9 @@ class TileProduct {
     }
 #pragma unroll
     for (int i = 0; i < kRunRows / 2; ++i) {
-      const float value =
-          finish_output<typename M::Activation>([&](int pass) { return sums[pass][i]; });
+      const float value = finish_output<typename M::Activation, M::kBias>(
+          [&](int pass) { return sums[pass][i]; },
+          [&](int pass) { return biases[pass][i / 2 % 2]; });
       ring_.outputs[column(i)][row(i)] = to_bf16(value);
     }
     ConsumerBarrier::sync();

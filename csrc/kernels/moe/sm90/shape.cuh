@@ -20,7 +20,7 @@ constexpr int kConsumerThreads = 256;  // Two warpgroups, each with 64 rows of w
 
 // One expert's matrix, and how its scales lie.
 template <class ItsFormat, class ItsActivation, int kItsRows, int kItsColumns, int kItsScaleRows,
-          int kItsScaleColumns, int kItsExpertScales>
+          int kItsScaleColumns, int kItsExpertScales, bool kItsBias>
 struct ExpertMatrix {
   using Format = ItsFormat;
   using Operand = typename Format::Operand;
@@ -28,6 +28,7 @@ struct ExpertMatrix {
   static constexpr int kRows = kItsRows, kRowBytes = kItsColumns * Format::kBits / 8;
   static constexpr int kScaleRows = kItsScaleRows, kScaleColumns = kItsScaleColumns;
   static constexpr int kExpertScales = kItsExpertScales;
+  static constexpr bool kBias = kItsBias;
 
   static constexpr int kPasses = Activation::kHalves, kOutputs = kRows / kPasses;
   static constexpr int kTiles = ceil_div(kOutputs, kTileOutputs);
