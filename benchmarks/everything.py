@@ -13,6 +13,7 @@ RUNS = [
     "first_token.py",
     "families.py",
     "decode_attention.py",
+    "latent_attention.py",
     "prefill_attention.py",
     "sample.py 1 32",
     "one_rank.py",

@@ -110,6 +110,24 @@ def prefill(rows, blocks, starts, dtype=torch.bfloat16, size=64, window=None, pa
     gp.ops.attention(noise(rows, (6 + 4) * size), *caches, positions, tables, starts, window)
 
 
+def latent_attention(rows, blocks, starts=None, heads=3, pages=8):
+    """With 300 rows in few sequences there are prompts, whose pages mirror a small cache's."""
+    sequences = len(starts) - 1 if starts else rows
+    tables, positions = ids(sequences * blocks, 8).view(-1, blocks), ids(rows, 16 * blocks)
+    positions[0] = 16 * blocks - 1
+    gp.ops.latent_attention(
+        noise(rows, heads * 48),
+        noise(rows, 96),
+        noise(pages, 16, 96),
+        positions,
+        tables,
+        starts and torch.tensor(starts, dtype=torch.int32),
+        kv_up=gp.Weight(noise(heads * 64, 80)),
+        heads=heads,
+        kv_norm=gp.Weight(noise(80)),
+    )
+
+
 def experts(make, tokens, routed, hidden=208, **options):
     x = noise(tokens, hidden)
     gate_up, down = make(noise(8, 288, hidden)), make(noise(8, hidden, 144))
@@ -192,6 +210,13 @@ GROUPS = {
         partial(attention, 3, 700, size=16),
         partial(attention, 40, 120, size=16, dtype=torch.float8_e4m3fn),
         partial(attention, 70, 100, size=16, window=1200),
+    ],
+    "latent_attention": [
+        partial(latent_attention, 1, 75),
+        partial(latent_attention, 7, 20, heads=40),
+        partial(latent_attention, 9, 20, [0, 5, 2, *WILD]),
+        partial(latent_attention, 300, 12, [1, 280, 280, 281, 298]),
+        partial(latent_attention, 150, 12, [0, 150], pages=12),
     ],
     "few_experts": [
         partial(experts, FP8, 1, routed=True, hidden=1168),

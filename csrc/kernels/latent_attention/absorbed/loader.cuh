@@ -1,0 +1,145 @@
+// How a warp of `latent_attend` streams its slice of the cache through its ring, across rows.
+#pragma once
+
+#include <graphpdl/latent_attention/absorbed/shape.cuh>
+
+namespace graphpdl {
+
+// Each step is one group of copies, also past the last. What a row must not read becomes zeros.
+template <class S>
+class SliceLoader {
+  using Id = typename Pages<S>::Id;
+
+  // One step: this lane's key and its page, and how many keys to read.
+  struct Fetch {
+    int key, count;
+    Id page;
+  };
+
+ public:
+  __device__ __forceinline__ SliceLoader(const RowSchedule<S>& schedule, const Pages<S>& pages,
+                                         const int* slot_tables, typename S::Stage* ring, int warp)
+      : schedule_(schedule),
+        pages_(pages),
+        slot_tables_(slot_tables),
+        ring_(shared_address(ring)),
+        warp_(warp) {}
+
+  // Finds the steps that first fill the ring.
+  template <bool kGuess>
+  __device__ __forceinline__ void aim() {
+    enter(schedule_.first_row());
+#pragma unroll
+    for (int stage = 0; stage < S::kStages; ++stage)
+      entries_[stage] = entry(), first_[stage] = take<kGuess>();
+  }
+
+  __device__ __forceinline__ void prefetch() const {
+#pragma unroll
+    for (const Fetch& fetch : first_)
+      if (S::lane() < fetch.count && warp_ < S::kSlices)
+        early_prefetch(pages_.keys + slot_of(fetch));
+  }
+
+  struct Reading {
+    Id pages[S::kStages];
+  };
+
+  __device__ __forceinline__ Reading read_again() const {
+    Reading reading;
+#pragma unroll
+    for (int stage = 0; stage < S::kStages; ++stage)
+      reading.pages[stage] = first_[stage].count ? __ldcg(entries_[stage]) : 0;
+    return reading;
+  }
+
+  __device__ __forceinline__ bool is_stale(const Reading& reading) const {
+    bool stale = false;
+#pragma unroll
+    for (int stage = 0; stage < S::kStages; ++stage)
+      stale |= reading.pages[stage] != first_[stage].page;
+    return stale;
+  }
+
+  __device__ __forceinline__ void start() {
+    next_ = take<false>();
+#pragma unroll
+    for (int stage = 0; stage < S::kStages; ++stage) copy(stage, first_[stage]);
+  }
+
+  // The shared address of the oldest step in the ring, once it has landed.
+  __device__ __forceinline__ u32 await() const {
+    await_copies<S::kStages - 1>();
+    return address_of(stage_);
+  }
+
+  // Gives that step's place to another. The pages of the one after are asked for first, since
+  // loads return in order.
+  __device__ __forceinline__ void refill() {
+    const Fetch fetch = next_;
+    next_ = take<false>();
+    __syncwarp();
+    copy(stage_, fetch);
+    stage_ = stage_ + 1 == S::kStages ? 0 : stage_ + 1;
+  }
+
+ private:
+  __device__ __forceinline__ u32 address_of(int stage) const {
+    return ring_ + stage * sizeof(typename S::Stage);
+  }
+
+  __device__ __forceinline__ void enter(int row) {
+    segment_ = schedule_.segment_of(row), key_ = segment_.begin;
+    table_ = row < 0 ? 0 : S::kRagged ? __ldcg(slot_tables_ + row) : row;
+  }
+
+  __device__ __forceinline__ const Id* entry() const {
+    return pages_.entry(table_, key_ + S::lane());
+  }
+
+  template <bool kGuess>
+  __device__ __forceinline__ Fetch take() {
+    if (segment_.row == RowSchedule<S>::kNoRow) return {};
+    const Fetch fetch{key_ + S::lane(), keys_left(segment_, key_), read_index<kGuess>(entry())};
+    key_ += kStepKeys;
+    if (key_ >= segment_.end) enter(schedule_.row_after(segment_.row));
+    return fetch;
+  }
+
+  __device__ __forceinline__ u32 slot_of(const Fetch& fetch) const {
+    return pages_.slot_in(fetch.page, fetch.key, 0) + warp_ * (kSliceColumns / 8);
+  }
+
+  // Eight lanes copy a key's slice.
+  __device__ __forceinline__ void copy(int stage, const Fetch& fetch) const {
+    const int key = S::lane() / 8, vector = S::lane() % 8;
+    const bool holds =
+        S::kWarps * kSliceColumns == S::kSize || warp_ * kSliceColumns + 8 * vector < S::kSize;
+    if (fetch.count) {
+      const u32 slot = slot_of(fetch), to = (address_of(stage) + 16 * S::lane()) ^ 16 * key;
+#pragma unroll
+      for (int i = 0; i < kStepKeys; i += 4) {
+        const uint4* from = pages_.keys + (__shfl_sync(~0u, slot, key + i) + vector);
+        const u32 target = (to ^ i % 8 * 16) + i * 128, wanted = holds && key + i < fetch.count;
+        if constexpr (S::kStreams)
+          stream_vector(target, from, wanted);
+        else
+          copy_vector_or_zeros(__cvta_shared_to_generic(target), from, wanted);
+      }
+    }
+    close_copies();
+  }
+
+  const RowSchedule<S>& schedule_;
+  const Pages<S>& pages_;
+  const int* const slot_tables_;
+  const u32 ring_;
+  const int warp_;
+  int stage_ = 0;
+  Segment segment_;
+  int key_, table_;
+  Fetch first_[S::kStages], next_;
+  const Id* entries_[S::kStages];
+};
+
+}  // namespace graphpdl

@@ -1,0 +1,135 @@
+"""How `latent_attention` is launched: pure functions of the shapes, never of the positions.
+
+latent_attention/absorbed/shape.cuh explains the words.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graphpdl.ops.attention.call import CHUNK_KEYS, MOST_CONTEXT
+from graphpdl.ops.latent_attention.call import Shape
+from graphpdl.runtime.arithmetic import ceil_div, next_power_of_two
+from graphpdl.runtime.device import Gpu
+
+SLICE_COLUMNS = 64
+LEAST_SHARE, SPLIT_COST = 2, 2
+"""In chunks. Partials are merged anyway, so even one step is worth a worker."""
+BRIEF_ROWS = 16
+"""Beside prompts, a sequence with no more rows is not worth expanding its keys for."""
+
+_MOST_ROWS = 512  # Of one launch, whose schedule has to fit in shared memory.
+_MOST_WORKERS = 144
+_STAGE_BYTES, _SCORE_BYTES, _SHARE_BYTES = 4096, 2048, 1152
+_FEW_REGISTERS, _MOST_REGISTERS = 112, 168
+"""Of nine warps. The first leave room on the SM for a CTA of `latent_project`."""
+_ENOUGH_SMS = 0.9
+"""The share of the SMs that reaches the full bandwidth."""
+_FEW_ROWS, _DRAFT_ROWS = 128, 8
+"""A call of no more rows in all, or for each sequence, skips the expanded form's launches."""
+_LEAST_EXPANDED_BYTES = 256 << 20
+"""That a pass may take however few the rows. Each pass costs four launches."""
+
+
+@dataclass(frozen=True)
+class AttendConfig(Shape):
+    ragged: bool
+    one_row: bool
+    streams: bool
+    head_tiles: int
+    stages: int
+    warps: int = 0
+    registers: int = 0
+    shared_bytes: int = 0
+    most_rows: int = _MOST_ROWS
+
+    @property
+    def teams(self) -> int:
+        return ceil_div(self.heads, 16 * self.head_tiles)
+
+
+@dataclass(frozen=True)
+class ProjectConfig(Shape):
+    ragged: bool
+    one_row: bool
+    turn_rows: int
+    value_tiles: int
+    shared_bytes: int
+
+    @property
+    def head_ctas(self) -> int:
+        return self.value // (16 * self.value_tiles)
+
+
+def rows_of_a_launch(context: int) -> int:
+    """The kernel sums the rows' chunks in 32 bits."""
+    return min(_MOST_ROWS, MOST_CONTEXT // ceil_div(context, CHUNK_KEYS))
+
+
+def attend_config(shape: dict[str, Any], ragged: bool, rows: int, gpu: Gpu) -> AttendConfig:
+    """The most heads to a CTA that fit the card, since each team reads every key."""
+    tiles = (2, 1) if shape["heads"] > 16 else (1,)
+    options = (
+        _sized(AttendConfig(**shape, **_common(ragged, rows), streams=False, **ring))
+        for ring in ({"head_tiles": t, "stages": stages} for t in tiles for stages in (3, 2))
+    )
+    config = next(each for each in options if each.shared_bytes <= gpu.shared_bytes)
+    makes_room = gpu.is_hopper and config.warps > 8 and config.head_tiles == 1
+    return replace(
+        config,
+        streams=config.teams == 1 and not ragged,
+        registers=_FEW_REGISTERS if makes_room else _MOST_REGISTERS,
+    )
+
+
+def workers_of(config: AttendConfig, rows: int, context: int, gpu: Gpu) -> tuple[int, int]:
+    """How many to launch, and how many of them reach the full bandwidth."""
+    useful = rows * (ceil_div(context, CHUNK_KEYS * LEAST_SHARE) + 1)
+    workers = max(1, min(gpu.sm_count // config.teams, _MOST_WORKERS, useful))
+    return workers, min(workers, math.ceil(_ENOUGH_SMS * gpu.sm_count / config.teams))
+
+
+def project_config(shape: dict[str, Any], ragged: bool, rows: int, gpu: Gpu) -> ProjectConfig:
+    """Each CTA of a head reads all its partials, so they are as few as still fill the GPU."""
+    turn_rows, tiles = min(8, next_power_of_two(rows)), shape["value"] // 16
+    ctas = shape["heads"] * ceil_div(rows, turn_rows) * tiles
+    fitting = (n for n in (4, 2) if tiles % n == 0 and ctas // n >= _ENOUGH_SMS * gpu.sm_count)
+    values = 16 * next(fitting, 1)
+    slice_bytes = 2 * values * SLICE_COLUMNS + 32 * (values + 4)
+    return ProjectConfig(
+        **shape,
+        **_common(ragged, rows),
+        turn_rows=turn_rows,
+        value_tiles=values // 16,
+        shared_bytes=ceil_div(shape["rank"], SLICE_COLUMNS) * slice_bytes,
+    )
+
+
+def copies_of(ctas: int, turns: int, ctas_on_an_sm: int, gpu: Gpu) -> int:
+    """Of a kernel's `ctas`, each with the same weights, to share out its turns."""
+    return max(1, min(turns, ctas_on_an_sm * gpu.sm_count // ctas))
+
+
+def may_have_prompts(rows: int, sequences: int) -> bool:
+    return rows > max(_FEW_ROWS, _DRAFT_ROWS * sequences)
+
+
+def heads_of_a_pass(heads: int, head_bytes: int, rows: int, tokens: int) -> int:
+    """So many that `tokens` of them take little more memory than the rows' own, or else one."""
+    room = max(rows * heads * head_bytes * 5 // 4, _LEAST_EXPANDED_BYTES)
+    fitting = range(1, min(heads, room // (tokens * head_bytes)) + 1)
+    return max((count for count in fitting if heads % count == 0), default=1)
+
+
+def _common(ragged: bool, rows: int) -> dict[str, Any]:
+    return {"ragged": ragged, "one_row": rows == 1}
+
+
+def _sized(config: AttendConfig) -> AttendConfig:
+    """With the size of `Shared`, which the kernel asserts."""
+    slices, tiles = ceil_div(config.size, SLICE_COLUMNS), config.head_tiles
+    warps = max(slices, 4 * tiles)
+    rings = warps * config.stages * _STAGE_BYTES
+    schedule = 4 * (2 * config.most_rows + _MOST_WORKERS) + 32
+    shared_bytes = rings + tiles * (slices * _SCORE_BYTES + _SHARE_BYTES) + schedule
+    return replace(config, warps=warps, shared_bytes=shared_bytes)

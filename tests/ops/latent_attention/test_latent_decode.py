@@ -1,0 +1,147 @@
+"""`latent_attention` with a table for each row, against keys and values expanded in float64."""
+
+import math
+
+import pytest
+import torch
+from support.latent_attention import DEEPSEEK, SMALL, Scene
+from support.ops import (
+    LAYOUTS,
+    Guarded,
+    assert_edges_keep_the_bits,
+    assert_safe_behind_a_slow_producer,
+    bf16,
+)
+
+import graphpdl as gp
+from graphpdl.errors import ArgumentError
+
+MIXES = {
+    "one brief": [127],
+    "one long": [9000],
+    "one long among short": [3, 40, 5000, 17, 255, 256, 0, 31],
+    "more rows than workers": [(37 * row * row) % 300 for row in range(150)],
+    "more rows than a launch takes": [row % 41 for row in range(600)],
+}
+OPTIONS = {
+    "NeoX": lambda: {"rope_theta": 500.0},
+    "interleaved": lambda: {"rope_interleaved": True, "kv_norm": bf16(SMALL["rank"]), "scale": 0.1},
+    "table": lambda: {"rope_frequencies": torch.rand(8), "rope_magnitude": 1.3},
+}
+
+
+def padded(lengths):
+    return [-1 if row % 7 in (3, 4) else length for row, length in enumerate(lengths)]
+
+
+@pytest.mark.parametrize("lengths", MIXES.values(), ids=MIXES)
+def test_rows_agree_beside_any_neighbours(device, lengths):
+    Scene(device, lengths).assert_agrees(list(range(len(lengths))), padded(lengths))
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_each_rope_and_the_norm_agree(device, options):
+    Scene(device, [70, 300]).assert_agrees([0, 1], [70, 300], **options())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "lengths"),
+    [(16, [128]), (16, [20_000]), (16, [1000, 3] * 32), (40, [700, 64, 2100]), (128, [900, 5])],
+    ids=["brief", "long", "many", "40 heads", "128 heads"],
+)
+def test_deepseeks_sizes_agree(heads, lengths):
+    scene = Scene("cuda", lengths, DEEPSEEK | {"heads": heads}, page=64)
+    options = {"kv_norm": 1 + bf16(512, scale=0.3), "rope_interleaved": True}
+    scene.assert_agrees(list(range(len(lengths))), padded(lengths), **options)
+
+
+@pytest.mark.parametrize("page", [1, 7, 256])
+def test_any_page_size_agrees(device, page):
+    sizes = {"heads": 5, "rank": 128, "rope": 48, "key": 16, "value": 80}
+    Scene(device, [300, 33], sizes, page).assert_agrees([0, 1], [300, 33])
+
+
+def test_draft_rows_see_each_other(device):
+    scene = Scene(device, [600, 190], room=610)
+    scene.assert_agrees([0, 1, 0, 0, 1], [602, 191, 600, 601, 190])
+
+
+def test_a_position_past_the_table_is_padding(device):
+    scene = Scene(device, [20, 20])
+    y, cache = scene.run(*scene.rows(2), [0, 1], [32, 1 << 40])
+    assert not y.any()
+    assert torch.equal(cache.view(torch.int16), scene.cache.view(torch.int16))
+
+
+def test_a_nan_stays_in_its_row(device):
+    scene = Scene(device, [100, 100, 100])
+    scene.cache[scene.tables[1, 2], 3, 5] = math.nan
+    y, _ = scene.run(*scene.rows(3), [0, 1, 2], [100] * 3)
+    assert y.isnan().all(1).tolist() == y.isnan().any(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_strides_change_nothing_and_nothing_else_is_written(device, layout):
+    scene = Scene(device, [50, 9])
+    arguments = scene.arguments(*scene.rows(2), [0, 1], [50, 9], kv_norm=bf16(80))
+    arguments["kv_up"] = arguments["kv_up"].data
+    expected = gp.ops.latent_attention(**arguments)
+    for name in ("q", "kv", "positions", "block_tables", "kv_up", "kv_norm"):
+        arguments[name] = layout(arguments[name])
+    arguments["kv_cache"] = LAYOUTS["aligned gaps"](arguments["kv_cache"])
+    guarded = Guarded(expected.shape, device, gap=8)
+    assert torch.equal(gp.ops.latent_attention(**arguments, out=guarded.out), expected)
+    assert guarded.intact()
+
+
+@pytest.mark.gpu
+def test_one_graph_follows_the_lengths_and_repeats_its_bits():
+    scene = Scene("cuda", [4000] * 6)
+    arguments = scene.arguments(*scene.rows(6), list(range(6)), [0] * 6)
+
+    def attend(positions):
+        return gp.ops.latent_attention(**arguments | {"positions": positions})
+
+    step = gp.wrap(attend)
+    for lengths in ([5] * 6, [4000, 1, -1, 2, 3, 90], [3999] * 6, [-1] * 6, [0] * 5 + [3000]):
+        positions = torch.tensor(lengths, device="cuda")
+        with gp.pdl(True):
+            assert all(torch.equal(step(positions), attend(positions)) for _ in range(4))
+
+
+@pytest.mark.gpu
+def test_the_kernels_are_safe_to_start_early():
+    scene = Scene("cuda", [700, 40])
+    arguments = scene.arguments(*scene.rows(2), [0, 1], [700, 40], kv_norm=bf16(80))
+
+    def attend(q):
+        return gp.ops.latent_attention(**arguments | {"q": gp.ops.add(q, q)})
+
+    assert_edges_keep_the_bits(attend, arguments["q"])
+    names = "latent_absorb latent_attend latent_project"
+    assert_safe_behind_a_slow_producer(names, attend, arguments["q"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"heads": 5}, r"q has 144 columns; expected 5 heads × \(key \+ 16\)"),
+        ({"kv_up": bf16(96, 80)}, r"kv_up has 96 rows; expected 3 heads × \(32 \+ value\)"),
+        ({"kv_up": bf16(240, 96)}, "leaves 0 for the RoPE key"),
+        ({"kv_up": bf16(240, 72)}, "kv_up has 72 columns"),
+        ({"kv_up": bf16(3, 80, 80)}, r"kv_up has shape \[3, 80, 80\]"),
+        ({"kv_up": gp.Weight.quantize(bf16(240, 80))}, "kv_up is float8_e4m3fn; convert it"),
+        ({"kv": bf16(1, 80)}, r"kv has shape \[1, 80\]; expected \[1, 96\]"),
+        ({"kv_cache": bf16(2, 16, 1, 96)}, r"kv_cache has shape \[2, 16, 1, 96\]"),
+        ({"kv_cache": bf16(2, 16, 96).to(torch.float8_e4m3fn)}, "kv_cache is float8_e4m3fn"),
+        ({"kv_cache": bf16(2, 16, 99)[..., :96]}, "kv_cache has strides"),
+        ({"kv_norm": bf16(96)}, r"kv_norm has shape \[96\]; expected \[80\]"),
+        ({"rope_frequencies": torch.rand(16)}, r"expected \[8\]"),
+        ({"block_tables": torch.zeros(2, 1).int()}, r"block_tables has shape \[2, 1\]"),
+    ],
+)
+def test_a_bad_argument_is_named(change, message):
+    scene = Scene("cpu", [5])
+    with pytest.raises(ArgumentError, match=f"^latent_attention: .*{message}"):
+        gp.ops.latent_attention(**scene.arguments(*scene.rows(1), [0], [5]) | change)
