@@ -18,7 +18,7 @@ __device__ __forceinline__ bool any_thread(bool vote) {
       : "=r"(any)
       : "r"(u32{vote}), "n"(32 * C::kWarps + 32)
       : "memory");
-  return any;
+  return uniform(any);
 }
 
 // By the clerk: the runs' weights, and for each output its residual and weighted biases.

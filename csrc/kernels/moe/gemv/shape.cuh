@@ -86,7 +86,7 @@ class Runs {
   __device__ __forceinline__ explicit Runs(int id) {
     const u32 lane = threadIdx.x % 32;
     u32 ranks = __ballot_sync(~0u, lane < C::kTopK && u32(id) < C::kExperts);
-    count_ = __popc(ranks);
+    count_ = uniform(__popc(ranks));
 #pragma unroll
     for (int run = 1; run < C::kTopK; ++run)
       if (run <= lane) ranks &= ranks - 1;
