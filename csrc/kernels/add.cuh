@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(C::kThreads)
 #pragma unroll
   for (int k = 0; k < C::kKept; ++k)
     if (first + k * kStride < C::kColumns) load(k, first + k * kStride);
-  const int first_later = first + C::kKept * kStride;
+  const int first_later =
+      C::kKept * kStride < C::kColumns ? first + C::kKept * kStride : C::kColumns;
   Span<1> factor;
   if constexpr (C::kOutScale) factor.load(out_scale);
 
