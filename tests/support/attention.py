@@ -70,19 +70,32 @@ class Scene:
         y = gp.ops.attention(qkv.to(self.device), *caches, *rest, **options)
         return y.cpu(), caches.contiguous().cpu()
 
-    def written(self, qkv, sequences, positions, k_norm, scales, rope):
+    def written(self, qkv, sequences, positions, k_norm, scales, rope, v_norm=False):
         """The caches after the call, in float64."""
         caches = self.caches.double()
         for row, (sequence, position) in enumerate(zip(sequences, positions, strict=True)):
             if position >= 0:
                 k, v = qkv[row].view(-1, self.size)[self.heads :].chunk(2)
+                v = turned(v, 1, 0) if v_norm else v
                 fresh = torch.stack([turned(k, k_norm, position, **rope), v]).double() / scales
                 fresh = fresh.clamp(-448, 448).to(FP8) if self.caches.dtype == FP8 else fresh
                 page = self.tables[sequence, position // self.page]
                 caches[:, page, position % self.page] = fresh.double()
         return caches
 
-    def attended(self, qkv, caches, sequences, positions, q_norm, scale, window, rope):
+    def attended(
+        self,
+        qkv,
+        caches,
+        sequences,
+        positions,
+        q_norm,
+        scale,
+        window,
+        rope,
+        soft_cap=None,
+        sinks=None,
+    ):
         """One row at a time, over float64 caches."""
         y = torch.zeros(len(qkv), self.heads * self.size, dtype=torch.float64)
         ends = dict(sorted(zip(sequences, positions, strict=True)))
@@ -95,8 +108,24 @@ class Scene:
             oldest = max(position + 1 - window, 0) if window else 0
             keys, values = contexts[sequence][:, oldest : position + 1].transpose(1, 2)
             scores = q.double().view(self.kv_heads, -1, self.size) @ keys.mT
-            y[row] = ((scores * (scale or self.size**-0.5)).softmax(-1) @ values).flatten()
+            scores = scores * (scale or self.size**-0.5)
+            if soft_cap:
+                scores = soft_cap * (scores / soft_cap).tanh()
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.view(self.kv_heads, -1, 1)], dim=-1)
+            y[row] = (scores.softmax(-1)[..., : values.shape[1]] @ values).flatten()
         return y
+
+    def laid_out(self, qkv, gated, k_equals_v):
+        """`qkv` as the op takes it, what that stands for, and what multiplies the result."""
+        q, kv = qkv.tensor_split([self.heads * self.size], dim=1)
+        kv = kv.chunk(2, dim=1)[0] if k_equals_v else kv
+        plain = torch.cat([q, kv, kv], dim=1) if k_equals_v else qkv
+        if not gated:
+            return torch.cat([q, kv], dim=1), plain, 1
+        gates = 3 * bf16(*q.shape)
+        pairs = torch.cat([each.unflatten(1, (-1, self.size)) for each in (q, gates)], dim=2)
+        return torch.cat([pairs.flatten(1), kv], dim=1), plain, gates.double().sigmoid()
 
     def assert_agrees(self, sequences, positions, **options):
         rope = dict(options)
@@ -105,11 +134,14 @@ class Scene:
         ones = torch.ones(self.kv_heads, 1, dtype=torch.float64)
         scales = torch.stack([ones if s is None else ones * s.view(-1, 1) for s in scales])
         qkv = self.qkv(len(positions), writes := rope.pop("write_cache", True))
-        y, caches = self.run(qkv, sequences, positions, **options)
+        names = "soft_cap", "sinks", "v_norm", "gated", "k_equals_v"
+        soft_cap, sinks, v_norm, *layout = (rope.pop(name, None) for name in names)
+        given, qkv, gates = self.laid_out(qkv, *layout)
+        y, caches = self.run(given, sequences, positions, **options)
 
         expected = self.caches.double()
         if writes:
-            expected = self.written(qkv, sequences, positions, k_norm, scales, rope)
+            expected = self.written(qkv, sequences, positions, k_norm, scales, rope, v_norm)
         # A float32 angle is off by up to position × 2⁻²³ radians, and a value may then round the
         # other way. One step of e4m3 is 2⁻³ of a value, and at least 2⁻⁹.
         slack = 1e-5 + 4 * max(positions) * 2**-23
@@ -123,7 +155,9 @@ class Scene:
             expected = caches
 
         read = expected * scales[:, None, None]
-        right = self.attended(qkv, read, sequences, positions, q_norm, scale, window, rope)
+        right = gates * self.attended(
+            qkv, read, sequences, positions, q_norm, scale, window, rope, soft_cap, sinks
+        )
         # Shares and results are rounded to bf16 (2⁻⁹ each), and a query may round the other way.
         errors, sizes = (y - right).norm(dim=1), right.norm(dim=1)
         wrong = (~(errors <= 2**-7 * sizes)).nonzero().flatten()[:12]
@@ -139,9 +173,12 @@ def turned(
     rope_factor=1.0,
     rope_original_context=8192,
     rope_frequencies=None,
+    rope_columns=None,
+    rope_magnitude=1.0,
+    rope_interleaved=False,
 ):
     """Normalised, and rotated by a complex product."""
-    heads, half = heads.double(), heads.shape[-1] // 2
+    heads, half = heads.double().clone(), (rope_columns or heads.shape[-1]) // 2
     if gain is not None:
         heads = heads / (heads.square().mean(-1, keepdim=True) + 1e-6).sqrt() * gain
     if rope_frequencies is None:
@@ -149,5 +186,8 @@ def turned(
         blend = ((rope_original_context * plain / math.tau - 1) / 3).clamp(0, 1)
         rope_frequencies = plain * (blend + (1 - blend) / rope_factor)
     turn = torch.exp(1j * position * rope * rope_frequencies.double())
-    result = torch.complex(heads[:, :half], heads[:, half:]) * turn
-    return torch.cat([result.real, result.imag], dim=-1).bfloat16()
+    low = torch.arange(half) * (2 if rope_interleaved else 1)
+    high = low + (1 if rope_interleaved else half)
+    result = torch.complex(heads[:, low], heads[:, high]) * turn * rope_magnitude
+    heads[:, low], heads[:, high] = result.real, result.imag
+    return heads.bfloat16()

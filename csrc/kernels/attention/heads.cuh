@@ -28,6 +28,15 @@ __device__ __forceinline__ float2 turn(float angle) {
 
 enum class HeadKind { kQuery, kKey, kValue };
 
+// Where a head begins in a row of qkv. Heads are numbered through the queries, keys and values.
+template <class C>
+__device__ __forceinline__ int column_of_head(int head) {
+  constexpr int kQueries = C::kKvHeads * C::kGroup;
+  if (C::kKEqualsV && head >= kQueries + C::kKvHeads) head -= C::kKvHeads;
+  if (C::kGated) head += least(head, kQueries);
+  return head * C::kSize;
+}
+
 // Cosines and sines that the caller gives, [rows, pairs], in float32 or bf16.
 struct AngleStrides {
   i64 cos_row, cos_pair, sin_row, sin_pair;
@@ -43,6 +52,7 @@ struct HeadRecipe {
   const float* frequencies;  // The caller's table, or what `find_frequencies` left.
   float gain_offset;
   GivenAngles angles;
+  float magnitude;  // Of computed cosines and sines.
 };
 
 // Where RoPE's frequencies are. Without a table, the CTA's last threads compute them into `room`,
@@ -51,21 +61,27 @@ template <class C>
 __device__ __forceinline__ const float* find_frequencies(const Rope& rope, const float* table,
                                                          float* room) {
   if constexpr (C::kRopeTable) return table;
-  const int pair = C::kThreads - 1 - threadIdx.x;
-  if (C::kRotates && !C::kGivenPairs && pair < C::kSize / 2)
-    room[pair] = rope.frequency(pair, C::kSize);
+  static_assert(C::kTurnedPairs <= 2 * C::kThreads);
+  const int pair = C::kThreads - 1 - threadIdx.x, second = pair + C::kThreads;
+  constexpr bool kComputes = C::kRotates && !C::kGivenPairs;
+  if (kComputes && pair < C::kTurnedPairs) room[pair] = rope.frequency(pair, 2 * C::kTurnedPairs);
+  if (kComputes && C::kTurnedPairs > C::kThreads && second < C::kTurnedPairs)
+    room[second] = rope.frequency(second, 2 * C::kTurnedPairs);
   return room;
 }
 
 // A run of kLanes lanes makes one head. Each holds kPairs adjacent pairs of RoPE, as two *sides*
 // of kPairs adjacent columns. NeoX's pairs have a value in each side; interleaved ones fill the
 // first side, and then the second. With partial RoPE, the last lanes hold what does not turn.
-template <class C, int kPairs>
+// A caller that deals the pairs out to the lanes in turn says kDealt: each lane's last pairs then
+// do not turn, and only `turn_at` and `finish` serve.
+template <class C, int kPairs, bool kDealt = false>
 class HeadMaker {
   static constexpr int kHalf = C::kSize / 2, kWords = kPairs / 2;
-  static constexpr int kTurned = C::kGivenPairs ? C::kGivenPairs : kHalf;
+  static constexpr int kTurned = C::kTurnedPairs;
   static constexpr int kAngleBytes = C::kWideAngles ? 4 : 2;
   using Side = Run<u32, kWords>;
+  using Piece = Run<u32, least(kWords, 4)>;  // Of a side, in one access.
 
  public:
   static constexpr int kLanes = 1 << log2(2 * (kHalf / kPairs) - 1);
@@ -100,8 +116,8 @@ class HeadMaker {
     Raw raw{};
 #pragma unroll
     for (int side = 0; side < 2 && holds(); ++side) {
-      raw.values.sides[side] = Side::load(head + column(side));
-      if (is_normed(kind)) raw.gains.sides[side] = Side::load(gain + column(side));
+      raw.values.sides[side] = load_side(head + column(side));
+      if (has_gain(kind)) raw.gains.sides[side] = load_side(gain + column(side));
     }
     return raw;
   }
@@ -136,10 +152,15 @@ class HeadMaker {
     Turns turns{};
 #pragma unroll
     for (int p = 0; p < kPairs && C::kRotates; ++p)
-      turns.by[p] = C::kGivenPairs
-                        ? float2{widened(given.by[p].x), widened(given.by[p].y)}
-                        : turn(position * recipe_.frequencies[holds() ? first_pair() + p : 0]);
+      turns.by[p] = C::kGivenPairs ? float2{widened(given.by[p].x), widened(given.by[p].y)}
+                                   : turn_at(position, holds_turned() ? first_pair() + p : 0);
     return turns;
+  }
+
+  template <class Position>
+  __device__ __forceinline__ float2 turn_at(Position position, int pair) const {
+    const float2 by = turn(position * recipe_.frequencies[pair]);
+    return C::kMagnifies ? float2{by.x * recipe_.magnitude, by.y * recipe_.magnitude} : by;
   }
 
   // The whole warp calls it.
@@ -147,10 +168,13 @@ class HeadMaker {
     float v[2][kPairs];
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i) v[i % 2][i / 2] = at(raw.values.sides[i % 2], i / 2);
-    if constexpr (C::kQNorm || C::kKNorm) normalise(v, raw.gains, is_normed(kind));
+    const bool norms_value = C::kVNorm && kind == HeadKind::kValue;
+    if constexpr (C::kQNorm || C::kKNorm || C::kVNorm)
+      normalise(v, raw.gains, has_gain(kind), norms_value);
 #pragma unroll
     for (int p = 0; p < kPairs && C::kRotates; ++p) {
-      if (kTurned < kHalf && first_pair() >= kTurned) continue;
+      if (kTurned < kHalf && (kDealt ? p * kLanes : first_pair()) >= kTurned) continue;
+      if (norms_value) continue;
       float& first = C::kInterleaved ? v[p / kWords][p % kWords * 2] : v[0][p];
       float& second = C::kInterleaved ? v[p / kWords][p % kWords * 2 + 1] : v[1][p];
       const float low = first, high = second;
@@ -161,7 +185,7 @@ class HeadMaker {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const int side = i % 2, word = i / 2;
-      head.sides[side].at[word] = kind == HeadKind::kValue
+      head.sides[side].at[word] = !C::kVNorm && kind == HeadKind::kValue
                                       ? raw.values.sides[side].at[word]
                                       : to_bf16_pair(v[side][2 * word], v[side][2 * word + 1]);
     }
@@ -177,7 +201,7 @@ class HeadMaker {
 #pragma unroll
       for (int w = 0; w < kWords && kHalves; ++w)
         values.at[w] = to_half_pair(at(values, 2 * w), at(values, 2 * w + 1));
-      values.store(static_cast<bf16*>(target) + column(side));
+      store_side(values, static_cast<bf16*>(target) + column(side));
     }
   }
 
@@ -210,11 +234,31 @@ class HeadMaker {
   static __device__ __forceinline__ bool holds() {
     return kLanes * kPairs == kHalf || first_pair() < kHalf;
   }
-  static __device__ __forceinline__ bool is_normed(HeadKind kind) {
+  static __device__ __forceinline__ bool holds_turned() {
+    return kTurned < kHalf ? first_pair() < kTurned : holds();
+  }
+  static __device__ __forceinline__ bool has_gain(HeadKind kind) {
     return (C::kQNorm && kind == HeadKind::kQuery) || (C::kKNorm && kind == HeadKind::kKey);
   }
   static __device__ __forceinline__ float at(const Side& side, int i) {
     return __uint_as_float(i % 2 ? side.at[i / 2] & 0xffff0000u : side.at[i / 2] << 16);
+  }
+
+  static __device__ __forceinline__ Side load_side(const bf16* source) {
+    if constexpr (kWords == 8) {
+      const Piece a = Piece::load(source), b = Piece::load(source + 8);
+      return {a.at[0], a.at[1], a.at[2], a.at[3], b.at[0], b.at[1], b.at[2], b.at[3]};
+    } else {
+      return Side::load(source);
+    }
+  }
+  static __device__ __forceinline__ void store_side(const Side& side, bf16* target) {
+    if constexpr (kWords == 8) {
+      Piece{side.at[0], side.at[1], side.at[2], side.at[3]}.store(target);
+      Piece{side.at[4], side.at[5], side.at[6], side.at[7]}.store(target + 8);
+    } else {
+      side.store(target);
+    }
   }
 
   __device__ __forceinline__ float gain_at(const Side& side, int i) const {
@@ -222,7 +266,7 @@ class HeadMaker {
   }
 
   __device__ __forceinline__ void normalise(float (&v)[2][kPairs], const Head& gains,
-                                            bool wanted) const {
+                                            bool with_gain, bool without) const {
     float squares = 0;
 #pragma unroll
     for (int p = 0; p < kPairs; ++p) squares += fmaf(v[0][p], v[0][p], v[1][p] * v[1][p]);
@@ -231,7 +275,8 @@ class HeadMaker {
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i) {
       float& value = v[i % 2][i / 2];
-      value = wanted ? value * inverse_rms * gain_at(gains.sides[i % 2], i / 2) : value;
+      value = with_gain ? value * inverse_rms * gain_at(gains.sides[i % 2], i / 2) : value;
+      if (without) value *= inverse_rms;
     }
   }
 

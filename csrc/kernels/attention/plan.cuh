@@ -7,11 +7,14 @@
 #pragma once
 
 #include <graphpdl/attention/agreed.cuh>
+#include <graphpdl/attention/parts.cuh>
 #include <graphpdl/common/span.cuh>
 
 namespace graphpdl {
 
-constexpr int kCtaQueries = 128;
+constexpr int kCtaWarps = 8;  // That multiply, each for 16 queries or for one part of them.
+template <class S>
+constexpr int kCtaQueries = 16 * kCtaWarps / parts_of(S::kSize);
 
 struct alignas(16) QueryTile {
   int first, count;  // Of its queries.
@@ -49,7 +52,7 @@ __device__ __forceinline__ int last_at_most(int count, i64 value, Key key) {
   return low;
 }
 
-// S has kGroup, kKvHeads, kKeys and kCluster. All kThreads threads of a CTA call `run`.
+// S has kSize, kGroup, kKvHeads, kKeys and kCluster. All kThreads threads of a CTA call `run`.
 template <class S, int kThreads>
 class Planner {
  public:
@@ -75,7 +78,7 @@ class Planner {
   }
 
  private:
-  static constexpr int kTileQueries = kCtaQueries * S::kCluster;
+  static constexpr int kTileQueries = kCtaQueries<S> * S::kCluster;
   // Starting and finishing a unit costs as much as two and a half steps. Less than two steps are
   // not worth a partial.
   static constexpr int kStepCost = 8, kUnitCost = 20, kLeastShare = 2 * kStepCost;

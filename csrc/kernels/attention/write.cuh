@@ -4,6 +4,7 @@
 //   kWrites   qkv has keys and values, which go to the cache;
 //   kRagged   `starts` tells the sequences. The checked positions are then stored too, and so are
 //             the zeros of the padding rows of y. One more CTA, the first, makes the plan.
+//             Queries that have two parts are normed and rotated here too, and left in y.
 #pragma once
 
 #include <graphpdl/attention/heads.cuh>
@@ -39,13 +40,16 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kLeastCtas)
                     int v_scale_stride, const Index<Config::kWideStarts>* starts, int sequences,
                     Cut* plan, int workers, int window, int* checked, bf16* y, i64 y_stride,
                     bool triggers, float norm_offset, const void* rope_cos, const void* rope_sin,
-                    AngleStrides angle_strides) {
+                    AngleStrides angle_strides, float rope_magnitude) {
   using C = Config;
   using Maker = HeadMaker<C, 8>;
   constexpr int kQueries = C::kKvHeads * C::kGroup, kValues = kQueries + C::kKvHeads;
   constexpr int kEnd = C::kWrites ? kValues + C::kKvHeads : kQueries;
+  constexpr bool kMakesQueries = C::kRagged && parts_of(C::kSize) > 1;
+  constexpr int kFirst = kMakesQueries ? 0 : kQueries;
   constexpr int kAtOnce = C::kThreads / Maker::kLanes;
-  constexpr int kBatch = least(ceil_div(2 * C::kKvHeads, kAtOnce), 3);  // Loads in flight.
+  // Loads in flight.
+  constexpr int kBatch = least(ceil_div(kValues + C::kKvHeads - kFirst, kAtOnce), 3);
   __shared__ float frequencies[C::kSize / 2];
   __shared__ Sequences found;
   if (triggers) trigger();
@@ -65,15 +69,20 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kLeastCtas)
                      eps,
                      find_frequencies<C>(rope, rope_table, frequencies),
                      norm_offset,
-                     {rope_cos, rope_sin, angle_strides}});
+                     {rope_cos, rope_sin, angle_strides},
+                     rope_magnitude});
   const int row = blockIdx.x - C::kRagged, own = threadIdx.x / Maker::kLanes;
-  const auto kind_of = [](int head) { return head < kValues ? HeadKind::kKey : HeadKind::kValue; };
+  const auto kind_of = [](int head) {
+    return kMakesQueries && head < kQueries ? HeadKind::kQuery
+           : head < kValues                 ? HeadKind::kKey
+                                            : HeadKind::kValue;
+  };
   typename Maker::Raw raw[kBatch];
   const auto load_batch = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int head = least(first + i * kAtOnce + own, kEnd - 1);
-      raw[i] = maker.load(qkv + row * qkv_stride + head * C::kSize, kind_of(head));
+      raw[i] = maker.load(qkv + row * qkv_stride + column_of_head<C>(head), kind_of(head));
     }
   };
   maker.prefetch_gains();
@@ -93,7 +102,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kLeastCtas)
                                         position_of);
   }
   const auto stated = __ldcg(positions + i64{row} * position_stride);
-  if (C::kWrites) load_batch(kQueries);
+  if (kFirst < kEnd) load_batch(kFirst);
   const auto given = maker.load_turns(maker.angles_of(row));
   if (C::kRagged) found.search<C::kThreads>(starts, sequences, row);
   const int table = !C::kRagged ? row : found.owner < found.count ? found.owner : -1;
@@ -108,13 +117,15 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kLeastCtas)
   const auto page = C::kWrites ? pages.page_of(table, position) : 0;
   const auto turns = maker.turns_at(position, given);
 #pragma unroll 1
-  for (int first = kQueries; first < kEnd; first += kBatch * kAtOnce) {
-    if (first > kQueries) load_batch(first);
+  for (int first = kFirst; first < kEnd; first += kBatch * kAtOnce) {
+    if (first > kFirst) load_batch(first);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int head = first + i * kAtOnce + own;
       const auto finished = maker.finish(raw[i], kind_of(head), turns);
-      if (head < kEnd && pages.holds(page)) {
+      if (kMakesQueries && head < kQueries) {
+        Maker::store(finished, y + row * y_stride + head * C::kSize);
+      } else if (head < kEnd && pages.holds(page)) {
         const bool is_key = head < kValues;
         const int kv_head = head - (is_key ? kQueries : kValues);
         const float scale = is_key ? pages.key_scale.of(kv_head) : pages.value_scale.of(kv_head);

@@ -206,10 +206,6 @@ def _result(
 @_op.portable
 def _launch(out: torch.Tensor, scheduling: Scheduling, gpu: Gpu, **operands: Any) -> None:
     call = Call(**operands)
-    size, shape = call.k_cache.shape[3], call.shape
-    pending = "capped", "has_sinks", "v_norm", "k_equals_v", "gated", "magnifies"
-    if out.is_cuda and (size > 256 or call.rope_columns != size or any(map(shape.get, pending))):
-        raise NotImplementedError("attention's kernels lack one of these options")
     starts = call.query_starts
     call = replace(
         call,
@@ -257,3 +253,8 @@ def _examples() -> Iterator[Arguments]:
     }
     yield static | {"rope_cos": noise(3, 16), "rope_sin": noise(3, 16)}
     yield static | {"rope_interleaved": True, "k_norm": gain, "norm_offset": 1.0}
+    partial = {"rope_columns": 32, "rope_magnitude": 1.2, "soft_cap": 5.0, "v_norm": True}
+    gated = {"qkv": noise(3, (2 * 6 + 2) * 64), "gated": True, "k_equals_v": True}
+    everything = paged() | partial | gated | {"sinks": Weight(noise(6))}
+    yield everything
+    yield everything | {"query_starts": torch.tensor([0, 2, 2, 3]), "rope_interleaved": True}

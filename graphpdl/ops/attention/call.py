@@ -13,6 +13,7 @@ from graphpdl.formats.packed import Format
 from graphpdl.formats.weight import Weight
 from graphpdl.ops.attention.rope import Rope
 from graphpdl.ops.layout import as_dense
+from graphpdl.runtime.arithmetic import ceil_div
 from graphpdl.runtime.jit.program import Argument
 from graphpdl.runtime.read_only import data_of
 
@@ -82,6 +83,11 @@ class Shape:
     v_norm: bool
     k_equals_v: bool
     gated: bool
+
+    @property
+    def parts(self) -> int:
+        """Of a head, as in attention/parts.cuh."""
+        return ceil_div(self.size, WARP_COLUMNS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,10 +193,15 @@ class Call:
             "gated": self.gated,
         }
 
-    @property
-    def score_scale(self) -> float:
-        """For scores in units of log 2."""
-        return self.scale * math.log2(math.e)
+    def softmax_arguments(self) -> dict[str, Argument]:
+        """Scores are in units of log 2. With a soft cap, the scale leads into its tanh."""
+        cap, unit = self.soft_cap, math.log2(math.e)
+        return {
+            "window": self.window,
+            "scale": self.scale * unit if cap is None else self.scale / cap,
+            "soft_cap": None if cap is None else cap * unit,
+            "sinks": _dense(self.sinks),
+        }
 
     def page_arguments(self) -> dict[str, Argument]:
         """The members of `Pages` in attention/pages.cuh."""
@@ -223,6 +234,7 @@ class Call:
             "rope": None if self.rope is None else self.rope.packed(),
             "rope_table": _dense(self.rope_frequencies),
             "norm_offset": self.norm_offset,
+            "rope_magnitude": self.rope_magnitude,
             "rope_cos": cos,
             "rope_sin": sin,
             "angle_strides": None

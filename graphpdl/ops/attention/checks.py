@@ -25,11 +25,17 @@ def why_no_head_size(size: int) -> str | None:
 
 
 def rope_columns(check: Checks, columns: object, size: int) -> int:
-    if (count := check.integer("rope_columns", columns)) not in range(16, size + 1, 16):
+    step = 2 * _pairs_of_a_lane(size)
+    if (count := check.integer("rope_columns", columns)) not in range(step, size + 1, step):
         raise check.error(
-            f"rope_columns is {count}; expected a multiple of 16 up to the head size, {size}"
+            f"rope_columns is {count}; expected a multiple of {step} up to the head size, {size}"
         )
     return count
+
+
+def _pairs_of_a_lane(size: int) -> int:
+    """At most. They all turn, or none does."""
+    return 8 if size <= WARP_COLUMNS else 16
 
 
 def check_caches(
@@ -108,10 +114,11 @@ def check_angles(check: Checks, cos: object, sin: object, rows: int, size: int) 
     if cos is None or sin is None:
         raise check.error("only one of rope_cos and rope_sin is given; pass both")
     cos = check.tensor("rope_cos", cos, [*FLOAT32, *BF16])
-    if cos.dim() != 2 or len(cos) != rows or cos.shape[1] not in range(8, size // 2 + 1, 8):
+    step = _pairs_of_a_lane(size)
+    if cos.dim() != 2 or len(cos) != rows or cos.shape[1] not in range(step, size // 2 + 1, step):
         raise check.error(
             f"rope_cos has shape {list(cos.shape)}; expected [{rows}, {size // 2}], with one value "
-            "for each pair of a head, or for partial RoPE a smaller multiple of 8"
+            f"for each pair of a head, or for partial RoPE a smaller multiple of {step}"
         )
     check.tensor("rope_sin", sin, [cos.dtype], cos.shape)
 

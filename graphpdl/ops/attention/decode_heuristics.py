@@ -65,6 +65,11 @@ class Config(Shape):
         return min(self.group, self.most_heads)
 
     @property
+    def streams(self) -> int:
+        """Each takes whole chunks: a warp, or a pair that shares a head's parts."""
+        return self.warps // self.parts
+
+    @property
     def teams(self) -> int:
         return self.kv_heads * ceil_div(self.group, self.most_heads)
 
@@ -145,7 +150,7 @@ def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, gpu: Gpu) ->
     # With few rows latency counts. Hopper then has clusters; elsewhere one CTA takes a brief row
     # in several turns of its ring, which is quicker than a merge through global memory.
     has_few_rows = cluster > 1 if gpu.is_hopper else 2 * bucket <= held
-    turns = ceil_div(least_share + split_cost, config.warps)
+    turns = ceil_div(least_share + split_cost, config.streams)
     beyond = turns - config.stages if has_few_rows and not gpu.is_hopper else 0
     ballast = 2 if config.warps == 8 and not has_few_rows and _takes_ballast(config, gpu) else 0
     config = replace(
@@ -164,7 +169,7 @@ def plan(shape: dict[str, Any], writes: bool, rows: int, keys: int, gpu: Gpu) ->
         least_share,
         split_cost,
         min(workers, enough),
-        is_brief=rows <= workers and chunks <= cluster * config.warps * config.stages,
+        is_brief=rows <= workers and chunks <= cluster * config.streams * config.stages,
     )
 
 
@@ -183,7 +188,7 @@ def _cluster(config: Config, rows: int, chunks: int, gpu: Gpu) -> tuple[int, int
     for size in sorted(CLUSTER_SIZES, reverse=True) if gpu.is_hopper else ():
         workers = clusters_held(size, gpu.sm_count, gpu) // config.teams
         fills = workers * config.teams * size >= least_sms
-        if workers >= rows and chunks > config.warps and fills:
+        if workers >= rows and chunks > config.streams and fills:
             return size, workers
     return 1, gpu.sm_count // config.teams
 
@@ -191,8 +196,8 @@ def _cluster(config: Config, rows: int, chunks: int, gpu: Gpu) -> tuple[int, int
 def _with_ring(config: Config, ring_bytes: int = _RING_BYTES, warps: int = 8) -> Config:
     if config.size > 128:
         # Large heads take fewer warps, but still one for every two heads that the CTA makes.
-        warps = max(4, ceil_div(config.cta_heads + 2, 2))
-    stages = max(1, min(ring_bytes // (warps * config.chunk_bytes), 4))
+        warps = max(4, ceil_div(config.cta_heads + 2, 2 * config.parts) * config.parts)
+    stages = max(1, min(ring_bytes // (warps // config.parts * config.chunk_bytes), 4))
     return replace(config, warps=warps, stages=stages)
 
 
@@ -229,8 +234,8 @@ def _registers(warps: int, ballast: int, gpu: Gpu) -> int:
 def _with_shared_bytes(config: Config) -> Config:
     """The size of `Shared`, which the kernel asserts."""
     size, heads = config.size, config.cta_heads
-    cached = config.warps * config.stages * config.chunk_bytes + 2 * config.head_bytes
-    partials, queries = config.warps * heads * (size + 4) * 4, heads * (size + 8) * 2
+    cached = config.streams * config.stages * config.chunk_bytes + 2 * config.head_bytes
+    partials, queries = config.streams * heads * (size + 4) * 4, heads * (size + 8) * 2
     row_words = 2 + (config.writes and config.given_writes)
     schedule = 4 * (row_words * config.most_rows + _MOST_WORKERS) + 80
     inbox = config.cluster * config.slice_bytes if config.cluster > 1 else 0

@@ -29,7 +29,8 @@ __global__ void __maxnreg__(Config::kRegisters)
               float scale, int least_share, int split_cost, int enough_workers, int trigger_phase,
               int brief_keys, float norm_offset, const void* rope_cos, const void* rope_sin,
               AngleStrides angle_strides, const Index<Config::kWideWrites>* write_positions,
-              i64 write_stride, const u8* mask, i64 mask_stride) {
+              i64 write_stride, const u8* mask, i64 mask_stride, float rope_magnitude,
+              float soft_cap, const void* sinks) {
   using S = DecodeShape<Config>;
   using Loader = ChunkLoader<S>;
   extern __shared__ __align__(128) u8 memory[];
@@ -52,17 +53,20 @@ __global__ void __maxnreg__(Config::kRegisters)
   RowSchedule<S> schedule(shared, pages, positions, position_stride, rows, window,
                           {least_share, split_cost, enough_workers},
                           {write_positions, write_stride});
-  const HeadRecipe recipe{q_gain,      k_gain,
-                          eps,         find_frequencies<S>(rope, rope_table, shared.frequencies),
-                          norm_offset, {rope_cos, rope_sin, angle_strides}};
+  const HeadRecipe recipe{q_gain,        k_gain,
+                          eps,           find_frequencies<S>(rope, rope_table, shared.frequencies),
+                          norm_offset,   {rope_cos, rope_sin, angle_strides},
+                          rope_magnitude};
   RowHeads<S> heads(shared, schedule, pages, recipe, qkv, qkv_stride, warp);
   Loader loader(schedule, pages, shared.rings[warp], warp, {mask, mask_stride});
-  Merger<S> merger(shared, schedule, partials, tickets, y, y_stride, warp);
+  Merger<S> merger(shared, schedule, partials, tickets, y, y_stride, warp,
+                   {sinks, qkv, qkv_stride});
   const auto trigger_after_loads = [&] {
     if (trigger_phase == kAfterLoads && loader.has_found_all()) trigger();
   };
 
   heads.prefetch_gains();
+  merger.prefetch_sinks();
   schedule.template make<true>();
   loader.template aim<true>();
   Segment segment = schedule.segment_of(schedule.first_row());
@@ -124,18 +128,20 @@ __global__ void __maxnreg__(Config::kRegisters)
       if constexpr (S::kMasked) softmax.show(loader.shown());
       const auto refill = loader.advance();
       await_copies<Loader::kInFlight>();
-      const auto scores = softmax.score(chunk, key);
+      auto scores = softmax.score(chunk, key);
       loader.refill_keys(stage, refill);
-      const uint2 shares = softmax.weigh(scores, key, scale * scales.x);
+      if constexpr (S::kParts > 1) S::meeting(shared, warp).add_up(scores.at);
+      const uint2 shares = softmax.weigh(scores, key, scale * scales.x, soft_cap);
       await_copies<Loader::kInFlight>();
       softmax.add_values(chunk, key, shares);
       loader.refill_values(stage, refill);
     }
     skipped = key - segment.end;
-    softmax.write(shared.partials[warp]);
+    softmax.write(shared.partials[warp / S::kParts]);
     if (trigger_phase == kAfterChunks && next_row == schedule.kNoRow) trigger();
+    const auto endings = merger.load_endings(segment.row);
     __syncthreads();
-    merger.finish_segment(segment.row, number, scales.y);
+    merger.finish_segment(segment.row, number, scales.y, endings);
     if (next_row == schedule.kNoRow) break;
     segment = schedule.segment_of(next_row);
     heads.finish(next_row, scales);

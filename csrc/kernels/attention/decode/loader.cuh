@@ -202,7 +202,7 @@ class ChunkLoader {
   }
 
   __device__ __forceinline__ u32 slot_of(const Fetch& fetch) const {
-    return pages_.slot_in(fetch.page, fetch.key, S::kv_head());
+    return pages_.slot_in(fetch.page, fetch.key, S::kv_head()) + S::part() * kVectors;
   }
 
   __device__ __forceinline__ void prefetch(const Fetch& fetch) const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <graphpdl/attention/decode/schedule.cuh>
+#include <graphpdl/attention/ending.cuh>
 #include <graphpdl/common/ticket.cuh>
 
 namespace graphpdl {
@@ -36,16 +37,30 @@ template <class S>
 class Merger {
   using Slice = typename S::Slice;
 
+  static constexpr int kTurns = ceil_div(S::kOwned, S::kThreads);
+
+  struct QuadEnding {
+    float sink;
+    uint2 gates;
+  };
+
  public:
+  // The sinks and gates of the quads that a thread stores.
+  struct Endings {
+    QuadEnding at[kTurns];
+  };
+
   __device__ __forceinline__ Merger(typename S::Shared& shared, const RowSchedule<S>& schedule,
-                                    void* workspace, u64* tickets, bf16* y, i64 y_stride, int warp)
+                                    void* workspace, u64* tickets, bf16* y, i64 y_stride, int warp,
+                                    const Ending<S>& ending)
       : shared_(shared),
         schedule_(schedule),
         workspace_(static_cast<Slice*>(workspace)),
         tickets_(tickets),
         y_(y),
         y_stride_(y_stride),
-        warp_(warp) {
+        warp_(warp),
+        ending_(ending) {
     if constexpr (S::kCluster > 1) {
       if (threadIdx.x == 0) shared.inbox_filled.init(1), publish_barriers();
       __syncwarp();
@@ -63,6 +78,25 @@ class Merger {
     if (S::lane() == 0) shared_.splits[end()] = split_;
   }
 
+  __device__ __forceinline__ void prefetch_sinks() const {
+    if (S::kHasSinks && threadIdx.x < S::kCtaHeads)
+      early_prefetch(ending_.sink_at(head_of(threadIdx.x * S::kSize / 4)));
+  }
+
+  // Ahead of a merge, which hides their latency.
+  __device__ __forceinline__ Endings load_endings(int row) const {
+    Endings endings{};
+    if constexpr (S::kHasSinks || S::kGated) {
+      for_each_owned([&](int turn, int i) {
+        const u32 quad = first_owned() + i;
+        if (S::kHasSinks) endings.at[turn].sink = ending_.sink_of(head_of(quad));
+        const auto* gates = reinterpret_cast<const uint2*>(ending_.gate_of(row, head_of(quad)));
+        if (S::kGated) endings.at[turn].gates = __ldcg(gates + quad % (S::kSize / 4));
+      });
+    }
+    return endings;
+  }
+
   __device__ __forceinline__ u64 read_ticket() const {
     return has_ticket() ? ticket_of(split_).read() : 0;
   }
@@ -76,23 +110,26 @@ class Merger {
          row += S::kWarps * gridDim.y) {
 #pragma unroll 1
       for (int quad = S::lane(); quad < S::kQuads && shared_.positions[row] < 0; quad += 32)
-        store(row, quad, {{0, 0, 0, 0}, 0, 1}, 0);
+        store(row, quad, {{0, 0, 0, 0}, 0, 1}, 0, {});
     }
   }
 
   // Once the warps' partials are in shared memory. `number` counts the worker's segments.
-  __device__ __forceinline__ void finish_segment(int row, int number, float value_scale) const {
+  __device__ __forceinline__ void finish_segment(int row, int number, float value_scale,
+                                                 const Endings& endings) const {
     if constexpr (S::kCluster == 1) {
-      for_each<S::kQuads>([&](int, int quad) { deliver(row, quad, of_warps(quad), value_scale); });
+      for_each<S::kQuads>([&](int turn, int quad) {
+        deliver(row, quad, of_warps(quad), value_scale, endings.at[turn]);
+      });
     } else {
       await_cluster();  // Every CTA has an inbox, and has read what it held.
       for_each<S::kQuads>([&](int, int quad) { send_to_owner(quad, of_warps(quad)); });
       if (threadIdx.x == 0) shared_.inbox_filled.arrive_expecting(S::kCluster * owned() * 24);
       shared_.inbox_filled.await(number);
-      for_each_owned([&](int, int i) {
+      for_each_owned([&](int turn, int i) {
         Quad merged;
         merged.add(S::kCluster, [&](int rank) { return quad_of(shared_.inbox[rank], i); });
-        deliver(row, first_owned() + i, merged, value_scale);
+        deliver(row, first_owned() + i, merged, value_scale, endings.at[turn]);
       });
       __syncwarp();
       if (row != schedule_.last_row()) release_to_cluster();
@@ -143,9 +180,13 @@ class Merger {
     return {slice.values[i], slice.weights[i].x, slice.weights[i].y};
   }
 
+  static __device__ __forceinline__ int head_of(u32 quad) {
+    return S::kv_head() * S::kGroup + least(S::first_query() + 4 * quad / S::kSize, S::kGroup - 1);
+  }
+
   __device__ __forceinline__ Quad of_warps(u32 quad) const {
     Quad merged;
-    merged.add(S::kWarps, [&](int warp) {
+    merged.add(S::kStreams, [&](int warp) {
       const auto& partial = shared_.partials[warp][4 * quad / S::kSize];
       const float* values = partial.values + 4 * quad % S::kSize;
       return Quad{*reinterpret_cast<const float4*>(values), partial.peak, partial.total};
@@ -161,20 +202,21 @@ class Merger {
   }
 
   // What this worker has of a row goes to y if it is all, and else to the workspace.
-  __device__ __forceinline__ void deliver(int row, int quad, const Quad& merged,
-                                          float value_scale) const {
+  __device__ __forceinline__ void deliver(int row, int quad, const Quad& merged, float value_scale,
+                                          const QuadEnding& ending) const {
     const Split split = schedule_.keeps_rows_whole() ? Split{0, 1}
                         : row == shared_.first_row   ? shared_.splits[0]
                         : row == shared_.last_row    ? shared_.splits[1]
                                                      : Split{0, 1};
-    if (split.count == 1) return store(row, quad, merged, value_scale);
+    if (split.count == 1) return store(row, quad, merged, value_scale, ending);
     Slice& slice = slices_of(split)[S::worker() - split.first];
     slice.values[quad - first_owned()] = merged.values;
     slice.weights[quad - first_owned()] = {merged.peak, merged.total};
   }
 
   __device__ __forceinline__ void merge_workers(int row, Split split, float value_scale) const {
-    Quad merged[ceil_div(S::kOwned, S::kThreads)];
+    const Endings endings = load_endings(row);
+    Quad merged[kTurns];
 #pragma unroll 1
     for (int first = 0; first < split.count; first += S::kGathered) {
       const int count = min(split.count - first, S::kGathered);
@@ -189,8 +231,9 @@ class Merger {
       });
       __syncthreads();
     }
-    for_each_owned(
-        [&](int turn, int i) { store(row, first_owned() + i, merged[turn], value_scale); });
+    for_each_owned([&](int turn, int i) {
+      store(row, first_owned() + i, merged[turn], value_scale, endings.at[turn]);
+    });
   }
 
   template <int kCount, class Action>
@@ -204,13 +247,16 @@ class Merger {
     for_each<S::kOwned>(action, owned());
   }
 
-  __device__ __forceinline__ void store(int row, u32 quad, const Quad& merged, float scale) const {
+  __device__ __forceinline__ void store(int row, u32 quad, const Quad& merged, float scale,
+                                        const QuadEnding& ending) const {
     if (S::first_query() + 4 * quad / S::kSize >= S::kGroup) return;
-    const float factor = scale * reciprocal(merged.total);
+    const float factor =
+        scale * reciprocal(Ending<S>::with_sink(merged.total, merged.peak, ending.sink));
     const float4 v = merged.values;
     bf16* heads = y_ + row * y_stride_ + (S::kv_head() * S::kGroup + S::first_query()) * S::kSize;
-    reinterpret_cast<uint2*>(heads)[quad] = {to_bf16_pair(v.x * factor, v.y * factor),
-                                             to_bf16_pair(v.z * factor, v.w * factor)};
+    reinterpret_cast<uint2*>(heads)[quad] = {
+        Ending<S>::pair(v.x * factor, v.y * factor, ending.gates.x),
+        Ending<S>::pair(v.z * factor, v.w * factor, ending.gates.y)};
   }
 
   typename S::Shared& shared_;
@@ -221,6 +267,7 @@ class Merger {
   const i64 y_stride_;
   const int warp_;
   Split split_;
+  const Ending<S> ending_;
 };
 
 }  // namespace graphpdl

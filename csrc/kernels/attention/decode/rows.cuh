@@ -12,7 +12,7 @@ class RowHeads {
   static constexpr int kHeads = S::kCtaHeads + 2 * S::kWrites;
   template <int kPairs>
   static constexpr bool kFits = HeadMaker<S, kPairs>::kLanes <= least(32, S::kThreads / kHeads);
-  using Maker = HeadMaker<S, kFits<2> ? 2 : kFits<4> ? 4 : 8>;
+  using Maker = HeadMaker<S, kFits<2> ? 2 : kFits<4> ? 4 : kFits<8> ? 8 : 16>;
   static_assert(kHeads * Maker::kLanes <= S::kThreads);
   // Computed angles follow the write position as it is given, whether in range or not.
   static constexpr bool kTurnsAtWrite = S::kGivenWrites && S::kRotates && !S::kGivenPairs;
@@ -71,18 +71,20 @@ class RowHeads {
     if (head < S::kCtaHeads)
       Maker::template store<S::kFp8>(made, shared_.queries[head]);
     else if (head < kHeads)
-      Maker::store_cached(made, shared_.own[head - S::kCtaHeads], scale_of(head, scales));
+      Maker::store_cached(made, shared_.own[(head - S::kCtaHeads) * S::kParts],
+                          scale_of(head, scales));
   }
 
   // Once the heads are in shared memory, and before the next `load`.
   __device__ __forceinline__ void write_cache(const Segment& segment) const {
-    constexpr int kVectors = S::kVectors;
+    constexpr int kVectors = S::kParts * S::kVectors;
     if (!writes_cache() || segment.end <= segment.position || !pages_.holds(page_)) return;
     const int position = S::kWritesApart ? schedule_.write_of(segment.row) : segment.position;
     if (S::kWritesApart && position < 0) return;
     const u32 slot = pages_.slot_in(page_, position, S::kv_head());
     for (int i = S::lane(); i < 2 * kVectors; i += 32)
-      pages_.cache(i < kVectors)[slot + i % kVectors] = shared_.own[i / kVectors][i % kVectors];
+      pages_.cache(i < kVectors)[slot + i % kVectors] =
+          shared_.own[i / S::kVectors][i % S::kVectors];
   }
 
   // Whether one of this worker's rows attends to a key that another row writes. The threads
@@ -141,7 +143,7 @@ class RowHeads {
     const int query = S::kv_head() * S::kGroup + least(S::first_query() + head, S::kGroup - 1);
     const int cached = (S::kGroup + (head > S::kCtaHeads)) * S::kKvHeads + S::kv_head();
     return qkv_ + row * qkv_stride_ +
-           (kind_of(head) == HeadKind::kQuery ? query : cached) * S::kSize;
+           column_of_head<S>(kind_of(head) == HeadKind::kQuery ? query : cached);
   }
 
   // Whether row `other` writes a key that one of this worker's rows sees, of every `step`th.

@@ -6,7 +6,7 @@
 // for each *team*: a kv head, with up to kMostHeads query heads of its GQA group. So all heads of
 // a token are read at about the same time. A cluster deals its chunks out to its warps in turn. It
 // has one CTA unless the rows are few and the card is a Hopper: it then merges through DSMEM,
-// several times faster than workers do.
+// several times faster than workers do. The two warps that share a wide head count as one here.
 //
 // Config, from ops/attention/decode_heuristics.py, also has:
 //   kWrites   the launch writes each row's key and value, which the row takes from shared memory;
@@ -16,7 +16,9 @@
 //   kBallast  spare warps, which exit at once. As in `linear`, they keep two CTAs off one SM.
 #pragma once
 
+#include <graphpdl/attention/maybe.cuh>
 #include <graphpdl/attention/pages.cuh>
+#include <graphpdl/attention/parts.cuh>
 #include <graphpdl/attention/swizzle.cuh>
 
 namespace graphpdl {
@@ -29,7 +31,7 @@ struct Split {
 };
 
 template <class Config>
-struct DecodeShape : Config, SwizzledHeads<Pages<Config>::kHeadBytes> {
+struct DecodeShape : Config, SwizzledHeads<Pages<Config>::kHeadBytes / parts_of(Config::kSize)> {
   using C = Config;
   using Position = Index<C::kWidePositions>;
   using WritePosition = Index<C::kWideWrites>;
@@ -39,9 +41,11 @@ struct DecodeShape : Config, SwizzledHeads<Pages<Config>::kHeadBytes> {
   static constexpr int kThreads = 32 * C::kWarps;
   static constexpr int kCtaHeads = least(C::kGroup, C::kMostHeads);
   static constexpr int kGroupTeams = ceil_div(C::kGroup, C::kMostHeads);
-  static constexpr int kRoundKeys = C::kCluster * C::kWarps * kChunkKeys;
+  static constexpr int kParts = parts_of(C::kSize), kColumns = C::kSize / kParts;
+  static constexpr int kStreams = C::kWarps / kParts;  // Warps, or pairs of them.
+  static constexpr int kRoundKeys = C::kCluster * kStreams * kChunkKeys;
 
-  using Head = typename DecodeShape::SwizzledHeads::Head;
+  using Head = typename DecodeShape::SwizzledHeads::Head;  // Or a part of one.
   struct Chunk {
     Head keys[kChunkKeys], values[kChunkKeys];
   };
@@ -66,8 +70,8 @@ struct DecodeShape : Config, SwizzledHeads<Pages<Config>::kHeadBytes> {
       Chunk rings[C::kWarps][C::kStages];
       Slice gathered[kGathered];  // Other workers', after the last chunk.
     };
-    Head own[2];  // The row's key and value, not swizzled.
-    Partials partials[C::kWarps];
+    Head own[2 * kParts];                   // The row's key and value, not swizzled.
+    Partials partials[kStreams];            // Until they are written, pairs meet here.
     bf16 queries[kCtaHeads][C::kSize + 8];  // In half precision if the cache is FP8.
     float frequencies[C::kSize / 2];
     int positions[(1 + kWritesApart) * C::kMostRows];  // And then the write positions.
@@ -80,6 +84,11 @@ struct DecodeShape : Config, SwizzledHeads<Pages<Config>::kHeadBytes> {
   };
   static_assert(sizeof(Shared) - (C::kCluster == 1) * sizeof(Slice) <= C::kSharedBytes);
 
+  static __device__ __forceinline__ PairMeeting meeting(Shared& shared, int warp) {
+    float* rooms = shared.partials[warp / 2][0].values;
+    return {rooms + 128 * (warp % 2), rooms + 128 * (1 - warp % 2), 1u + warp / 2};
+  }
+
   static __device__ __forceinline__ int worker() { return blockIdx.y / C::kCluster; }
   static __device__ __forceinline__ int workers() { return gridDim.y / C::kCluster; }
   static __device__ __forceinline__ int rank() { return blockIdx.y % C::kCluster; }
@@ -91,25 +100,11 @@ struct DecodeShape : Config, SwizzledHeads<Pages<Config>::kHeadBytes> {
   }
   // How far into its worker's keys a warp begins.
   static __device__ __forceinline__ int first_key_of(int warp) {
-    return (warp * C::kCluster + rank()) * kChunkKeys;
+    return (warp / kParts * C::kCluster + rank()) * kChunkKeys;
   }
+  static __device__ __forceinline__ int part() { return threadIdx.x / 32 % kParts; }
   static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 };
-
-// For a member that only some kernels have. An unused one would change how the others are compiled.
-struct Nothing {
-  __device__ __forceinline__ Nothing(auto...) {}
-};
-template <bool kPresent, class T>
-struct MaybeOf {
-  using Type = T;
-};
-template <class T>
-struct MaybeOf<false, T> {
-  using Type = Nothing;
-};
-template <bool kPresent, class T>
-using Maybe = typename MaybeOf<kPresent, T>::Type;
 
 // A tensor with a value, or a run of them, for each row.
 template <class T>

@@ -10,7 +10,7 @@ namespace graphpdl {
 template <class S>
 class OnlineSoftmax {
   using Format = typename S::Format;
-  static constexpr int kTiles = S::kSize / 16;
+  static constexpr int kTiles = S::kColumns / 16;
   // Shares go up to 2⁸ in half precision, whose small numbers would otherwise lose bits.
   static constexpr float kHeadroom = S::kFp8 ? 8 : 0;
   // A peak follows the scores only once one is this far above it, which spares most rescaling.
@@ -24,8 +24,8 @@ class OnlineSoftmax {
   // The row's heads must be in shared memory.
   __device__ __forceinline__ OnlineSoftmax(const typename S::Shared& shared, const Segment& segment)
       : shared_(shared), segment_(segment) {
-    const u32* query =
-        reinterpret_cast<const u32*>(shared.queries[least(S::lane() / 4, S::kCtaHeads - 1)]);
+    const u32* query = reinterpret_cast<const u32*>(
+        shared.queries[least(S::lane() / 4, S::kCtaHeads - 1)] + S::part() * S::kColumns);
     const int quarter = S::lane() % 4;
 #pragma unroll
     for (int t = 0; t < kTiles; ++t)
@@ -54,11 +54,16 @@ class OnlineSoftmax {
             halves[0][3] + halves[1][3]};
   }
 
-  // Each key's share, scaled to the peak, in the form that `add_values` multiplies by.
-  __device__ __forceinline__ uint2 weigh(Scores raw, int first_key, float scale) {
+  // Each key's share, scaled to the peak, in the form that `add_values` multiplies by. With a soft
+  // cap, `scale` leads into its tanh.
+  __device__ __forceinline__ uint2 weigh(Scores raw, int first_key, float scale, float soft_cap) {
     u32 seen = segment_.keys_before(segment_.position + 1, first_key) >> S::lane() / 4;
     if constexpr (S::kMasked) seen &= shown_ >> S::lane() / 4;
     float (&scores)[4] = raw.at;
+    if constexpr (S::kCapped) {
+      for (float& score : scores) score = tanhf(score * scale);
+      scale = soft_cap;
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = seen >> i / 2 * 8 & 1 ? scores[i] * scale : kNoScore;
     const float highest[2] = {fmaxf(scores[0], scores[2]), fmaxf(scores[1], scores[3])};
@@ -87,7 +92,8 @@ class OnlineSoftmax {
   }
 
   __device__ __forceinline__ void write(typename S::Partials& partials) const {
-    const int column = S::lane() / 4 * (S::kFp8 ? 2 : 1), apart = S::kFp8 ? 1 : 8;
+    const int column = S::lane() / 4 * (S::kFp8 ? 2 : 1) + S::part() * S::kColumns;
+    const int apart = S::kFp8 ? 1 : 8;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       float total = totals_[i];
@@ -101,7 +107,7 @@ class OnlineSoftmax {
         partial.values[16 * t + column] = sums_[t][i];
         partial.values[16 * t + column + apart] = sums_[t][2 + i];
       }
-      if (S::lane() < 4) partial.peak = peaks_[i], partial.total = total;
+      if (S::lane() < 4 && S::part() == 0) partial.peak = peaks_[i], partial.total = total;
     }
   }
 
@@ -125,7 +131,7 @@ class OnlineSoftmax {
                                             int key, int vector) const {
     if (S::kWrites && first_key + key == (S::kWritesApart ? own_key_ : segment_.position) &&
         (!S::kMasked || shown_ >> key & 1))
-      return shared_address(shared_.own[own] + vector);
+      return shared_address(shared_.own[own * S::kParts + S::part()] + vector);
     return shared_address(cached[key] + vector) ^ S::swizzle(key);
   }
 

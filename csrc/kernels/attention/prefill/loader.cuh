@@ -42,6 +42,13 @@ class StepLoader {
   // Starts loading the step kInFlight ahead. Each warp calls it once after each `next`.
   __device__ __forceinline__ void refill() { load_step(after(stage_)); }
 
+  // Between `next` and `refill`, the place of each warp's next keys is free.
+  __device__ __forceinline__ PairMeeting meeting() const {
+    auto* keys = shared_.operands[S::kWidens ? stage_ : after(stage_)].keys;
+    return {keys + warp_ * S::kWarpKeys, keys + (warp_ ^ S::kPartWarps) * S::kWarpKeys,
+            1u + S::in_part(warp_)};
+  }
+
  private:
   using Operands = typename S::Operands;
   using Cached = typename S::Cached;
@@ -62,7 +69,7 @@ class StepLoader {
   // The first of this warp's keys in the next step to load.
   __device__ __forceinline__ int first_key() const {
     const QueryTile& tile = segment(number_).tile;
-    return (tile.first_step + tile.steps - steps_) * S::kKeys + warp_ * S::kWarpKeys;
+    return (tile.first_step + tile.steps - steps_) * S::kKeys + S::in_part(warp_) * S::kWarpKeys;
   }
   // The key whose page this lane finds for its warp.
   __device__ __forceinline__ int paged_key() const {
@@ -98,7 +105,8 @@ class StepLoader {
   }
 
   __device__ __forceinline__ void copy(u32 stage) const {
-    const u32 slot = pages_.slot_in(page_, paged_key(), segment(number_).kv_head);
+    const u32 slot =
+        pages_.slot_in(page_, paged_key(), segment(number_).kv_head) + S::part() * Cached::kVectors;
     const u32 wanted =
         rows_.attended(first_key(), terms_.window) & __ballot_sync(~0u, pages_.holds(page_));
 #pragma unroll

@@ -13,7 +13,8 @@ constexpr int kMergeWarps = 32;
 // Four columns of a query's result. Partials are read kBatch at a time, to wait less for memory.
 template <class S>
 __device__ __forceinline__ uint2 merged_columns(const PartialQuery<S::kSize>* partials,
-                                                const Cut& cut, int column) {
+                                                const Cut& cut, int column, const Ending<S>& ending,
+                                                int row, int head) {
   constexpr int kBatch = 6;
   float sums[4] = {}, peak = kNoScore, total = 0;
   for (int first = cut.first_worker; first <= cut.last_worker; first += kBatch) {
@@ -22,8 +23,8 @@ __device__ __forceinline__ uint2 merged_columns(const PartialQuery<S::kSize>* pa
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int worker = first + i;
-      const auto& partial =
-          partials[partial_place(worker, worker == cut.first_worker) * kCtaQueries * S::kCluster];
+      const auto& partial = partials[partial_place(worker, worker == cut.first_worker) *
+                                     kCtaQueries<S> * S::kCluster];
       values[i] = {}, states[i] = {kNoScore, 0};
       if (worker > cut.last_worker) continue;
       values[i] = __ldcg(reinterpret_cast<const float4*>(partial.values + column));
@@ -42,15 +43,21 @@ __device__ __forceinline__ uint2 merged_columns(const PartialQuery<S::kSize>* pa
       sums[2] += weight * values[i].z, sums[3] += weight * values[i].w;
     }
   }
-  const float share = reciprocal(total);
-  return {to_bf16_pair(sums[0] * share, sums[1] * share),
-          to_bf16_pair(sums[2] * share, sums[3] * share)};
+  const float sink = S::kHasSinks ? ending.sink_of(head) : 0;
+  const uint2 gates =
+      S::kGated ? __ldcg(reinterpret_cast<const uint2*>(ending.gate_of(row, head) + column))
+                : uint2{};
+  const float share = reciprocal(Ending<S>::with_sink(total, peak, sink));
+  return {Ending<S>::pair(sums[0] * share, sums[1] * share, gates.x),
+          Ending<S>::pair(sums[2] * share, sums[3] * share, gates.y)};
 }
 
 template <class S>
 __global__ void __launch_bounds__(32 * kMergeWarps)
     attention_merge(const PartialQuery<S::kSize>* partials, Cut* plan, const int* positions,
-                    bf16* y, i64 y_stride, bool triggers) {
+                    bf16* y, i64 y_stride, bool triggers, const void* sinks, const bf16* gates,
+                    i64 gate_stride) {
+  const Ending<S> ending{sinks, gates, gate_stride};
   if (triggers) trigger();
   wait();
   const Cut cut = plan[blockIdx.x];
@@ -61,8 +68,10 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
        i += S::kCluster * kMergeWarps * workers) {
     const int position = positions[(tile.first + i) / S::kGroup];
     bf16* target = y + Queries<S>::offset(tile.first + i, cut.unit % S::kKvHeads, y_stride);
+    const int head = Queries<S>::head_of(tile.first + i, cut.unit % S::kKvHeads);
     for (int column = threadIdx.x % 32 * 4; column < S::kSize; column += 128) {
-      const uint2 result = merged_columns<S>(partials + i, cut, column);
+      const uint2 result =
+          merged_columns<S>(partials + i, cut, column, ending, (tile.first + i) / S::kGroup, head);
       if (position >= 0) *reinterpret_cast<uint2*>(target + column) = result;
     }
   }

@@ -16,19 +16,21 @@ class WarpAttention {
     const Own own(terms_.queries, segment);
     const float scale = terms_.scale * terms_.key_scale.of(segment.kv_head);
     own.finish(terms_.recipe, scale < 0, queries_);  // So that the largest score has the peak.
-    softmax_.start(own.positions, terms_.window, fabsf(scale) + 1e-30f);
+    softmax_.start(own.positions, terms_.window, fabsf(scale) + 1e-30f, terms_.soft_cap);
     for (float& sum : sums_) sum = 0;
   }
 
-  __device__ __forceinline__ void add(const typename S::Step& step, int first_key) {
+  __device__ __forceinline__ void add(const typename S::Step& step, int first_key,
+                                      const PairMeeting& meeting) {
     Scores scores = {};
-    score(step.keys, scores);
+    score(step.keys + S::part() * S::kKeys, scores);
+    if constexpr (S::kParts > 1) meeting.add_up(scores);
     softmax_.finish_scores(scores, first_key);
     fade_sums(softmax_.raise_peaks(scores));
     Shares shares;
     softmax_.find_shares(scores, shares);
     softmax_.end_step();
-    add_values(step.values, shares);
+    add_values(step.values + S::part() * S::kKeys, shares);
   }
 
   __device__ __forceinline__ void store(Segment segment) const {
@@ -41,7 +43,7 @@ class WarpAttention {
   using Head = typename Operands::Head;
   using Scores = typename Softmax<S>::Scores;
   using Shares = typename Softmax<S>::Shares;
-  static constexpr int kKeyTiles = S::kKeys / 16, kColumnTiles = S::kSize / 16;
+  static constexpr int kKeyTiles = S::kKeys / 16, kColumnTiles = S::kColumns / 16;
 
   // This lane's row for ldmatrix of a tile of 16 keys by 16 columns. Two quarters in a row are one
   // operand: eight keys for the scores, or eight columns for the sums.
@@ -74,7 +76,7 @@ class WarpAttention {
   __device__ __forceinline__ void fade_sums(float2 decays) {
     if (!__any_sync(~0u, decays.x < 1 || decays.y < 1)) return;
 #pragma unroll
-    for (int i = 0; i < S::kSize / 2; ++i) sums_[i] *= i / 2 % 2 ? decays.y : decays.x;
+    for (int i = 0; i < S::kColumns / 2; ++i) sums_[i] *= i / 2 % 2 ? decays.y : decays.x;
   }
 
   __device__ __forceinline__ void add_values(const Head* values, const Shares& shares) {

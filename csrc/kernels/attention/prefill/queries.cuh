@@ -24,18 +24,18 @@ __device__ __forceinline__ uint4 transposed_over_lanes(uint4 row) {
 template <class S>
 class OwnQueries {
  public:
-  static constexpr int kVectors = ceil_div(S::kSize, 32);  // That a lane moves of each query.
-  using Operand = Tile[S::kSize / 16];
+  static constexpr int kVectors = ceil_div(S::kColumns, 32);  // That a lane moves of each query.
+  using Operand = Tile[S::kColumns / 16];
 
   int positions[2] = {-1, -1};
 
   // Which of a tile's queries they are: neighbours, which mostly share a row and its angles.
   static __device__ __forceinline__ int index(int query) {
-    return S::first_own() + threadIdx.x / 4 * 2 + query;
+    return S::first_own() + S::template in_part<32>(threadIdx.x) / 4 * 2 + query;
   }
 
   static __device__ __forceinline__ int column_of(int vector) {
-    return 32 * vector + threadIdx.x % 4 * 8;
+    return 32 * vector + threadIdx.x % 4 * 8 + S::part() * S::kColumns;
   }
   static __device__ __forceinline__ bool holds(int vector) {
     return S::kSize % 32 == 0 || column_of(vector) < S::kSize;
@@ -76,8 +76,9 @@ class OwnQueries {
           word_of(raw.values, 4 * i + j) = words[j];
       }
 #pragma unroll
-      for (int p = 0; p < 2 * kWords && S::kRotates && (query == 0 || S::kGroup % 2); ++p)
-        turns.by[p] = turn(positions[query] * recipe.frequencies[own_column(p)]);
+      for (int p = 0; p < 2 * kTurnedWords && S::kRotates && (query == 0 || S::kGroup % 2); ++p)
+        turns.by[p] = maker.turn_at(positions[query],
+                                    S::kInterleaved ? own_column(2 * p) / 2 : own_column(p));
       auto head = maker.finish(raw, HeadKind::kQuery, turns);
 #pragma unroll
       for (int i = 0; i < 2 * kWords; ++i) {
@@ -90,15 +91,19 @@ class OwnQueries {
   }
 
  private:
-  static constexpr int kWords = S::kSize / 16;  // Of each side.
-  using Maker = HeadMaker<S, 2 * kWords>;
-  static_assert(Maker::kLanes == 4);
+  // Of each side.
+  static constexpr int kWords = S::kColumns / 16, kTurnedWords = least(S::kTurnedPairs / 8, kWords);
+  using Maker = HeadMaker<S, 2 * kWords, true>;
+  static_assert(S::kParts == 1 ? Maker::kLanes == 4 : !S::kQNorm && !S::kRotates);
 
   static __device__ __forceinline__ int own_column(int i) {
     return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
   }
+  // The columns that do not turn fill the ends of both sides.
   static __device__ __forceinline__ u32& word_of(typename Maker::Head& head, int i) {
-    return head.sides[i / kWords].at[i % kWords];
+    constexpr int kPaired = S::kInterleaved ? kWords : kTurnedWords;
+    if (kPaired == kWords || i < 2 * kPaired) return head.sides[i / kPaired].at[i % kPaired];
+    return head.sides[i % 2].at[i / 2];
   }
 
   static __device__ __forceinline__ void load_gains(const HeadRecipe& recipe,

@@ -13,14 +13,15 @@ namespace graphpdl {
 template <class C>
 struct PortablePrefillShape : TileShape<C> {
   using TileShape<C>::kWidens;
-  using Operands = SwizzledHeads<2 * C::kSize>;
-  using Cached = SwizzledHeads<Pages<C>::kHeadBytes>;
+  using TileShape<C>::kParts;
+  using Operands = SwizzledHeads<2 * C::kSize / kParts>;
+  using Cached = SwizzledHeads<Pages<C>::kHeadBytes / kParts>;
   static constexpr bool kRereadsGains = C::kSize > 128;
-  static constexpr int kWarps = kCtaQueries / 16, kThreads = 32 * kWarps;
+  static constexpr int kWarps = kCtaWarps, kThreads = 32 * kWarps;
   static constexpr int kInFlight = 2, kStages = kWidens ? kInFlight : kInFlight + 1;
 
   // A warp loads kWarpKeys adjacent keys of a step, and their values, in kCopies instructions each.
-  static constexpr int kWarpKeys = C::kKeys / kWarps, kCopyKeys = 32 / Cached::kPitch;
+  static constexpr int kWarpKeys = kParts * C::kKeys / kWarps, kCopyKeys = 32 / Cached::kPitch;
   static constexpr int kCopies = kWarpKeys / kCopyKeys;
   static_assert(C::kCluster == 1 && kCopies > 0 && kWarpKeys <= 32);
 
@@ -30,7 +31,7 @@ struct PortablePrefillShape : TileShape<C> {
   static_assert(kQueued >= kInFlight + 3);
 
   struct Step {
-    typename Operands::Head keys[C::kKeys], values[C::kKeys];
+    typename Operands::Head keys[kParts * C::kKeys], values[kParts * C::kKeys];  // Part after part.
   };
   struct Shared {
     Step operands[kStages];

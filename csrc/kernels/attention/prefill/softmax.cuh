@@ -5,6 +5,7 @@
 // try the peaks that it finds, and look for larger ones only if its shares turn out too large.
 #pragma once
 
+#include <graphpdl/attention/maybe.cuh>
 #include <graphpdl/attention/pages.cuh>
 
 namespace graphpdl {
@@ -19,9 +20,12 @@ class Softmax {
   // A share is 2^(score × factor - peak). `totals` are of this thread's columns alone.
   float peaks[2], totals[2];
 
-  // `factor` is positive. The whole warp calls it, with -1 as the position of no query.
-  __device__ __forceinline__ void start(const int (&positions)[2], int window, float factor) {
-    factor_ = factor, window_ = window;
+  // `factor` is positive. The whole warp calls it, with -1 as the position of no query. With a
+  // soft cap, `factor` leads into its tanh.
+  __device__ __forceinline__ void start(const int (&positions)[2], int window, float factor,
+                                        float soft_cap) {
+    factor_ = S::kCapped ? soft_cap : factor, window_ = window;
+    if constexpr (S::kCapped) into_cap_ = factor;
     for (int i = 0; i < 2; ++i) positions_[i] = positions[i], peaks[i] = kNoScore, totals[i] = 0;
     const u32 lowest = __reduce_min_sync(~0u, min(u32(positions[0]), u32(positions[1])));
     last_open_ = (lowest & 0x7fffffff) - (S::kKeys - 1);
@@ -32,6 +36,10 @@ class Softmax {
 
   // Only a step at the edge of what the warp's queries attend to needs a mask.
   __device__ __forceinline__ void finish_scores(Scores& scores, int first_key) const {
+    if constexpr (S::kCapped) {
+#pragma unroll
+      for (float& score : scores) score = tanhf(score * into_cap_);
+    }
     if (first_key <= last_open_ && (!S::kWindowed || first_key >= first_open_)) return;
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
@@ -92,6 +100,7 @@ class Softmax {
   float factor_, step_totals_[2];
   int positions_[2], window_;
   int first_open_, last_open_;  // Steps from these keys, and between, hide nothing from the warp.
+  [[no_unique_address]] Maybe<S::kCapped, float> into_cap_;
 };
 
 }  // namespace graphpdl

@@ -1,4 +1,4 @@
-// The wgmma of common/sm90/mma.cuh with its first operand in registers, on 16-bit values.
+// The wgmma of common/sm90/mma.cuh on 16-bit values, with its first operand also in registers.
 #pragma once
 
 #include <graphpdl/common/sm90/mma.cuh>
@@ -54,6 +54,23 @@ __device__ __forceinline__ void multiply_held(float* sums, const Tile& a, Descri
     GRAPHPDL_WGMMA("m64n128", "{" GRAPHPDL_FIRST_64 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70",
                    GRAPHPDL_SUMS_16(0), GRAPHPDL_SUMS_16(16), GRAPHPDL_SUMS_16(32),
                    GRAPHPDL_SUMS_16(48));
+  }
+}
+
+#undef GRAPHPDL_TYPED
+#define GRAPHPDL_TYPED(shape, types, operands, ...)                                       \
+  asm volatile("wgmma.mma_async.sync.aligned." shape "k16.f32." types " " operands        \
+               ", 1, 1, 0, 0;" : __VA_ARGS__ : "l"(a.bits()), "l"(b.bits()), "n"(int{kAdd}))
+
+// The same for sums = a × bᵀ, with `a` in shared memory.
+template <bool kHalf, int kWidth, bool kAdd>
+__device__ __forceinline__ void multiply_stored(float* sums, Descriptor a, Descriptor b) {
+  if constexpr (kWidth == 32) {
+    GRAPHPDL_WGMMA("m64n32", "{" GRAPHPDL_FIRST_16 "}, %16, %17, %18", GRAPHPDL_SUMS_16(0));
+  } else {
+    static_assert(kWidth == 64);
+    GRAPHPDL_WGMMA("m64n64", "{" GRAPHPDL_FIRST_32 "}, %32, %33, %34",
+                   GRAPHPDL_SUMS_16(0), GRAPHPDL_SUMS_16(16));
   }
 }
 // clang-format on

@@ -34,7 +34,8 @@ __global__ void __maxnreg__(168)
                       const float* k_scale, int k_scale_stride, const float* v_scale,
                       int v_scale_stride, Cut* plan, int window, float scale,
                       PartialQuery<Config::kSize>* partials, bf16* y, i64 y_stride, bool triggers,
-                      float norm_offset) {
+                      float norm_offset, float rope_magnitude, float soft_cap, const void* sinks,
+                      const bf16* gates, i64 gate_stride) {
   using S = PrefillShape<Config>;
   extern __shared__ __align__(1024) u8 memory[];
   // Through `uniform`, or the compiler would find this address afresh at every use.
@@ -47,8 +48,10 @@ __global__ void __maxnreg__(168)
   if (triggers) trigger();
   if (warp == 0) init_prefill_barriers<S>(shared);
   if (producer == 0) early_prefetch_map(k_cache), early_prefetch_map(v_cache);
-  const HeadRecipe recipe{q_gain, nullptr, eps,
-                          find_frequencies<S>(rope, rope_table, shared.frequencies), norm_offset};
+  const HeadRecipe recipe{q_gain,        nullptr,
+                          eps,           find_frequencies<S>(rope, rope_table, shared.frequencies),
+                          norm_offset,   {},
+                          rope_magnitude};
   __syncthreads();
   if constexpr (S::kCluster > 1) arrive_at_cluster(), await_cluster();
 
@@ -64,7 +67,9 @@ __global__ void __maxnreg__(168)
                  {v_scale, v_scale_stride},
                  y,
                  y_stride,
-                 partials},
+                 partials,
+                 soft_cap,
+                 {sinks, gates, gate_stride}},
                 warp / 4)
         .run(segments);
     return;
