@@ -35,9 +35,9 @@ _LEAST_EXPANDED_BYTES = 256 << 20
 class AttendConfig(Shape):
     ragged: bool
     one_row: bool
-    streams: bool
     head_tiles: int
     stages: int
+    streams: bool = False
     warps: int = 0
     registers: int = 0
     shared_bytes: int = 0
@@ -70,8 +70,9 @@ def attend_config(shape: dict[str, Any], ragged: bool, rows: int, gpu: Gpu) -> A
     """The most heads to a CTA that fit the card, since each team reads every key."""
     tiles = (2, 1) if shape["heads"] > 16 else (1,)
     options = (
-        _sized(AttendConfig(**shape, **_common(ragged, rows), streams=False, **ring))
-        for ring in ({"head_tiles": t, "stages": stages} for t in tiles for stages in (3, 2))
+        _sized(AttendConfig(**shape, **_common(ragged, rows), head_tiles=count, stages=stages))
+        for count in tiles
+        for stages in (3, 2)
     )
     config = next(each for each in options if each.shared_bytes <= gpu.shared_bytes)
     makes_room = gpu.is_hopper and config.warps > 8 and config.head_tiles == 1
