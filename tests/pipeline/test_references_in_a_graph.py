@@ -6,6 +6,7 @@ import graphpdl as gp
 from graphpdl.models import forward
 from graphpdl.ops import dispatch, kept
 from graphpdl.pipeline import as_step, precompile
+from graphpdl.pipeline.loader import read_plan
 from graphpdl.runtime.shipped import PIPELINES
 
 MLP = {"hidden": 256, "width": 256}
@@ -17,16 +18,13 @@ DIMS = {
     "mlp_stack": {**MLP, "layers": 1},
     "gemm_chain": {**MLP, "layers": 1, "q": 256, "kv": 128},
     "moe_block": {**MLP, **EXPERTS, "layers": 1},
-    "gemma3": MODEL,
-    "gemma4": MODEL | EXPERTS | {"expert_width": 128},
-    "llama": MODEL,
-    "mistral": MODEL,
-    "phi3": MODEL,
-    "qwen2": MODEL,
-    "qwen3": MODEL,
-    "qwen3_moe": MODEL | EXPERTS,
-    "mixtral": MODEL | EXPERTS,
 }
+OF_ANY_MODEL = MODEL | EXPERTS | {"dense": 0, "groups": 1, "top_groups": 1, "expert_width": 128}
+
+
+def dims_of(name):
+    own = read_plan(name, {"layers": 1}, None, None)[1].spec.dims.fixed
+    return {dim: size for dim, size in OF_ANY_MODEL.items() if dim in own}
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +35,8 @@ def _without_hoppers_launches(monkeypatch):
 @pytest.mark.parametrize("name", PIPELINES)
 def test_the_references_replay_and_agree_with_the_cpu(name, device, monkeypatch):
     monkeypatch.setattr(dispatch, "runs_kernels", lambda device: False)
-    on_cpu, pipe = (gp.load(name, DIMS[name], device=each) for each in ("cpu", device))
+    dims = DIMS.get(name) or dims_of(name)
+    on_cpu, pipe = (gp.load(name, dims, device=each) for each in ("cpu", device))
     inputs = as_step(on_cpu, tokens=2)[2]
     (expected,) = on_cpu(**inputs).values()
 

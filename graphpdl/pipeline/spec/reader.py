@@ -79,10 +79,10 @@ class _Reader:
         with suppress(PipelineError):  # The file's own dims need not be valid once replaced.
             self._own_dims = read_dims(chosen.sizes, None)
 
-    def fill(self, body: Body, fields: dict[str, Node]) -> Body:
+    def fill(self, body: Body, fields: dict[str, Node], is_block: bool = False) -> Body:
         body.weights.extend(self.declarations.read(section(fields, "weights"), "weight"))
         body.state.extend(self.declarations.read(section(fields, "state"), "state"))
-        if not fields["steps"].items():
+        if not fields["steps"].items() and not (is_block and section(fields, "weights")):
             raise fields["steps"].place.error("steps is empty; expected at least one step")
         for node in fields["steps"].items():
             self._add(body, node)
@@ -102,7 +102,7 @@ class _Reader:
         if kind == "op":
             body.steps.append(self._step(node, entries["op"]))
         elif kind == "use":
-            self.fill(body, entries["use"].entries("a block"))
+            self.fill(body, entries["use"].entries("a block"), is_block=True)
         elif kind == "match":
             for step in self.params.chosen(node).items():
                 self._add(body, step)
