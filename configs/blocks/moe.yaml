@@ -21,11 +21,16 @@ takes:
   top_groups: null
   scale: null
   router_scale: null
+  swiglu_alpha: null
+  swiglu_beta: null
+  swiglu_limit: null
   # These are names of weights.
   bias: null
   router_bias: null
   router_norm: null
   expert_scales: null
+  gate_up_bias: null
+  down_bias: null
   shared_gate_up: null
   shared_down: null
   shared_router: null
@@ -53,6 +58,8 @@ steps:
      renormalize: $renormalize, gate_up: gate_up, down: down, first_expert: first(experts),
      activation: $activation, scoring: $scoring, bias: $bias, groups: $groups,
      top_groups: $top_groups, scale: $scale, router_bias: $router_bias, router_norm: $router_norm,
-     router_scale: $router_scale, expert_scales: $expert_scales, shared_gate_up: $shared_gate_up,
+     router_scale: $router_scale, expert_scales: $expert_scales, gate_up_bias: $gate_up_bias,
+     down_bias: $down_bias, swiglu_alpha: $swiglu_alpha, swiglu_beta: $swiglu_beta,
+     swiglu_limit: $swiglu_limit, shared_gate_up: $shared_gate_up,
      shared_down: $shared_down, shared_router: $shared_router, residual: $residual, out: $out}
   - {name: experts_sum, op: all_reduce, x: $out, out: $out}

@@ -28,13 +28,14 @@ def pays(tokens: int, gpu: Gpu) -> bool:
 
 
 def unpacked(weight: Weight, scheduling: Scheduling) -> torch.Tensor:
-    """In the order of the stored columns."""
+    """A matrix or a 4-bit stack, in the order of the stored columns."""
+    rows = weight.shape[:-1].numel()
     matrix = weight.data.new_empty(weight.shape, dtype=torch.bfloat16)
     config = _Config(**vars(Coding.of(packed_of(weight))))
     specialised("unpack", "linear/unpack.cuh", config).launch(
         matrix.device,
-        Geometry((ceil_div(len(matrix), _WARPS), 1, 1), (config.threads, 1, 1)),
-        {**parts_of(weight), "matrix": matrix, "rows": len(matrix)},
+        Geometry((ceil_div(rows, _WARPS), 1, 1), (config.threads, 1, 1)),
+        {**parts_of(weight), "matrix": matrix, "rows": rows},
         scheduling.pdl,
     )
     return matrix

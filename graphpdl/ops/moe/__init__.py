@@ -185,6 +185,24 @@ def _examples() -> Iterator[Arguments]:
         "down": Weight.quantize(noise(8, 160, 32), "int4"),
         "top_k": 2,
     }
+    for tokens, format in [(1, "mxfp4"), (2, "fp8"), (3, "fp8"), (70, "fp8"), (600, "mxfp4")]:
+        yield {
+            "x": noise(tokens, 160),
+            "router": Weight(noise(8, 160)),
+            "gate_up": Weight.quantize(noise(8, 192, 160), format),
+            "down": Weight.quantize(noise(8, 160, 96), format),
+            "top_k": 2,
+            "norm": Weight(noise(160)),
+            "router_norm": Weight(noise(160)),
+            "router_bias": Weight(noise(8).float()),
+            "expert_scales": Weight(noise(8).float()),
+            "gate_up_bias": Weight(noise(8, 192)),
+            "down_bias": Weight(noise(8, 160)),
+            "swiglu_limit": 7.0,
+            "shared_gate_up": Weight.quantize(noise(64, 160), "int4"),
+            "shared_down": Weight(noise(160, 32)),
+            "shared_router": Weight(noise(1, 160)),
+        }
 
 
 def _candidates(ids: torch.Tensor, experts: int) -> Iterator[tuple[int, torch.Tensor | slice]]:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from graphpdl.formats.nibbles import Nibbles
-from graphpdl.formats.weight import packed_of
+from graphpdl.formats.weight import Weight, packed_of
 from graphpdl.ops import gemm
 from graphpdl.ops.dispatch import specialised, takes_wgmma
 from graphpdl.ops.epilogue import Epilogue, result_arguments
 from graphpdl.ops.gemm.quantize import quantize_rows
 from graphpdl.ops.layout import as_rows, rows_to_write
-from graphpdl.ops.linear import portable
+from graphpdl.ops.linear import portable, unpack
 from graphpdl.ops.moe import heuristics
 from graphpdl.ops.moe.block import Scored, Stack
 from graphpdl.ops.moe.heuristics import RUN_ROWS, TILE_OUTPUTS
@@ -61,7 +61,7 @@ def launch(
 ) -> None:
     if scored.logits is not None:
         _choose(scored, scheduling)
-    is_portable = not takes_wgmma(gpu, *(stack.weight for stack in stacks))
+    is_portable = not all(_meets_wgmma(stack, scored, gpu) for stack in stacks)
     plan = heuristics.plan_portable_rows if is_portable else heuristics.plan_rows
     layout = _sort(scored, *plan(len(scored.rows), scored.routing), scheduling)
     if is_portable:
@@ -71,6 +71,14 @@ def launch(
     else:
         results = _grouped_gemms(scored, layout, stacks, scheduling)
     _combine(scored, results, layout, residual, out, scheduling)
+
+
+def _meets_wgmma(stack: Stack, scored: Scored, gpu: Gpu) -> bool:
+    """As it lies, or as a copy in bf16."""
+    packed = packed_of(stack.weight)
+    if gpu.is_hopper and isinstance(packed, Nibbles) and packed.order is None:
+        return heuristics.unpacks(len(scored.rows), scored.routing, stack.matrices)
+    return takes_wgmma(gpu, packed)
 
 
 def _choose(scored: Scored, scheduling: Scheduling) -> None:
@@ -158,7 +166,7 @@ def _grouped_gemms(
         epilogue = Epilogue(stack.matrices.activation, stack.bias)
         rows = gemm.contiguous(
             a,
-            stack.weight,
+            _for_wgmma(stack.weight, scheduling),
             layout.groups,
             layout.alignment,
             epilogue,
@@ -166,6 +174,12 @@ def _grouped_gemms(
             scheduling=scheduling,
         )
     return rows
+
+
+def _for_wgmma(weight: Weight | torch.Tensor, scheduling: Scheduling) -> Weight | torch.Tensor:
+    if isinstance(weight, Weight) and not packed_of(weight).has_gemms:
+        return unpack.unpacked(weight, scheduling)
+    return weight
 
 
 def _portable_products(

@@ -23,6 +23,8 @@ _CTA_BYTES = 112 << 10  # Under half an SM's shared memory, so that two kernels 
 _LONE_CTA_BYTES = 114 << 10  # Over half, or an early launch puts two CTAs on some SMs.
 _ROWS_PER_EXPERT = 4  # On average. Past that, quantising again in every CTA costs too much.
 _CHEAP_STREAM_BYTES = 640 << 20  # Of all choices. Below, that costs less than sorting them does.
+_UNPACKED_ROWS = 256  # For each expert, on average. A copy costs eight reads of a 4-bit stack.
+_MOST_UNPACKED_BYTES = 1280 << 20
 _ROUTER_THREADS = 512
 _LOGIT_TILES = ((1, 1, 8, 8), (2, 1, 16, 4), (2, 2, 8, 4), (2, 4, 8, 2), (4, 4, 4, 2))
 """The last four fields of `LogitsConfig`, from the smallest tile to the largest."""
@@ -283,6 +285,13 @@ def plan_rows(tokens: int, routing: Routing) -> tuple[int, int]:
     expected = next_power_of_two(tokens) * routing.top_k / routing.ranked
     alignment = RUN_ROWS if expected <= RUN_ROWS else 64 if expected < 128 else 128
     return alignment, _most_rows(tokens, routing, alignment)
+
+
+def unpacks(tokens: int, routing: Routing, matrices: Matrices) -> bool:
+    """Whether a bf16 copy of a 4-bit stack pays, for wgmma."""
+    expected = next_power_of_two(tokens) * routing.top_k / routing.ranked
+    size = 2 * routing.experts * matrices.rows * matrices.columns
+    return expected >= _UNPACKED_ROWS and size <= _MOST_UNPACKED_BYTES
 
 
 def plan_portable_rows(tokens: int, routing: Routing) -> tuple[int, int]:

@@ -2,105 +2,25 @@ import math
 
 import pytest
 import torch
+from support.moe import (
+    EXPERTS,
+    HIDDEN,
+    TOP_K,
+    Experts,
+    assert_close,
+    normalised,
+    random_choices,
+    routed_block,
+)
 from support.ops import LAYOUTS, RATIOS, Guarded, assert_edges_keep_the_bits, bf16, exact, meta
-from support.products import ACTIVATIONS, GATED, activated
+from support.products import ACTIVATIONS, FP8
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
 from graphpdl.runtime.launches import recording
 
-FP8 = torch.float8_e4m3fn
-EXPERTS, HIDDEN, WIDTH, TOP_K = 12, 576, 208, 3
 FEW, DOZENS, MANY = 7, 100, 150
 PATHS = pytest.mark.parametrize("tokens", [1, FEW, DOZENS, MANY])
-
-
-class Matrices:
-    """A weight, and its values in float64. Scales differ widely, so that a wrong one shows."""
-
-    def __init__(self, kind, device, *shape):
-        rows, columns = shape[-2:]
-        if kind == "bf16":
-            values = bf16(*shape, scale=columns**-0.5)
-            self.weight, self.values = gp.Weight(values.to(device)), values.double()
-            return
-        values = (torch.randn(shape) * 64).to(FP8)
-        spread = (0.25 + 1.5 * torch.rand(shape)) / 64 * columns**-0.5
-        scales, down, across = {
-            "blocks": (spread[..., ::128, ::128], 128, 128),
-            "rows": (spread[..., :1], 1, columns),
-            "tensor": (spread.flatten()[:1].view([1] * len(shape)), rows, columns),
-        }[kind]
-        wide = scales.repeat_interleave(down, -2).repeat_interleave(across, -1)
-        self.weight = gp.Weight(values.to(device), scales.to(device))
-        self.values = values.double() * wide[..., :rows, :columns]
-
-    def times(self, row, expert=...):
-        if self.weight.dtype == FP8:
-            parts = []
-            for part in row.float().split(128):
-                peak = part.abs().max().clamp_min(1e-4)
-                parts.append((part * (peak.reciprocal() * 448)).to(FP8).double() * peak / 448)
-            row = torch.cat(parts)
-        return self.values[expert] @ row.double()
-
-
-class Experts:
-    def __init__(
-        self,
-        device,
-        kind="blocks",
-        experts=(EXPERTS,),
-        hidden=HIDDEN,
-        width=WIDTH,
-        activation="swiglu",
-        down_kind=None,
-    ):
-        self._activation = activation
-        self._gate_up = Matrices(
-            kind, device, *experts, width * (1 + (activation in GATED)), hidden
-        )
-        self._down = Matrices(down_kind or kind, device, *experts, hidden, width)
-        self.weights = self._gate_up.weight, self._down.weight
-        self.count = math.prod(experts)
-
-    def one(self, row, expert=...):
-        product = self._gate_up.times(row, expert)
-        inner, _ = activated(self._activation, product, 0 * product)
-        return self._down.times(inner.bfloat16(), expert)
-
-    def mix(self, rows, ids, weights):
-        y = torch.zeros(rows.shape, dtype=torch.float64)
-        for token, choices in enumerate(zip(ids.tolist(), weights.tolist(), strict=True)):
-            for expert, weight in zip(*choices, strict=True):
-                if 0 <= expert < self.count:
-                    y[token] += weight * self.one(exact(rows[token]), expert)
-        return y
-
-
-def assert_close(actual, expected):
-    """A typical row differs by roundings to bf16. Where one of those moves a block's peak, that
-    block is rounded to FP8 anew, and its row differs by FP8's own error."""
-    errors = (exact(actual) - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
-    assert errors.median() < 0.015, errors
-    assert errors.max() < 0.06, errors
-
-
-def normalised(x, gain, eps):
-    x = exact(x)
-    return (x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * exact(gain)).bfloat16()
-
-
-def random_choices(tokens, device, experts=EXPERTS):
-    ids = torch.rand(tokens, experts).argsort(-1)[:, :TOP_K].contiguous()
-    return {"ids": ids.to(device), "weights": torch.rand(tokens, TOP_K).to(device)}
-
-
-def routed_block(device, kind="blocks", **sizes):
-    experts = Experts(device, kind, **sizes)
-    hidden = experts.weights[0].shape[-1]
-    router = gp.Weight(bf16(experts.count, hidden, device=device, scale=hidden**-0.5))
-    return experts, router, gp.Weight(1 + bf16(hidden, device=device, scale=0.2))
 
 
 @pytest.mark.parametrize(
