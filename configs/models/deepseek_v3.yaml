@@ -12,7 +12,7 @@ params: {tied: false, epsilon: 1e-6, theta: 10000, interleaved: true, renormaliz
          routed_scale: 2.5}
 config:
   dense: first_k_dense_replace
-  q_rank: {from: q_lora_rank, else: 0}
+  q_rank: {from: q_lora_rank, nullable: true, else: 0}
   kv_rank: kv_lora_rank
   key_size: qk_nope_head_dim
   rope_size: qk_rope_head_dim

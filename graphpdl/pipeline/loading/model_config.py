@@ -119,7 +119,8 @@ class Settings:
         nullable = "nullable" in fields and fields["nullable"].scalar(f"{what}: nullable")
         if not isinstance(nullable, bool):
             raise fields["nullable"].mismatch(f"{what}: nullable", "true or false")
-        for view in [self._written] if "else" in fields else [self._written, self._meant]:
+        has_default = nullable or "else" not in fields
+        for view in [self._written, self._meant] if has_default else [self._written]:
             for key in keys:
                 if (value := _look_up(view, key)) is not None:
                     if key == "layer_types":  # A class may change one, as Gemma 4's does its last.
@@ -282,6 +283,8 @@ def _rope_by_type(config: Config, theirs: Config) -> dict[str, Any] | None:
     Each setting also stands beside the sets with all its values, so `supports` checks them all.
     """
     sets = (theirs or ({} if config.get("rope_scaling") else config)).get("rope_parameters")
+    if isinstance(sets, Mapping):  # Some releases save these two beside the sets, and ignore them.
+        sets = {k: v for k, v in sets.items() if k not in ("rope_theta", "rope_type")}
     if not isinstance(sets, Mapping) or not sets or not all(map(_is_flat, sets.values())):
         return None
     own = {kind: _rope({"rope_parameters": each}) for kind, each in sets.items()}

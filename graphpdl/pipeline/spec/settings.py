@@ -28,8 +28,11 @@ def read_settings(
             raise node.place.error(
                 f"config: there is no dim or param {name!r}; {choices(name, sizes | params)}"
             )
-        if name in sizes and isinstance(node.value, dict) and "nullable" in node.value:
-            raise node.place.error(f"config: {name!r} is a dim, and only a param is nullable")
+        keys = node.value if isinstance(node.value, dict) else {}
+        if name in sizes and "nullable" in keys and "else" not in keys:
+            raise node.place.error(
+                f"config: {name!r} is a dim, and without `else` only a param is nullable"
+            )
     if config is None:
         return Chosen(sizes, read_dims(sizes, overrides), params)
     settings = Settings(config, entries, section(fields, "supports"))
