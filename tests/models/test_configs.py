@@ -44,7 +44,7 @@ def own(folder, text):
 @pytest.mark.parametrize("kind", MODELS)
 def test_absent_keys_have_the_defaults_of_transformers(kind):
     theirs = models.config_class(kind)().to_dict()
-    config = {"model_type": theirs["model_type"], "hidden_size_per_layer_input": 0}
+    config = {"model_type": theirs["model_type"]} | models.BUILT_DEFAULTS.get(kind, {})
     spec = read_plan(kind, None, None, config)[1].spec
     ours, rope = spec.dims.fixed | spec.params, theirs["rope_parameters"]
     keys = {"hidden": "hidden_size", "kv_heads": "num_key_value_heads", "epsilon": "rms_norm_eps"}

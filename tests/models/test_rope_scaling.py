@@ -74,7 +74,7 @@ def test_every_family_takes_the_scaling(kind):
     """In every layer type. The attention factor may go into the scale or into RoPE."""
 
     def scaling(rope):
-        config = models.config_class(kind)().to_dict() | {"hidden_size_per_layer_input": 0}
+        config = models.config_class(kind)().to_dict() | models.BUILT_DEFAULTS.get(kind, {})
         by_type = "full_attention" in (own := config["rope_parameters"])
         rope = rope | {"rope_theta": 500.0}
         if kind == "phi3":  # To it, yarn is an old name of longrope.

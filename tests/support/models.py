@@ -40,6 +40,10 @@ TINY = {
 }
 
 
+BUILT_DEFAULTS = {"gemma4": {"hidden_size_per_layer_input": 0}, "glm4_moe": {"head_dim": 128}}
+"""What replaces those defaults of a family's class that are refused."""
+
+
 def config_class(family):
     """Of a shipped family's text model."""
     kind = next((k for k in (f"{family}_text", family) if k in CONFIG_MAPPING), None)
