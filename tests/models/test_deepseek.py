@@ -106,6 +106,11 @@ def test_an_option_that_is_not_built_is_refused_by_name(change):
         gp.load("deepseek_v3", config=TINY | {"model_type": "deepseek_v3"} | change, device="cpu")
 
 
+def test_a_config_without_q_lora_rank_has_transformers_default():
+    config = {key: value for key, value in TINY.items() if key != "q_lora_rank"}
+    assert gp.load("deepseek_v3", config=config, device="cpu").dims["q_rank"] == 1536
+
+
 def test_an_fp8_latent_cache_is_refused():
     with pytest.raises(GraphPDLError, match="kv_cache"):
         gp.load("deepseek_v3", config=TINY, kv_cache="fp8", device="cpu")
