@@ -14,6 +14,7 @@ RUNS = [
     "families.py",
     "decode_attention.py",
     "latent_attention.py",
+    "gated_delta.py",
     "prefill_attention.py",
     "sample.py 1 32",
     "one_rank.py",

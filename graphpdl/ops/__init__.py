@@ -5,6 +5,7 @@ import inspect as _inspect
 from graphpdl.ops.add import add as add
 from graphpdl.ops.attention import attention as attention
 from graphpdl.ops.embedding import embedding as embedding
+from graphpdl.ops.gated_delta import gated_delta as gated_delta
 from graphpdl.ops.latent_attention import latent_attention as latent_attention
 from graphpdl.ops.layernorm import layernorm as layernorm
 from graphpdl.ops.linear import linear as linear

@@ -270,6 +270,7 @@ __global__ void __maxnreg__(112)
   const float key_scale = inverse_length(dot(k, k)), query_squares = dot(q, q), overlap = dot(q, k);
   const float2 a_and_b = projection.result(eps);
   const float decay = __expf(log_decay_of(a_and_b.x, rate, bias)), beta = beta_of(a_and_b.y);
+  __syncwarp();  // Or the compiler loads all that follows first, and runs out of registers.
   float4 recalled = {}, answered = {};
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
