@@ -65,6 +65,8 @@ class Model:
     precision: str = "fp8"
     config: dict | None = None
     """Without one, the pipeline's own sizes hold."""
+    experts_only: bool = False
+    """Whether the rest is bf16, as in gpt-oss's checkpoint."""
 
 
 SMALL, EXPERTS = Model("Qwen3-0.6B, FP8", "qwen3"), Model("Qwen3-30B-A3B, FP8", "qwen3_moe")
@@ -74,8 +76,12 @@ LARGE = Model("Llama-3.1-8B, FP8", "llama", config=LLAMA_3_1_8B)
 
 @functools.lru_cache(maxsize=1)
 def weights_of(model: Model) -> dict[str, gp.Weight]:
-    pipe = gp.load(model.pipeline, {"tokens": 1}, precision=model.precision, config=model.config)
-    return dict(pipe.weights)
+    load = functools.partial(gp.load, model.pipeline, {"tokens": 1}, config=model.config)
+    weights = load(precision=model.precision).weights
+    if model.experts_only:
+        stacks = {name: weight for name, weight in weights.items() if len(weight.shape) == 3}
+        weights = load(stacks, precision="bf16").weights
+    return dict(weights)
 
 
 def seeded(model: Model, batch: int, cache: int, **options: str) -> gp.Pipeline:

@@ -45,6 +45,10 @@ FAMILIES = {
 }
 
 
+def model_of(title: str, name: str, precision: str, config: dict) -> Model:
+    return Model(title, name, precision, config, experts_only=precision == "mxfp4")
+
+
 def free_memory() -> None:
     weights_of.cache_clear()
     gc.collect()
@@ -55,15 +59,16 @@ def steps(name: str, family: Family) -> None:
     config = family.cut(family.layers)
     title = f"{family.title}, {config['num_hidden_layers']} layers, {family.precision}"
     with torch.no_grad():
-        report(Model(title, name, family.precision, config))
+        report(model_of(title, name, family.precision, config))
 
 
 def first_token(name: str, family: Family) -> None:
     config, prompt = family.cut(family.bf16_layers), torch.randint(100_000, (PROMPT,)).tolist()
     line, times = f"{family.title}, {config['num_hidden_layers']} layers: transformers", []
-    own = (functools.partial(ours, p, PROMPT, name) for p in ("bf16", family.precision))
-    for make in (theirs, *own):
-        times.append(milliseconds(make(config=config), prompt))
+    models = (model_of(f"  {p}", name, p, config) for p in ("bf16", family.precision))
+    own = (functools.partial(ours, model, PROMPT) for model in models)
+    for make in (functools.partial(theirs, config), *own):
+        times.append(milliseconds(make(), prompt))
         free_memory()
     peer, bf16, narrow = times
     print(

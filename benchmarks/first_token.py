@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from decode import LLAMA_3_1_8B
+from decode import LLAMA_3_1_8B, Model, weights_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import graphpdl as gp
@@ -54,11 +54,14 @@ def theirs(config: dict = LLAMA) -> FirstToken:
     return first_token
 
 
-def ours(precision: str, longest: int, name: str = "llama", config: dict = LLAMA) -> FirstToken:
+def ours(model: Model, longest: int) -> FirstToken:
     dims = {"tokens": 1, "context": longest + 1}
-    decoder = gp.Decoder(gp.load(name, dims, precision=precision, config=config))
+    decoder = gp.Decoder(gp.load(model.pipeline, dims, weights_of(model), config=model.config))
+    weights_of.cache_clear()
     decoder.generate([[1, 2]], 1)
-    print(f"{precision}: {decoder.usage.prepare_seconds:.1f} s to compile and capture", flush=True)
+    print(
+        f"{model.title}: {decoder.usage.prepare_seconds:.1f} s to compile and capture", flush=True
+    )
     return lambda prompt: decoder.generate([prompt], 1)[0][0]
 
 
@@ -73,7 +76,8 @@ def main() -> None:
     gp.set_pdl(True)
     prompts = [torch.randint(LLAMA_3_1_8B["vocab_size"], (n,)).tolist() for n in lengths]
     columns = []
-    for make in (theirs, *(functools.partial(ours, p, max(lengths)) for p in PRECISIONS)):
+    models = [Model(precision, "llama", precision, LLAMA) for precision in PRECISIONS]
+    for make in (theirs, *(functools.partial(ours, model, max(lengths)) for model in models)):
         first_token = make()
         columns.append([milliseconds(first_token, prompt) for prompt in prompts])
         del first_token
