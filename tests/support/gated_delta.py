@@ -4,18 +4,25 @@ import itertools
 import math
 
 import torch
-from support.ops import Guarded, bf16, exact
+from support.ops import ROUNDING, Guarded, bf16, exact
 from torch.nn.functional import conv1d, silu, softplus
 
 import graphpdl as gp
 
-TOLERANCE = 0.02
-"""Of a row's length, after three roundings to bf16, and five more in the chunked form."""
+_TYPICAL, _WORST = 2 * ROUNDING, 12 * ROUNDING
+"""Three roundings lie on every path, and the chunked form has five more. The norm magnifies them
+in the odd row whose terms cancel."""
 
 
 def relative_errors(actual, expected):
     """Of each item of the first dimension."""
     return (exact(actual) - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+
+
+def assert_near(actual, expected, what=""):
+    errors = relative_errors(actual, expected)
+    assert errors.max() < _WORST, f"{what}: {errors}"
+    assert errors.mean() < _TYPICAL * (1 + 2 / len(errors) ** 0.5), f"{what}: {errors}"
 
 
 class Layer:
@@ -86,10 +93,8 @@ class Layer:
         self._histories[slot] = history = [*history, (exact(qkvz), exact(ab))]
         wholes = map(torch.cat, zip(*history, strict=True))
         expected, state = self.formulas(*wholes, options.get("eps", 1e-6))
-        errors = relative_errors(y, expected[position:])
-        assert errors.max() < TOLERANCE, f"slot {slot}, from position {position}: {errors}"
-        errors = relative_errors(self.state[slot], state)
-        assert errors.max() < TOLERANCE, f"slot {slot}, the state of each head: {errors}"
+        assert_near(y, expected[position:], f"slot {slot}, from position {position}")
+        assert_near(self.state[slot], state, f"slot {slot}, the state of each head")
 
     def formulas(self, qkvz, ab, eps=1e-6):
         """A whole sequence's results, and its last state."""

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.gated_delta import TOLERANCE, Layer, relative_errors
+from support.gated_delta import Layer, assert_near
 from support.ops import (
     LAYOUTS,
     RATIOS,
@@ -49,7 +49,7 @@ def test_published_shapes_follow_the_formulas(heads, hidden):
 
 
 def test_rounding_does_not_build_up_over_a_long_prompt(device):
-    layer = Layer(device, key_heads=1, sizes=(32, 16))
+    layer = Layer(device, key_heads=1, sizes=(64, 64))
     layer.constants["a_log"] = gp.Weight(torch.tensor([-20.0, -7.0], device=device))
     tokens = 500 if device.type == "cpu" else 4000
     layer.check(list(range(tokens)), [1], [0, tokens])
@@ -89,7 +89,7 @@ def test_position_0_starts_anew_in_the_middle_of_a_sequence(device):
     y = layer.call(qkvz[:42], ab[:42], [*range(39), 0, 1, 2], [1], [0, 42])
     y = torch.cat([y, layer.call(qkvz[42:], ab[42:], [3], [1])])
     expected, _ = layer.formulas(exact(qkvz[39:]), exact(ab[39:]))
-    assert relative_errors(y[39:], expected).max() < TOLERANCE
+    assert_near(y[39:], expected)
 
 
 @FORMS
