@@ -83,6 +83,7 @@ def attention(
     k_cache: Tensor,
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
+    sinks: Tensor | None = None,
     **others: Any,
 ) -> Tensor:
     return ops.attention(
@@ -90,6 +91,7 @@ def attention(
         k_cache,
         q_norm=_vector(q_norm),
         k_norm=_vector(k_norm),
+        sinks=_vector(sinks),
         rope="rope_cos" in others,
         **others,
     )

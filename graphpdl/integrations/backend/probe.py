@@ -56,6 +56,11 @@ def is_analytic(traced: Traced, node: Node, also: Iterable[str] = ()) -> bool:
     return bool(node.all_input_nodes) and all(each.dtype in _WIDE for each in tensors)
 
 
+def is_wide(value: Any) -> bool:
+    """Whether it is a tensor that a probe holds in float64."""
+    return isinstance(value, Tensor) and value.dtype in _WIDE
+
+
 def is_runnable(traced: Traced, node: Node) -> bool:
     """Whether it is pure torch code of a size that can be probed."""
     facts = traced.facts[node]

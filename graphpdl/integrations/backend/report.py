@@ -26,9 +26,14 @@ _PARTS = {
     "gain": "norm",
     "q_norm": "q norm",
     "k_norm": "k norm",
+    "v_norm": "v norm",
+    "k_equals_v": "K = V",
     "rope_cos": "RoPE",
     "k_cache": "cache write",
     "mask": "mask",
+    "soft_cap": "soft cap",
+    "sinks": "sinks",
+    "gated": "gate",
     "router": "router",
 }
 

@@ -1,5 +1,7 @@
 """Attention over a static cache, and its near misses."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -35,7 +37,9 @@ def attend(position=5, mask=None, rope=halves, k_rope=None, store=write, read=re
     also, after = options.pop("also", lambda k, keys: ()), options.pop("after", lambda *_: ())
     of_v = options.pop("of_v", lambda v: v)
 
-    def step(x, wq, wk, wv, keys, values, cos, sin, position, mask):
+    softmax, pairs = options.pop("softmax", None), options.pop("pairs", SIZE // 2)
+
+    def step(x, wq, wk, wv, keys, values, cos, sin, sinks, position, mask):
         q, k, v = (F.linear(x, w).view(ROWS, -1, 1, SIZE) for w in (wq, wk, wv))
         q, k = rope(q, cos, sin), (k_rope or rope)(k, cos, sin)
         store(keys, position, k)
@@ -43,14 +47,23 @@ def attend(position=5, mask=None, rope=halves, k_rope=None, store=write, read=re
         others = also(k, keys)
         sdpa = {"attn_mask": mask} | options
         operands = q, read(keys), read(values)
+        if softmax is not None:
+            return softmax(q @ operands[1].mT, mask, sinks) @ operands[2]
         return F.scaled_dot_product_attention(*operands, **sdpa), *others, *after(*operands)
 
     weights = [torch.randn(n * SIZE, HIDDEN) / 8 for n in (HEADS, KV_HEADS, KV_HEADS)]
     caches, angles = (
         torch.randn(2, ROWS, KV_HEADS, CONTEXT, SIZE),
-        torch.randn(ROWS, 1, 1, SIZE // 2),
+        torch.randn(ROWS, 1, 1, pairs),
     )
-    floats = [torch.randn(ROWS, HIDDEN), *weights, *caches, angles.cos(), angles.sin()]
+    floats = [
+        torch.randn(ROWS, HIDDEN),
+        *weights,
+        *caches,
+        angles.cos(),
+        angles.sin(),
+        1 + torch.randn(HEADS),
+    ]
     mask = (torch.arange(CONTEXT) <= 5)[None] if mask is None else mask
     return explained(step, *(each.bfloat16() for each in floats), torch.tensor([position]), mask)
 
@@ -155,3 +168,61 @@ def test_what_is_not_our_attention_is_left_with_its_reason(options, reason):
     explanation = attend(**options)
     assert attention_of(explanation) is None
     assert reason in reasons(explanation)
+
+
+def test_rope_on_part_of_a_head_is_fused():
+    def partly(x, cos, sin):
+        return torch.cat([halves(x[..., :16], cos, sin), x[..., 16:]], -1)
+
+    assert attention_of(attend(rope=partly, pairs=8)) == WHOLE
+
+
+def hidden(scores, mask):
+    return scores.masked_fill(~mask, -math.inf)
+
+
+def with_sinks(scores, sinks):
+    column = sinks.view(-1, 1, 1).expand(ROWS, -1, 1, 1)
+    return torch.cat([column, scores], -1).softmax(-1)[..., 1:]
+
+
+@pytest.mark.parametrize(
+    ("softmax", "fused"),
+    [
+        (lambda s, m, _: hidden(s / 6, m).float().softmax(-1).bfloat16(), WHOLE),
+        (lambda s, m, _: (s / 6).softmax(-1), "attention RoPE cache write"),
+        (lambda s, m, _: hidden((s / 9).tanh() * 2, m).softmax(-1), f"{WHOLE} soft cap"),
+        (lambda s, m, sinks: with_sinks(hidden(s / 6, m), sinks), f"{WHOLE} sinks"),
+        (lambda s, m, sinks: with_sinks(hidden(s / 6, m), sinks.flip(0)), None),
+        (lambda s, m, sinks: with_sinks(hidden(s, m) / 6, sinks / 6), None),
+        (lambda s, m, _: (hidden(s / 9, m).tanh() * 2).softmax(-1), None),
+        (lambda s, m, _: (s / 6).masked_fill(~m, -1e4).softmax(-1), None),
+        (lambda s, m, _: hidden(s / 6, m).softmax(-1) * 1.01, None),
+        (lambda s, m, _: hidden(s.clamp(max=99) / 6, m).softmax(-1), None),
+        (lambda s, m, _: hidden(s / 6, m).softmax(-1).flip(-1), None),
+    ],
+)
+def test_products_around_a_softmax_are_attention_if_they_compute_it(softmax, fused):
+    assert attention_of(attend(softmax=softmax)) == fused
+
+
+@pytest.mark.parametrize(
+    ("gating", "fused"),
+    [
+        (lambda y, gate: y * gate.sigmoid(), f"{UNROTATED} gate"),
+        (lambda y, gate: y * F.silu(gate), UNROTATED),
+        (lambda y, gate: y * gate.flip(1).sigmoid(), UNROTATED),
+        (lambda y, gate: (y * gate.sigmoid(), y), UNROTATED),
+    ],
+)
+def test_only_each_heads_own_sigmoid_is_a_gate(gating, fused):
+    def step(x, wq, wk, wv, keys, values, position, mask):
+        q, gate = F.linear(x, wq).view(ROWS, HEADS, 1, 2 * SIZE).chunk(2, -1)
+        for cache, weight in ((keys, wk), (values, wv)):
+            write(cache, position, F.linear(x, weight).view(ROWS, -1, 1, SIZE))
+        return gating(F.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True), gate)
+
+    weights = [torch.randn(n * SIZE, HIDDEN) / 8 for n in (2 * HEADS, KV_HEADS, KV_HEADS)]
+    floats = [torch.randn(ROWS, HIDDEN), *weights, *torch.randn(2, ROWS, KV_HEADS, CONTEXT, SIZE)]
+    indices = torch.tensor([5]), (torch.arange(CONTEXT) <= 5)[None]
+    assert attention_of(explained(step, *(each.bfloat16() for each in floats), *indices)) == fused

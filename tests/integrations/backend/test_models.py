@@ -1,7 +1,6 @@
 """Whole decode steps, against their own eager runs in bf16 and in float32."""
 
 import copy
-import statistics
 
 import pytest
 import torch
@@ -9,12 +8,23 @@ import transformers
 from huggingface_hub import snapshot_download
 from packaging.version import Version
 from support import smollm
-from support.backend import compiled, error, fusions, reasons
+from support.backend import (
+    PROMPT,
+    STEPS,
+    compare,
+    compiled,
+    decoded,
+    error,
+    fusions,
+    reasons,
+    seeded,
+    typical_error,
+)
 from support.decoders import JoinedDecoder, LayerNormDecoder
 
 import graphpdl as gp
 
-LAYERS, STEPS, PROMPT, CONTEXT = 2, 3, 5, 40
+LAYERS = 2
 SIZES = {
     "vocab_size": 512,
     "hidden_size": 256,
@@ -57,41 +67,6 @@ FUSIONS = {
     | {"linear norm 2 weights geglu": LAYERS}
     | dict.fromkeys(("linear", "rmsnorm", "add"), 2 * LAYERS),
 }
-
-
-def seeded(config, device, **options):
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # Gains start all equal, which would hide a mix-up.
-            parameter.data += torch.randn_like(parameter) / 4
-    return model.to(device).eval()
-
-
-@torch.no_grad()
-def decoded(model, tokens, prepare=lambda step: step):
-    """The logits of the last steps. The first row's prompt is padded on the left."""
-    cache = transformers.StaticCache(config=model.config, max_cache_len=CONTEXT)
-    mask = torch.ones(len(tokens), CONTEXT, dtype=torch.bool, device=tokens.device)
-    mask[0, :2] = False
-    model(tokens[:, :PROMPT], attention_mask=mask[:, :PROMPT], past_key_values=cache)
-    step = prepare(lambda ids: model(ids, attention_mask=mask, past_key_values=cache).logits)
-    return torch.cat([step(tokens[:, [i]]) for i in range(PROMPT, tokens.shape[1])], 1)
-
-
-def typical_error(found, expected):
-    """Of the median token, since any rounding may send one that is near a tie to another expert."""
-    return statistics.median(map(error, found.flatten(0, 1), expected.flatten(0, 1)))
-
-
-def compare(model, rows, prepare=compiled):
-    """Ours may be no further from float32 than torch's own bf16 is, within a margin for chance."""
-    tokens = torch.randint(400, (rows, PROMPT + STEPS), device=model.device)
-    exact, eager = decoded(copy.deepcopy(model).float(), tokens), decoded(model, tokens)
-    with gp.explain() as explanation:
-        found = decoded(model, tokens, prepare)
-    measure = typical_error if hasattr(model.config, "num_experts_per_tok") else error
-    assert measure(found, exact) < 1.5 * measure(eager, exact) < 0.2
-    return explanation
 
 
 @pytest.mark.parametrize("rows", [1, 3])

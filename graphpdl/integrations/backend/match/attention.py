@@ -13,8 +13,10 @@ from torch.fx import Node
 from graphpdl.integrations.backend import calls
 from graphpdl.integrations.backend.fusing import Fuser
 from graphpdl.integrations.backend.match.caches import Cache, MismatchError, cache_of, strided
-from graphpdl.integrations.backend.match.heads import heads_of
+from graphpdl.integrations.backend.match.gates import gate_of
+from graphpdl.integrations.backend.match.heads import Heads, heads_of
 from graphpdl.integrations.backend.match.linear import joined, place_joined
+from graphpdl.integrations.backend.match.scores import spelt_out
 from graphpdl.integrations.backend.traced import Facts, Traced, bound
 
 _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -22,9 +24,12 @@ _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 def find(fuser: Fuser) -> None:
     traced = fuser.traced
-    for node in traced.calling(F.scaled_dot_product_attention):
+    for node in traced.nodes():
         try:
-            _match(fuser, node)
+            if node.target is F.scaled_dot_product_attention:
+                _match(fuser, node, node, bound(node, *_POSITIONAL))
+            elif found := spelt_out(fuser, node):
+                _match(fuser, node, *found)
         except MismatchError as error:
             traced.refuse(node, str(error))
     for node in traced.nodes():
@@ -32,19 +37,22 @@ def find(fuser: Fuser) -> None:
             traced.erase(node)
 
 
-def _match(fuser: Fuser, node: Node) -> None:
-    traced, given = fuser.traced, bound(node, *_POSITIONAL)
+def _match(fuser: Fuser, node: Node, first: Node, given: dict[str, Any]) -> None:
+    """`first` reads the queries and the keys, and `node` the values. SDPA is both."""
+    traced = fuser.traced
     query, result = traced.value(given["query"]), traced.value(node)
-    if query.dim() != 4 or query.shape[2] != 1 or result.shape != query.shape:
+    if query.dim() != 4 or query.shape[2] != 1:
         raise MismatchError("it has more than one query in a row, and so is not a decode step")
+    if result.shape != query.shape:
+        raise MismatchError("its result differs in shape from its queries, as in latent attention")
     if given.get("dropout_p") or given.get("is_causal"):
         raise MismatchError("it has dropout, or is_causal")
     if any(traced.value(given[name]).dim() != 4 for name in ("key", "value")):
         raise MismatchError("its keys and values are not [rows, heads, positions, head size]")
     if not result.is_contiguous() or result.dtype != torch.bfloat16:
         raise MismatchError("its result is not contiguous bfloat16")
-    keys, values = (cache_of(traced, given[name], node) for name in ("key", "value"))
-    _require_undisturbed(traced, keys, values, node)
+    keys, values = cache_of(traced, given["key"], first), cache_of(traced, given["value"], node)
+    _require_undisturbed(traced, keys, values, first, node)
     rows, context, _, size = keys.shape
     if len(query) != rows or traced.value(keys.new).dtype != torch.bfloat16:
         raise MismatchError("its cache is not bfloat16 with a row for each query")
@@ -54,7 +62,7 @@ def _match(fuser: Fuser, node: Node) -> None:
         "v_cache": traced.emit(
             node, strided, values.root, values.shape, values.strides, values.offset
         ),
-        "scale": given.get("scale"),
+        **{key: given.get(key) for key in ("scale", "soft_cap", "sinks")},
         "shape": tuple(result.shape),
         **_visible(traced, node, given.get("attn_mask"), rows, context),
     }
@@ -66,11 +74,13 @@ def _match(fuser: Fuser, node: Node) -> None:
     arguments["write_positions"] = traced.emit(node, torch.broadcast_to, index, (rows,))
 
     qkv = [given["query"], keys.new, values.new]
+    gate, users = gate_of(fuser, node), {first, keys.write, values.write}
     try:
-        arguments |= _from_products(fuser, node, qkv, {node, keys.write, values.write}, rows, size)
-        _require_accepted(fuser, arguments, result.device)
+        heads = _from_products(fuser, node, heads_of(fuser, qkv, users, rows, size, gate))
+        _require_accepted(fuser, arguments | heads, result.device)
+        arguments |= heads
     except MismatchError as error:
-        arguments = {key: each for key, each in arguments.items() if not _is_of_heads(key)}
+        gate = None
         arguments["qkv"] = traced.emit(node, side_by_side, qkv, rows)
         traced.refuse(arguments["qkv"], str(error))
         _require_accepted(fuser, arguments, result.device)
@@ -78,16 +88,17 @@ def _match(fuser: Fuser, node: Node) -> None:
     writes = traced.storages(keys.root) | traced.storages(values.root)
     facts = Facts(result, writes=writes, direct=True, trace=traced.facts[node].trace)
     fuser.require_range(node, index, context)
-    traced.replace(node, traced.place(node, facts, calls.attention, **arguments))
+    fused = traced.place(node, facts, calls.attention, **arguments)
+    traced.replace(node, fused)
+    if gate is not None:
+        shape = tuple(traced.value(gate.end).shape)
+        traced.replace(gate.end, traced.emit(gate.end, torch.reshape, fused, shape))
     for write in (keys.write, values.write):
         traced.redirect(write, write.all_input_nodes[0], list(write.users))
         traced.erase(write)
 
 
-def _from_products(
-    fuser: Fuser, node: Node, qkv: list[Node], users: set[Node], rows: int, size: int
-) -> dict[str, Any]:
-    heads = heads_of(fuser, qkv, users, rows, size)
+def _from_products(fuser: Fuser, node: Node, heads: Heads) -> dict[str, Any]:
     whole, *others = heads.products
     if others:
         if (operands := joined(fuser, heads.products, node)) is None:
@@ -96,29 +107,27 @@ def _from_products(
     return {"qkv": whole, **heads.arguments(fuser, node)}
 
 
-def _is_of_heads(key: str) -> bool:
-    return key == "eps" or key.startswith(("rope_", "norm_")) or key.endswith("_norm")
-
-
 def _require_accepted(fuser: Fuser, arguments: dict[str, Any], device: torch.device) -> None:
     if (reason := fuser.objection(calls.attention, arguments, device)) is not None:
         raise MismatchError(reason)
 
 
-def _require_undisturbed(traced: Traced, keys: Cache, values: Cache, node: Node) -> None:
+def _require_undisturbed(
+    traced: Traced, keys: Cache, values: Cache, first: Node, node: Node
+) -> None:
     """The writes move down to the attention, so nothing on the way may notice."""
     if (keys.index, keys.wraps) != (values.index, values.wraps) or keys.write is values.write:
         raise MismatchError("its keys and values are not written at one position")
-    own = {keys.write, values.write, keys.copy, values.copy, node}
+    own = {keys.write, values.write, keys.copy, values.copy, first, node}
     memory = traced.storages(keys.root) | traced.storages(values.root)
     start = other = min(keys.write, values.write)
     while (other := other.next) is not node:
         if other not in own and traced.reads(other) & memory:
             raise MismatchError("something else uses its cache between the update and attention")
-    for copy in (keys.copy, values.copy):
+    for copy, reader in ((keys.copy, first), (values.copy, node)):
         if copy is not None and traced.writers(copy):
             raise MismatchError("the step writes to a copy of its cache")
-        if copy is not None and traced.consumers(copy) != {node}:
+        if copy is not None and traced.consumers(copy) != {reader}:
             raise MismatchError("its repeated keys or values are also used elsewhere")
     if any(traced.is_written(each, start, node) for each in (keys.index, keys.new, values.new)):
         raise MismatchError("the step changes the position, keys or values after it wrote them")

@@ -32,6 +32,7 @@ from graphpdl.ops.epilogue import ACTIVATIONS
 from graphpdl.runtime.torch_private import tree_leaves
 
 _RANK = 4
+_ADOPTED = ("x", "router", "gate_up", "down", "activation", "ids", "weights")
 _BLANKS = frozenset({"empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros"})
 _PLACING = _BLANKS | frozenset(
     {"index", "index_select", "gather", "index_copy", "index_put", "index_add", "scatter"}
@@ -71,7 +72,7 @@ def find(fuser: Fuser) -> None:
     traced = fuser.traced
     products: list[_Product] = []
     for node in traced.nodes():
-        if (given := traced_call(traced, node, "moe")) is not None:
+        if (given := traced_call(traced, node, "moe", _ADOPTED)) is not None:
             _adopt(fuser, node, given)
         elif (product := _product(traced, node)) is not None:
             traced.refuse(node, _UNUSUAL)
@@ -83,9 +84,8 @@ def find(fuser: Fuser) -> None:
 
 def _adopt(fuser: Fuser, node: Node, given: dict[str, Any]) -> None:
     traced = fuser.traced
-    extras = ("router", "norm", "residual", "shared_gate_up", "first_expert")
     gate_up, down = (matrix_of(traced, given, name) for name in ("gate_up", "down"))
-    if gate_up and down and all(given[key] is None for key in extras):
+    if gate_up and down and given["router"] is None:
         operands = {key: traced.origin(given[key]) for key in ("x", "ids", "weights")}
         stacks = {"gate_up": gate_up, "down": down, "activation": given["activation"]}
         fuser.fuse(node, calls.moe, **operands, **stacks)

@@ -13,6 +13,7 @@ from torch.fx import Node
 from graphpdl.integrations.backend import calls
 from graphpdl.integrations.backend.fusing import Fuser
 from graphpdl.integrations.backend.match.caches import MismatchError
+from graphpdl.integrations.backend.match.gates import Gate
 from graphpdl.integrations.backend.match.linear import is_bare
 from graphpdl.integrations.backend.match.norms import normalised
 from graphpdl.integrations.backend.probe import LOUD, Region, StandIn, Values, agrees, is_analytic
@@ -36,6 +37,13 @@ class _Rope(NamedTuple):
     cos: _Table
     sin: _Table
     interleaved: bool
+    pairs: int
+
+
+class _Form(NamedTuple):
+    rope: _Rope | None
+    flags: tuple[str, ...]
+    """Those of `attention` that are set."""
 
 
 @dataclass(frozen=True)
@@ -45,20 +53,19 @@ class Heads:
     products: list[Node]
     region: Region
     norms: dict[str, Any]
-    rope: _Rope | None
-    shape: tuple[int, int]
-    """The rows, and the head size."""
+    form: _Form
+    rows: int
 
     def arguments(self, fuser: Fuser, before: Node) -> dict[str, Any]:
-        if self.rope is None:
-            return self.norms
-        nodes, (rows, size) = (*self.region.leaves, *self.region.nodes), self.shape
+        rope, arguments = self.form.rope, self.norms | dict.fromkeys(self.form.flags, True)
+        if rope is None:
+            return arguments
+        nodes = (*self.region.leaves, *self.region.nodes)
         cos, sin = (
-            fuser.traced.emit(before, angles, nodes[table.place], rows, size // 2, *table[1:])
-            for table in self.rope[:2]
+            fuser.traced.emit(before, angles, nodes[table.place], self.rows, rope.pairs, *table[1:])
+            for table in rope[:2]
         )
-        tables = {"rope_cos": cos, "rope_sin": sin, "rope_interleaved": self.rope.interleaved}
-        return self.norms | tables
+        return arguments | {"rope_cos": cos, "rope_sin": sin, "rope_interleaved": rope.interleaved}
 
 
 def angles(table: Tensor, rows: int, count: int, width: int, start: int, step: int) -> Tensor:
@@ -66,7 +73,9 @@ def angles(table: Tensor, rows: int, count: int, width: int, start: int, step: i
     return real.reshape(-1, width)[:, start::step][:, :count].expand(rows, count)
 
 
-def heads_of(fuser: Fuser, qkv: list[Node], users: set[Node], rows: int, size: int) -> Heads:
+def heads_of(
+    fuser: Fuser, qkv: list[Node], users: set[Node], rows: int, size: int, gate: Gate | None
+) -> Heads:
     """`qkv` are the three as attention gets them, and only `users` may use them."""
     traced = fuser.traced
     paths = [_path(fuser, each) for each in qkv]
@@ -75,6 +84,9 @@ def heads_of(fuser: Fuser, qkv: list[Node], users: set[Node], rows: int, size: i
     products = list(dict.fromkeys(itertools.chain(*sources)))
     if not all(paths):
         raise MismatchError("q, k or v does not come from a linear through a norm and RoPE alone")
+    if gate is not None and gate.product is not products[0]:
+        raise MismatchError("its gate does not come from the product that gives q")
+    users = users.union(gate.nodes if gate else ())
     if any(not set(node.users) <= inner | users for node in inner):
         raise MismatchError("q, k or v is also used elsewhere")
 
@@ -95,16 +107,20 @@ def heads_of(fuser: Fuser, qkv: list[Node], users: set[Node], rows: int, size: i
     if any(map(traced.writers, (*inner, *tables))):
         raise MismatchError("the step writes q, k, v or RoPE's angles in place")
     gains = [arguments.get("q_norm"), arguments.get("k_norm")]
-    identify = partial(_identify, fuser, region, products, arguments, tables, rows, size)
+    identify = partial(
+        _identify, fuser, region, products, arguments, tables, rows, size, bool(gate)
+    )
 
-    def at_every_magnitude() -> _Rope | str | None:
+    def at_every_magnitude() -> _Form | str:
         first, *others = set(map(identify, _MAGNITUDES))
         return _UNUSUAL if others else first
 
-    found = fuser.verdicts.of(region, [*products, *gains], at_every_magnitude)
+    found = fuser.verdicts.of(
+        region, [*products, *gains, gate and gate.product], at_every_magnitude
+    )
     if isinstance(found, str):
         raise MismatchError(found)
-    return Heads(products, region, arguments, found, (rows, size))
+    return Heads(products, region, arguments, found, rows)
 
 
 def _path(fuser: Fuser, end: Node) -> set[Node]:
@@ -141,9 +157,10 @@ def _identify(
     tables: list[Node],
     rows: int,
     size: int,
+    gated: bool,
     magnitude: float,
-) -> _Rope | str | None:
-    """The RoPE that it applies if any, or else why attention cannot do its work."""
+) -> _Form | str:
+    """What it applies besides the norms of q and k, or else why attention cannot do its work."""
     stand_ins = {n: _as_norm(n) for n in region.nodes if fuser.is_ours(n, calls.norm)}
     leaves = region.draw()
     for leaf in leaves.keys() & {*products, norms.get("q_norm"), norms.get("k_norm")}:
@@ -152,34 +169,47 @@ def _identify(
     if values is None or any(values[each].numel() % (rows * size) for each in region.outputs):
         return _UNUSUAL
     q, k, v = (values[each].reshape(rows, -1, size) for each in region.outputs)
-    counts = [each.shape[1] for each in (q, k, v)]
-    if sum(leaves[each].numel() for each in products) != rows * sum(counts) * size:
+    counts = [q.shape[1] * (1 + gated), k.shape[1], v.shape[1]]
+    total = sum(leaves[each].numel() for each in products)
+    if k_equals_v := total == rows * sum(counts[:2]) * size:
+        counts.pop()
+    elif total != rows * sum(counts) * size:
         return _UNUSUAL
     whole = torch.cat([leaves[each].reshape(rows, -1) for each in products], 1)
     given = list(whole.view(rows, -1, size).split(counts, 1))
+    given = [given[0][:, :: 1 + gated], given[1], given[-1]]
     for i, name in enumerate(("q_norm", "k_norm")):
         if name in norms:
             if len(gain := values[norms[name]]) != size:
                 return _UNUSUAL
             normed = normalised(given[i], gain, norms["eps"], offset=norms["norm_offset"])
             given[i] = normed.view_as(given[i])
-    if not agrees(v, given[2]):
+    ones = torch.ones(size, dtype=v.dtype)
+    v_norm = "eps" in norms and agrees(v, normalised(given[2], ones, norms["eps"]))
+    if not (v_norm or agrees(v, given[2])):
         return _UNUSUAL
+    chosen = {"gated": gated, "k_equals_v": k_equals_v, "v_norm": v_norm}
+    flags = tuple(name for name, is_set in chosen.items() if is_set)
     if agrees(q, given[0]) and agrees(k, given[1]):
-        return None
+        return _Form(None, flags)
+    # Partial RoPE leaves the last columns as they are.
+    count = next(
+        (n for n in range(1, size // 2) if agrees(q[..., 2 * n :], given[0][..., 2 * n :])),
+        size // 2,
+    )
     order = (*region.leaves, *region.nodes)
     found = [
-        (table, angles(values[node], rows, size // 2, *table[1:]))
+        (table, angles(values[node], rows, count, *table[1:]))
         for node in tables
         if node in order and values[node] is not None
-        for table in _tables_in(values[node], order.index(node), rows, size // 2)
+        for table in _tables_in(values[node], order.index(node), rows, count)
     ]
     for (cos, sin), interleaved in itertools.product(
         itertools.permutations(found, 2), (False, True)
     ):
         pairs = zip((q, k), given, strict=False)
         if all(agrees(y, _rotated(x, cos[1], sin[1], interleaved)) for y, x in pairs):
-            return _Rope(cos[0], sin[0], interleaved)
+            return _Form(_Rope(cos[0], sin[0], interleaved, count), flags)
     return _UNUSUAL
 
 
@@ -203,6 +233,8 @@ def _tables_in(value: Tensor, place: int, rows: int, count: int) -> Iterator[_Ta
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     axis = -1 if interleaved else -2
+    x, rest = x.tensor_split([2 * cos.shape[1]], -1)
     first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
     cos, sin = cos[:, None], sin[:, None]
-    return torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-2)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
+    return torch.cat([turned.flatten(-2), rest], -1)

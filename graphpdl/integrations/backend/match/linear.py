@@ -1,5 +1,6 @@
 """Products with a weight, and joining those that share their input."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from graphpdl import ops
 from graphpdl.formats import FORMATS
 from graphpdl.integrations.backend import calls
 from graphpdl.integrations.backend.fusing import Fuser
@@ -16,27 +18,33 @@ from graphpdl.ops.library import FURTHER_FIELDS, those_in_use
 from graphpdl.runtime.torch_private import argument_names
 
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "mv"})
-_SCHEDULING = {"pdl": True, "overlap_ratio": None, "prefetch_ratio": None}
+_ADOPTED = ("x", "weight", "bias", "norm", "eps", "activation", "residual")
 _MOST_JOINED = 3
 
 
 def find(fuser: Fuser) -> None:
     traced = fuser.traced
     for node in traced.nodes():
-        if (own := traced_call(traced, node, "linear")) is not None:
+        if (own := traced_call(traced, node, "linear", _ADOPTED)) is not None:
             _adopt(fuser, node, own)
         elif _PRODUCTS.intersection(traced.names(node)) and (operands := _operands(node)):
             _match(fuser, node, *operands)
 
 
-def traced_call(traced: Traced, node: Node, op: str) -> dict[str, Any] | None:
-    """The arguments of a call of our own op, as `accelerate`'s layers make, unless it is tuned."""
+def traced_call(
+    traced: Traced, node: Node, op: str, adopted: Sequence[str]
+) -> dict[str, Any] | None:
+    """The arguments of a call of our own op, as `accelerate`'s layers make.
+
+    None if it sets any but the `adopted` ones, which a rewritten call would lose.
+    """
     overloads = getattr(torch.ops.graphpdl, op)
     if node.target not in (overloads, overloads.default):
         return None
     given = bound(node, *argument_names(overloads.default))
-    is_usual = all(given.get(key, usual) == usual for key, usual in _SCHEDULING.items())
-    return given if is_usual else None
+    parameters = inspect.signature(getattr(ops, op)).parameters.values()
+    others = [each for each in parameters if each.name not in adopted]
+    return given if all(given.get(p.name, p.default) == p.default for p in others) else None
 
 
 def matrix_of(traced: Traced, given: dict[str, Any], name: str) -> tuple[Any, ...] | None:

@@ -56,7 +56,9 @@ def normalised(
 def find(fuser: Fuser) -> None:
     traced = fuser.traced
     for node in traced.nodes():
-        if (given := traced_call(traced, node, "rmsnorm")) is not None:
+        if (
+            given := traced_call(traced, node, "rmsnorm", ("x", "weight", "eps", "offset"))
+        ) is not None:
             if traced.is_stable(given["weight"]):
                 numbers = {"eps": given["eps"], "offset": given.get("offset", 0.0)}
                 x = traced.origin(given["x"])
