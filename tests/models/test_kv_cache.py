@@ -253,7 +253,11 @@ def test_a_cache_that_a_users_op_reads_stays_bf16(folder, monkeypatch):
     ("old", "new", "message"),
     [
         ("state:\n", "state:\n  spare: {shape: [1], dtype: auto}\n", "'spare.0' is no KV cache"),
-        ("head_size], dtype: auto", "head_size], dtype: fp8", "`scale_from` needs `dtype: auto`"),
+        (
+            "), $head_size], dtype: auto",
+            "), $head_size], dtype: fp8",
+            "`scale_from` needs `dtype: auto`",
+        ),
     ],
 )
 def test_only_a_kv_cache_may_be_auto(tmp_path, old, new, message):
