@@ -158,12 +158,45 @@ def test_a_steps_own_scale_grows_too(tmp_path):
     ],
 )
 def test_a_scaling_that_a_step_would_miss_is_refused(tmp_path, key, rope, message):
-    text = edited(
-        "use: attention,", f"use: attention, rope_from: {key},", MODELS["qwen3"].read_text()
-    )
-    (path := tmp_path / "own.yaml").write_text(text)
+    path = with_block(tmp_path, f"rope_from: {key}")
     with pytest.raises(PipelineError, match=message):
         first_attention(config_of("qwen3", rope).to_dict(), path)
+
+
+def with_block(tmp_path, options):
+    text = edited("use: attention,", f"use: attention, {options},", MODELS["qwen3"].read_text())
+    (path := tmp_path / "own.yaml").write_text(text)
+    return path
+
+
+@pytest.mark.parametrize(
+    "rope", [YARN, LONG | {f"{kind}_factor": [2.0] * 8 for kind in ("short", "long")}]
+)
+def test_with_partial_rope_the_magnitude_stays_out_of_the_scale(tmp_path, rope):
+    config = config_of("qwen3", rope | {"partial_rotary_factor": 0.51, "factor": 4.0})
+    theirs, magnitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, "cpu", seq_len=32)
+    path = with_block(tmp_path, "rope_columns: head_size * 0.51")
+    scalars, table = first_attention(config.to_dict(), path, context=32)
+    torch.testing.assert_close(torch.tensor(table), theirs, rtol=1e-5, atol=0)
+    assert (scalars["rope_columns"], scalars.get("scale")) == (16, None)
+    assert scalars["rope_magnitude"] == pytest.approx(magnitude)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"), [(16, "16, but .* rotates 32"), (8, "8; expected a multiple of 16")]
+)
+def test_rope_columns_must_be_the_configs(tmp_path, columns, message):
+    path = with_block(tmp_path, f"rope_columns: {columns}")
+    with pytest.raises(PipelineError, match=f"rope_columns is {message}"):
+        first_attention(config_of("qwen3", YARN).to_dict(), path)
+
+
+@pytest.mark.skipif("proportional" not in ROPE_INIT_FUNCTIONS, reason="transformers lacks it")
+def test_proportional_rope_stills_the_slowest_pairs_of_a_whole_head():
+    rope = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "factor": 2.0}
+    theirs, _ = ROPE_INIT_FUNCTIONS["proportional"](config := config_of("qwen3", rope), "cpu")
+    table = first_attention(config.to_dict())[1]
+    torch.testing.assert_close(torch.tensor(table), theirs, rtol=1e-5, atol=0)
 
 
 def test_an_odd_head_size_is_named():

@@ -13,6 +13,7 @@ from graphpdl.ops.attention.call import (
 from graphpdl.ops.checks import BF16, FLOAT32, INDICES, Checks
 from graphpdl.ops.layout import last_offset
 from graphpdl.ops.overlap import overlap
+from graphpdl.ops.sequences import count_sequences
 
 
 def why_no_head_size(size: int) -> str | None:
@@ -94,12 +95,7 @@ def check_tables(
 ) -> None:
     count, owner = rows, "row of qkv"
     if starts is not None:
-        if check.tensor("query_starts", starts, INDICES).dim() != 1 or len(starts) < 2:
-            raise check.error(
-                f"query_starts has shape {list(starts.shape)}; expected [sequences + 1], with "
-                "each sequence's first row and then the end of the last"
-            )
-        count, owner = len(starts) - 1, "sequence of query_starts"
+        count, owner = count_sequences(check, starts), "sequence of query_starts"
     check.tensor("block_tables", tables, INDICES)
     if tables.dim() != 2 or len(tables) != count or tables.shape[1] == 0:
         raise check.error(

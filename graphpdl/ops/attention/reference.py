@@ -8,6 +8,7 @@ import torch
 from graphpdl.ops.attention.call import Call, Constant
 from graphpdl.ops.attention.rope import rotate
 from graphpdl.ops.rmsnorm import gain_of, inverse_rms
+from graphpdl.ops.sequences import owners_of, write_rows
 from graphpdl.runtime.read_only import data_of
 
 _ROWS_AT_ONCE = 256  # Of one sequence on a CPU, whose scores take rows × context.
@@ -21,7 +22,7 @@ def attend(call: Call) -> torch.Tensor:
     if rows == 0:
         return call.qkv.new_empty(0, call.heads * size)
     tables = call.block_tables.long()
-    owners, owned = _owners(call)
+    owners, owned = owners_of(call.positions, call.query_starts)
 
     def checked(stated: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         valid = owned & (stated >= 0) & (stated < call.context)
@@ -45,7 +46,7 @@ def attend(call: Call) -> torch.Tensor:
         place = page_ids.clamp(0, count - 1), slots % page
         fresh = _prepared(call, k, call.k_norm, angles), v
         for (cache, scale), values in zip(caches, fresh, strict=True):
-            _write_rows(_bits(cache), place, _bits(_stored(values, cache.dtype, scale)), writes)
+            write_rows(_bits(cache), place, _bits(_stored(values, cache.dtype, scale)), writes)
 
     queries = _prepared(call, asking[:, ::step], call.q_norm, angles)
     queries = queries.float().unflatten(1, (kv_heads, -1)) * call.scale
@@ -60,17 +61,6 @@ def attend(call: Call) -> torch.Tensor:
     if call.gated:
         mixed *= asking[:, 1::2].float().sigmoid().view_as(mixed)
     return mixed.flatten(1).where(real[:, None], 0).bfloat16()
-
-
-def _owners(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's table, and whether it has one."""
-    rows, starts = torch.arange(len(call.qkv), device=call.qkv.device), call.query_starts
-    if starts is None:
-        return rows, torch.ones_like(rows, dtype=torch.bool)
-    begins, ends = starts[:-1], starts[1:]
-    in_order = (ends < begins).cumsum(0) == 0
-    holds = in_order & (begins <= rows[:, None]) & (rows[:, None] < ends)
-    return holds.int().argmax(1), holds.any(1)
 
 
 def _angles(call: Call, positions: torch.Tensor) -> _Angles | None:
@@ -154,15 +144,3 @@ def _mix(
     spoilt = (~hidden).float() @ (values * 0).sum(-1).isnan().float()
     mixed.masked_fill_(hidden.all(-1)[..., None, None, None], 0)
     return mixed.masked_fill_(spoilt[..., None, None] > 0, math.nan)
-
-
-def _write_rows(
-    cache: torch.Tensor,
-    place: tuple[torch.Tensor, torch.Tensor],
-    fresh: torch.Tensor,
-    writes: torch.Tensor,
-) -> None:
-    """A masked write with no sync: the other rows repeat the write of the first one that writes."""
-    row = torch.arange(len(writes), device=writes.device).where(writes, writes.int().argmax())
-    place = place[0][row], place[1][row]
-    cache[place] = fresh[row].where(writes.any(), cache[place])

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from support.backend import explained, fusions, reasons
 
+import graphpdl as gp
+
 pytestmark = pytest.mark.usefixtures("without_inductor")
 
 K, N = 64, 96
@@ -261,3 +263,10 @@ def test_a_square_stack_is_read_in_the_order_that_it_lies_in(by_rows):
     down = matrix(4, K, K) if by_rows else matrix(4, K, K).mT
     explanation = explained(step, noise(2, K), torch.rand(2, 4), matrix(4, 2 * K, K), down)
     assert fusions(explanation) == ({"moe swiglu": 1} if by_rows else {})
+
+
+def test_an_argument_of_our_own_op_is_never_dropped():
+    def step(x, gain):
+        return gp.ops.rmsnorm(x, gain, start=16)
+
+    explained(step, torch.randn(2, 64).bfloat16(), torch.randn(32).bfloat16())

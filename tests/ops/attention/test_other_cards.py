@@ -29,7 +29,9 @@ def launches(gpu, rows, group, size, dtype=torch.bfloat16, ragged=False):
 @pytest.mark.parametrize("card", OTHERS)
 def test_every_shape_fits_the_card_without_a_cluster(card):
     dtypes, gpu = (torch.bfloat16, FP8), OTHERS[card]
-    for shape in itertools.product((1, 300), (1, 5, 8), range(16, 257, 48), dtypes, (False, True)):
+    for shape in itertools.product(
+        (1, 300), (1, 5, 8), [*range(16, 257, 48), 512], dtypes, (False, True)
+    ):
         for call in launches(gpu, *shape):
             assert call.geometry.shared_bytes <= gpu.shared_bytes, shape
             assert call.geometry.cluster is None, shape
@@ -45,7 +47,7 @@ def test_with_pdl_decode_leaves_half_of_the_shared_memory_to_the_next_kernel(car
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ["8.0", "12.0"])
 @pytest.mark.parametrize("ragged", [False, True], ids=["by_row", "ragged"])
-@pytest.mark.parametrize(("group", "size"), [(4, 128), (8, 256)])
+@pytest.mark.parametrize(("group", "size"), [(4, 128), (8, 256), (8, 512)])
 def test_wide_heads_compile_without_a_spill_or_an_early_access(card, group, size, ragged):
     gpu = OTHERS[card]
     program = launches(gpu, 1, group, size, ragged=ragged)[int(ragged)].program

@@ -116,7 +116,7 @@ def heads_of(
         return _UNUSUAL if others else first
 
     found = fuser.verdicts.of(
-        region, [*products, *gains, gate and gate.product], at_every_magnitude
+        region, [*products, *gains, gate.product if gate else None], at_every_magnitude
     )
     if isinstance(found, str):
         raise MismatchError(found)
