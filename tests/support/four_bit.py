@@ -91,7 +91,7 @@ def quantise(folder, kind, skip="nothing"):
     def change(tensors):
         for key, matrix in list(tensors.items()):
             meant[key] = matrix.float()
-            if re.search(r"(proj|w[123])\.weight$", key) and not re.search(skip, key):
+            if re.search(r"(proj|proj_[a-z]+|w[123])\.weight$", key) and not re.search(skip, key):
                 expert = int([0, *re.findall(r"experts\.(\d+)", key)][-1])
                 own, meant[key] = stored(kind, *tensors.pop(key).shape, seed=expert)
                 tensors.update({key.removesuffix("weight") + end: t for end, t in own.items()})

@@ -147,7 +147,7 @@ def quantise(folder, convention, skip="nothing"):
     def change(tensors):
         for key, matrix in list(tensors.items()):
             meant[key] = matrix.float()
-            if re.search(r"(proj|mqa|w[123])\.weight$", key) and skip not in key:
+            if re.search(r"(proj|mqa|proj_qkv|proj_z|w[123])\.weight$", key) and skip not in key:
                 rows, columns = (torch.arange(size) for size in matrix.shape)
                 grid = (rows[-1] // height + 1, columns[-1] // width + 1)
                 scales = 2.0 ** torch.randint(-9, -4, grid)

@@ -1,4 +1,7 @@
-"""Tiny seeded Qwen3.5 models."""
+"""Tiny seeded Qwen3.5 models, and the form in which Qwen publishes them."""
+
+import json
+import re
 
 import torch
 from support import models
@@ -51,3 +54,30 @@ def seeded(config, device="cpu"):
         elif name.endswith("conv1d.weight"):
             parameter.normal_(0.2, 0.4)
     return model
+
+
+def published(folder):
+    """Puts the text model's checkpoint inside a multimodal one, with the keys of Qwen's configs."""
+    text = json.loads((folder / "config.json").read_text())
+    moved = ("quantization_config", "tie_word_embeddings")
+    outer = {key: text.pop(key) for key in moved if key in text}
+    text |= {"attn_output_gate": True, "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1}
+    text |= {"full_attention_interval": 4, "mlp_only_layers": [], "output_gate_type": "swish"}
+    if outer.get("quantization_config", {}).get("quant_method") == "gptq":
+        left_out = ("attn", "shared_expert", "mtp", "visual")
+        outer["quantization_config"]["dynamic"] = {"lm_head": {}} | {
+            f"-:.*{name}.*": {} for name in left_out
+        }
+    outer |= {"model_type": text["model_type"].removesuffix("_text"), "text_config": text}
+    (folder / "config.json").write_text(json.dumps(outer | {"vision_config": {"depth": 1}}))
+
+    def change(tensors):
+        for key in list(tensors):
+            tensor = tensors.pop(key)
+            is_wide = key.endswith(("A_log", "linear_attn.norm.weight"))
+            inner = re.sub(r"^model\.(language_model\.)?", "model.language_model.", key)
+            tensors[inner] = tensor.float() if is_wide else tensor
+        tensors["model.visual.pos_embed.weight"] = torch.ones(4, 4)
+        tensors["mtp.fc.weight"] = torch.ones(4, 4)
+
+    models.edit_tensors(folder, change)

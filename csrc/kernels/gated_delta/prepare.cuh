@@ -1,5 +1,6 @@
 // The part of prefill that needs no recurrent state: the conv, and each chunk's `Record`. A CTA has
 // one chunk and one key head, with its value heads. It touches nothing before its wait.
+// It never triggers: started early, the scan's few CTAs would crowd onto the first SMs to be free.
 #pragma once
 
 #include <graphpdl/gated_delta/chunks.cuh>
@@ -157,14 +158,14 @@ __device__ __forceinline__ void fill(Record& record, const Products& products, i
 namespace graphpdl {
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, 3)
+__global__ void __launch_bounds__(C::kThreads, C::kLeastCtas)
     gated_delta_prepare(const bf16* qkvz, i64 qkvz_stride, const bf16* ab, i64 ab_stride,
                         const bf16* conv_state, i64 conv_stride, int slot_count,
                         const Index<C::kWidePositions>* positions, i64 position_stride,
                         const Index<C::kWideSlots>* slots, i64 slot_stride,
                         const Index<C::kWideStarts>* query_starts, int rows, int sequences,
                         const bf16* conv, const float* a_log, const float* dt_bias,
-                        delta::Panel* convolved, delta::Record* records, bool triggers) {
+                        delta::Panel* convolved, delta::Record* records) {
   using namespace delta;
   using L = Layer<C>;
   constexpr int kWarps = 4, kAtOnce = 4;  // A warp convolves so many panels, a lane so many tokens.
@@ -178,16 +179,21 @@ __global__ void __launch_bounds__(C::kThreads, 3)
   const Batch<C> batch{positions, position_stride, slots,     slot_stride, query_starts,
                        rows,      sequences,       slot_count};
   convolved += i64{blockIdx.x} * kHeadPanels<C>;
-  if (triggers) trigger();
   wait();
 
   const Sequence sequence = batch.find([&](int, const Sequence& each) {
     return each.first_chunk <= chunk && chunk < each.first_chunk + each.chunks();
   });
   if (sequence.slot < 0) return;
+  const int first_row = sequence.begin + (chunk - sequence.first_chunk) * kChunk;
+  if (const i64 row = first_row + lane; row < sequence.end) {
+    for (int panel = 8 * warp; panel < kHeadPanels<C>; panel += 8 * kWarps)  // A line each.
+      early_prefetch(qkvz + row * qkvz_stride + L::channel(first_head, 8 * panel));
+    if (warp < 2) early_prefetch(ab + row * ab_stride + warp * L::kHeads + first_head);
+  }
   if (warp == 0)
-    tokens.find(batch, sequence, sequence.begin + (chunk - sequence.first_chunk) * kChunk, qkvz,
-                qkvz_stride, conv_state + sequence.slot * conv_stride);
+    tokens.find(batch, sequence, first_row, qkvz, qkvz_stride,
+                conv_state + sequence.slot * conv_stride);
   __syncthreads();
 
   for (int first = warp * kAtOnce; first < kHeadPanels<C>; first += kWarps * kAtOnce) {

@@ -25,6 +25,12 @@ class Config(Shape):
 
 
 @dataclass(frozen=True)
+class PrepareConfig(Config):
+    least_ctas: int
+    """On an SM. With four, ptxas spills on some other cards."""
+
+
+@dataclass(frozen=True)
 class ScanConfig(Config):
     stages: int
     shared_bytes: int
@@ -49,16 +55,19 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
         kernel.launch(y.device, geometry, arguments, scheduling.pdl)
 
     common = vars(shape) | {"wide_starts": call.query_starts.dtype == torch.int64}
-    warps = _scan_warps(shape, gpu)
+    warps = _scan_warps(shape, sequences, gpu)
     columns = warps * _WARP_COLUMNS
     ring_bytes = _STAGES * (2 * _CHUNK * (2 * shape.key_size + columns) + _RECORD_BYTES)
     scan = ScanConfig(**common, threads=32 * warps, stages=_STAGES, shared_bytes=ring_bytes)
-    run("prepare", Config(**common, threads=_PREPARE_THREADS), chunks * shape.key_heads)
+    prepare = PrepareConfig(**common, threads=_PREPARE_THREADS, least_ctas=3 + gpu.is_hopper)
+    run("prepare", prepare, chunks * shape.key_heads)
     run("scan", scan, sequences * shape.heads * shape.value_size // columns, ring_bytes)
     run("finish", Config(**common, threads=_FINISH_THREADS), len(y))
 
 
-def _scan_warps(shape: Shape, gpu: Gpu) -> int:
-    """Four have a tensor core each. With fewer, more CTAs read the same keys and queries."""
-    counts = (n for n in (4, 2, 1, 8) if shape.value_size % (n * _WARP_COLUMNS) == 0)
-    return choose("scan_warps", {count: count for count in counts})
+def _scan_warps(shape: Shape, sequences: int, gpu: Gpu) -> int:
+    """Of a CTA. Fewer spread a prompt over more SMs, which each read its keys and queries."""
+    warps = shape.value_size // _WARP_COLUMNS
+    has_room = sequences * shape.heads * warps <= 2 * gpu.sm_count
+    counts = (2, 4, 1, 8) if has_room else (4, 2, 1, 8)
+    return choose("scan_warps", {count: count for count in counts if warps % count == 0})
