@@ -25,7 +25,7 @@ _BOOKKEEPING_BYTES = 2048
 _WIDEST_HELD = 192
 """Hopper keeps the queries of wider heads in shared memory."""
 _LEAST_MULTICAST_KEYS = 64
-"""Smaller boxes load more slowly by multicast."""
+"""Smaller boxes load more slowly by multicast, though a head of two parts gains at half as many."""
 _QUERIES_TO_HIDE_A_DECODE = 4096
 """A pair of CTAs saves a prompt a twentieth of its time, but one of them idles through a decode."""
 
@@ -136,7 +136,7 @@ def _for_hopper(call: Call, shape: Shape) -> HopperConfig:
         **vars(shape),
         keys=keys,
         box_keys=box_keys,
-        cluster=_cluster(len(call.qkv) * shape.group, len(call.block_tables), box_keys),
+        cluster=_cluster(shape, len(call.qkv), len(call.block_tables), box_keys),
         windowed=call.window < MOST_CONTEXT,
         stages=stages,
         stores_queries=shape.size > _WIDEST_HELD,
@@ -155,10 +155,10 @@ def _ring(shape: Shape) -> tuple[int, int]:
     return 32 if shape.format is Fp8 or shape.parts > 1 else 64, 2
 
 
-def _cluster(queries: int, sequences: int, box_keys: int) -> int:
+def _cluster(shape: Shape, rows: int, sequences: int, box_keys: int) -> int:
     """Two CTAs share their loads if that pays even should all sequences but one be decodes."""
-    enough = queries > _CTA_QUERIES + (sequences - 1) * _QUERIES_TO_HIDE_A_DECODE
-    return 2 if enough and box_keys >= _LEAST_MULTICAST_KEYS else 1
+    enough = rows * shape.group > _CTA_QUERIES + (sequences - 1) * _QUERIES_TO_HIDE_A_DECODE
+    return 2 if enough and box_keys * shape.parts >= _LEAST_MULTICAST_KEYS else 1
 
 
 def _shared_bytes(config: HopperConfig) -> int:

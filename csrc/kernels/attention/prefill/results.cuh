@@ -20,7 +20,8 @@ class Results {
     for (int query = 0; query < 2; ++query) {
       const float total = sum_over_lanes<4>(softmax_.totals[query]);
       if (agreed(segment.partial < 0))
-        store_result(segment, query, v_scale * reciprocal(with_sink(segment, query, total)));
+        store_result(segment, query,
+                     v_scale * reciprocal(S::kHasSinks ? with_sink(segment, query, total) : total));
       else if (Own::index(query) < segment.tile.count)
         store_partial(terms_.partials[segment.partial * S::kTileQueries + Own::index(query)], query,
                       v_scale, total);
@@ -31,7 +32,6 @@ class Results {
   using Own = OwnQueries<S>;
 
   __device__ __forceinline__ float with_sink(const Segment& segment, int query, float total) const {
-    if constexpr (!S::kHasSinks) return total;
     const int head = Queries<S>::head_of(segment.tile.first + Own::index(query), segment.kv_head);
     return Ending<S>::with_sink(total, softmax_.peaks[query], terms_.ending.sink_of(head));
   }
