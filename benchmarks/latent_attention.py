@@ -90,9 +90,13 @@ def first_rank(config: dict) -> gp.Pipeline:
     return pipe
 
 
-def one_rank(config: dict = DEEPSEEK_V3 | {"num_hidden_layers": LAYERS}) -> None:
+def one_rank() -> None:
+    time_rank(first_rank(DEEPSEEK_V3 | {"num_hidden_layers": LAYERS}))
+
+
+def time_rank(pipe: gp.Pipeline) -> None:
     """A rank holds none or several of a token's experts, so the bytes are a mean over steps."""
-    loop = TokenLoop(first_rank(config))
+    loop = TokenLoop(pipe)
     step = loop.steps.get(1, Sampling())
     loop.batch.place([0], [CONTEXT - 1])
     loop.batch.strides.zero_()
@@ -104,7 +108,7 @@ def one_rank(config: dict = DEEPSEEK_V3 | {"num_hidden_layers": LAYERS}) -> None
     )
     loop.close()
     print(
-        f"an eighth of {config['num_hidden_layers']} layers, FP8: {nbytes / 1e6:,.0f} MB, plain "
+        f"an eighth of {pipe.dims['layers']} layers, FP8: {nbytes / 1e6:,.0f} MB, plain "
         f"{plain:,.0f} µs, PDL {us:,.0f} µs, {nbytes / us * 1e6 / ceiling():.1%} of the ceiling",
         flush=True,
     )

@@ -110,21 +110,21 @@ def prefill(rows, blocks, starts, dtype=torch.bfloat16, size=64, window=None, pa
     gp.ops.attention(noise(rows, (6 + 4) * size), *caches, positions, tables, starts, window)
 
 
-def latent_attention(rows, blocks, starts=None, heads=3, pages=8):
+def latent_attention(rows, blocks, starts=None, heads=3, pages=8, rank=80, rope=16):
     """With 300 rows in few sequences there are prompts, whose pages mirror a small cache's."""
     sequences = len(starts) - 1 if starts else rows
     tables, positions = ids(sequences * blocks, 8).view(-1, blocks), ids(rows, 16 * blocks)
     positions[0] = 16 * blocks - 1
     gp.ops.latent_attention(
-        noise(rows, heads * 48),
-        noise(rows, 96),
-        noise(pages, 16, 96),
+        noise(rows, heads * (48 + rope)),
+        noise(rows, rank + rope),
+        noise(pages, 16, rank + rope),
         positions,
         tables,
         starts and torch.tensor(starts, dtype=torch.int32),
-        kv_up=gp.Weight(noise(heads * 64, 80)),
+        kv_up=gp.Weight(noise(heads * 112, rank)),
         heads=heads,
-        kv_norm=gp.Weight(noise(80)),
+        kv_norm=gp.Weight(noise(rank)),
     )
 
 
@@ -213,6 +213,7 @@ GROUPS = {
     ],
     "latent_attention": [
         partial(latent_attention, 1, 75),
+        partial(latent_attention, 1, 60, heads=2, rank=512, rope=64),
         partial(latent_attention, 7, 20, heads=40),
         partial(latent_attention, 9, 20, [0, 5, 2, *WILD]),
         partial(latent_attention, 300, 12, [1, 280, 280, 281, 298]),

@@ -88,7 +88,7 @@ class Scene:
         y, cache = self.run(q, kv, sequences, positions, **options)
         expected = self.written(kv, sequences, positions, options.get("kv_norm"), rope)
         # A float32 angle is off by up to position × 2⁻²³ radians.
-        slack = 1e-5 + 8 * max(positions) * 2**-23
+        slack = 1e-5 + 8 * max(0, *positions) * 2**-23
         torch.testing.assert_close(cache, expected, rtol=2**-7, atol=slack, equal_nan=True)
         right = self.attended(q, expected, sequences, positions, options.get("scale"), rope)
         # Queries or keys, shares, partials, latents or values, and results are rounded to bf16.

@@ -117,52 +117,66 @@ class TurnedQueries {
   uint2 words_[kBatch];
 };
 
-// A row of `kv`, on its way into the cache.
+// A row of `kv`, on its way into the cache. One warp holds it.
 template <class C>
 class CacheEntry {
-  static_assert(C::kRank <= 8 * kRowThreads);
+  static constexpr int kVectors = ceil_div(C::kRank, 8 * 32);
 
  public:
   static __device__ __forceinline__ void prefetch(const bf16* gain) {
-    if (C::kNormed && holds()) early_prefetch(gain + column());
+    if (C::kNormed && 16 * threadIdx.x < C::kRank) early_prefetch(gain + 16 * threadIdx.x);
   }
 
   // Starts the loads.
   __device__ __forceinline__ CacheEntry(const bf16* row, const bf16* gain)
       : key_(Rotation<C>::load(row + C::kRank)) {
-    if (holds()) latent_ = load_vector(row + column());
-    if (holds() && C::kNormed) gain_ = load_vector(gain + column());
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (holds(i)) latent_[i] = load_vector(row + 8 * vector(i));
+      if (holds(i) && C::kNormed) gain_[i] = load_vector(gain + 8 * vector(i));
+    }
   }
 
-  // The whole CTA calls it, once.
-  __device__ __forceinline__ void write(const Pages<C>& pages, int table, int position,
-                                        const Rotation<C>& rotation, float eps) {
-    const auto page = pages.page_of(table, position);
-    if constexpr (C::kNormed) normalise(eps);
-    if (!pages.holds(page)) return;
-    uint4* entry = pages.keys + pages.slot_in(page, position, 0);
-    if (holds()) entry[threadIdx.x] = latent_;
+  __device__ __forceinline__ void normalise(float eps) {
+    if constexpr (!C::kNormed) return;
+    float values[8], gains[8], squares = 0;
+#pragma unroll
+    for (const uint4& part : latent_) {
+      widen(part, values);
+      for (float value : values) squares = fmaf(value, value, squares);
+    }
+    const float factor = rsqrtf(fmaf(sum_over_lanes<32>(squares), 1.f / C::kRank, eps));
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      widen(latent_[i], values), widen(gain_[i], gains);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) values[j] = values[j] * factor * gains[j];
+      latent_[i] = to_bf16(values);
+    }
+  }
+
+  __device__ __forceinline__ void store(uint4* entry, const Rotation<C>& rotation) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i)
+      if (holds(i)) entry[vector(i)] = latent_[i];
     u32* key = reinterpret_cast<u32*>(entry) + C::kRank / 2;
-    if (threadIdx.x < Rotation<C>::kLanes)
+    if (threadIdx.x % 32 < Rotation<C>::kLanes)
       rotation.finish(key_, [&](int number, u32 word) { key[number] = word; });
   }
 
- private:
-  static __device__ __forceinline__ int column() { return 8 * threadIdx.x; }
-  static __device__ __forceinline__ bool holds() { return column() < C::kRank; }
-
-  __device__ __forceinline__ void normalise(float eps) {
-    float values[8], gains[8], squares = 0;
-    widen(latent_, values), widen(gain_, gains);
-    for (float value : values) squares = fmaf(value, value, squares);
-    const float factor = rsqrtf(fmaf(sum_over_cta<kRowThreads>(squares), 1.f / C::kRank, eps));
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = values[i] * factor * gains[i];
-    latent_ = to_bf16(values);
+  __device__ __forceinline__ void write(const Pages<C>& pages, int table, int position,
+                                        const Rotation<C>& rotation, float eps) {
+    const auto page = pages.page_of(table, position);
+    normalise(eps);
+    if (pages.holds(page)) store(pages.keys + pages.slot_in(page, position, 0), rotation);
   }
 
+ private:
+  static __device__ __forceinline__ int vector(int i) { return 32 * i + threadIdx.x % 32; }
+  static __device__ __forceinline__ bool holds(int i) { return vector(i) < C::kRank / 8; }
+
   const uint2 key_;
-  uint4 latent_ = {}, gain_ = {};
+  uint4 latent_[kVectors] = {}, gain_[kVectors] = {};
 };
 
 // The CTA copies kColumns of each of kCount heads or tokens, from `from(i)` to `to(i)` unless that

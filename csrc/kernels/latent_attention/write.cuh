@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kRowThreads, 4)
     return;
   }
   rotation.aim(position);
-  entry.write(pages, table, position, rotation, eps);
+  if (threadIdx.x < 32) entry.write(pages, table, position, rotation, eps);
   if (in_prompt)
     store_prompt_queries(prompt_queries + i64{row} * C::kHeads * (C::kRope + C::kNope),
                          q + row * q_stride, rotation);

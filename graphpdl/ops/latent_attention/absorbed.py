@@ -61,7 +61,7 @@ class _Launches:
         self._call, self._y, self._scheduling, self._gpu = call, y, scheduling, gpu
         self._count, self._ragged = len(call.positions), slots is not None
         self._slices = ceil_div(call.rank, SLICE_COLUMNS)
-        self._config = heuristics.attend_config(call.shape, self._ragged, self._count, gpu)
+        self._config = heuristics.attend_config(call.sizes, self._ragged, self._count, gpu)
         self._workers, enough = heuristics.workers_of(self._config, self._count, call.context, gpu)
         partials = max(self._count + self._workers, _BLIND_PARTIALS)
         width = ceil_div(call.rank + call.rope, SLICE_COLUMNS) * SLICE_COLUMNS
@@ -102,7 +102,7 @@ class _Launches:
             "attend", attend, Geometry(grid, (32 * attend.warps, 1, 1), attend.shared_bytes)
         )
 
-        project = heuristics.project_config(call.shape, self._ragged, count, gpu)
+        project = heuristics.project_config(call.sizes, self._ragged, count, gpu)
         turns = ceil_div(count, project.turn_rows)
         copies = heuristics.copies_of(project.head_ctas * call.heads, turns, 2, gpu)
         grid = project.head_ctas, call.heads, copies

@@ -102,6 +102,11 @@ class Call:
         }
 
     @property
+    def sizes(self) -> dict[str, Any]:
+        """The same for a kernel that applies neither the norm nor RoPE, so that one serves all."""
+        return self.shape | {"normed": False, "interleaved": False, "rope_table": False}
+
+    @property
     def score_scale(self) -> float:
         """For scores in units of log 2."""
         return self.scale * math.log2(math.e)

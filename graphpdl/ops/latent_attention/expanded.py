@@ -59,7 +59,7 @@ def launch(call: Call, y: torch.Tensor, prompts: Prompts, scheduling: Scheduling
     over_prompts = replace(call, positions=prompts.positions, block_tables=prompts.tables)
 
     ctas = 2 if gpu.is_hopper else 1
-    config = Config(**call.shape, pass_heads=count, target_page=page, least_ctas=ctas)
+    config = Config(**call.sizes, pass_heads=count, target_page=page, least_ctas=ctas)
     expand = specialised("latent_expand", f"{_HEADERS}/expand.cuh", config)
     geometry = Geometry((ctas * gpu.sm_count, 1, 1), (_THREADS, 1, 1), _SHARED_BYTES)
     arguments: dict[str, Argument] = {
@@ -81,7 +81,7 @@ def launch(call: Call, y: torch.Tensor, prompts: Prompts, scheduling: Scheduling
         attention = as_attention(over_prompts, queries, keys, values, write_cache=False)
         prefill.launch(attention, wide[:, columns], scheduling, gpu)
 
-    specialised("latent_gather", f"{_HEADERS}/gather.cuh", Shape(**call.shape)).launch(
+    specialised("latent_gather", f"{_HEADERS}/gather.cuh", Shape(**call.sizes)).launch(
         y.device,
         Geometry((len(y), 1, 1), (ROW_THREADS, 1, 1)),
         {

@@ -7,77 +7,11 @@
 //   kRagged   its rows are the slots of latent_attention/plan.cuh.
 #pragma once
 
+#include <graphpdl/latent_attention/absorbed/key_columns.cuh>
 #include <graphpdl/latent_attention/absorbed/workspace.cuh>
 #include <graphpdl/latent_attention/rows.cuh>
 
 namespace graphpdl {
-
-// A warp's 16 columns of W_UK, as two operands: the even columns and the odd ones. Of each 16 rows
-// a lane has four adjacent ones, and so it reads the same four columns of a query.
-template <class C>
-class KeyColumns {
-  static constexpr int kTiles = C::kNope / 16;
-
- public:
-  __device__ __forceinline__ KeyColumns(const bf16* kv_up, int head, int column)
-      : head_(head), column_(column) {
-    const bf16* own = kv_up + (head * (C::kNope + C::kValue) + quarter() * 4) * C::kRank + column +
-                      threadIdx.x % 32 / 4 * 2;
-#pragma unroll
-    for (int t = 0; t < kTiles; ++t) {
-      u32 rows[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) rows[i] = load(own + (16 * t + i) * C::kRank);
-#pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        const u32 halves = odd ? 0x7632 : 0x5410;
-        weights_[t][odd] = {__byte_perm(rows[0], rows[1], halves),
-                            __byte_perm(rows[2], rows[3], halves)};
-      }
-    }
-  }
-
-  // For the 16 slots from `first`. `row_of(slot)` is its row of q, or -1 for none.
-  template <class Rows>
-  __device__ __forceinline__ void absorb(const bf16* q, i64 q_stride, int first, Rows row_of,
-                                         u32* queries) const {
-    const int slot = first + threadIdx.x % 32 / 4, rows[2] = {row_of(slot), row_of(slot + 8)};
-    uint2 own[2][kTiles];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const bf16* head = q + rows[half] * q_stride + head_ * (C::kNope + C::kRope);
-#pragma unroll
-      for (int t = 0; t < kTiles; ++t)
-        own[half][t] = rows[half] < 0
-                           ? uint2{}
-                           : __ldcg(reinterpret_cast<const uint2*>(head) + 4 * t + quarter());
-    }
-    float sums[2][4] = {};
-#pragma unroll
-    for (int t = 0; t < kTiles; ++t) {
-      const Tile tile{own[0][t].x, own[1][t].x, own[0][t].y, own[1][t].y};
-      multiply_tile(sums[0], tile, weights_[t][0]), multiply_tile(sums[1], tile, weights_[t][1]);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (rows[i / 2] < 0) continue;
-      u32* query = queries + Workspace<C>::query_offset(slot + i / 2 * 8, head_);
-      query[place_of_word(column_ / 2 + 2 * quarter() + i % 2)] =
-          to_bf16_pair(sums[0][i], sums[1][i]);
-    }
-  }
-
- private:
-  static __device__ __forceinline__ int quarter() { return threadIdx.x % 4; }
-
-  static __device__ __forceinline__ u32 load(const bf16* pair) {
-    const u32* word = reinterpret_cast<const u32*>(pair);
-    return C::kEarly ? early_load(word) : __ldcg(word);
-  }
-
-  const int head_, column_;
-  uint2 weights_[kTiles][2];
-};
 
 template <class Config>
 __global__ void __launch_bounds__(kRowThreads, 2)
@@ -100,11 +34,18 @@ __global__ void __launch_bounds__(kRowThreads, 2)
     const int column = blockIdx.x % W::kLatentSlices * kSliceColumns + threadIdx.x / 32 * 16;
     if (C::kRank % kSliceColumns && column >= C::kRank) return;
     if constexpr (!C::kEarly) wait();
-    const KeyColumns<C> columns(kv_up, blockIdx.x / W::kLatentSlices, column);
+    const int head = blockIdx.x / W::kLatentSlices;
+    const KeyColumns<C> columns(kv_up, head, column);
     wait();
 #pragma unroll 1
-    for (int first = 16 * blockIdx.y; first < slots; first += 16 * gridDim.y)
-      columns.absorb(q, q_stride, first, row_of, queries);
+    for (int first = 16 * blockIdx.y; first < slots; first += 16 * gridDim.y) {
+      const int own = first + threadIdx.x % 32 / 4;
+      columns.multiply(columns.load(q, q_stride, {row_of(own), row_of(own + 8)}),
+                       [&](int i, int word, u32 pair) {
+                         if (first + i < slots)
+                           queries[W::query_offset(first + i, head) + place_of_word(word)] = pair;
+                       });
+    }
     return;
   }
 
@@ -127,7 +68,7 @@ __global__ void __launch_bounds__(kRowThreads, 2)
     return;
   }
   rotation.aim(position);
-  if constexpr (C::kWrites) entry.write(pages, slot, position, rotation, eps);
+  if (C::kWrites && threadIdx.x < 32) entry.write(pages, slot, position, rotation, eps);
   turned.finish(rotation, [&](int head, int number, u32 word) {
     queries[W::query_offset(slot, head) + place_of_word(C::kRank / 2 + number)] = word;
   });

@@ -18,7 +18,7 @@ class SliceLoader {
 
  public:
   __device__ __forceinline__ SliceLoader(const RowSchedule<S>& schedule, const Pages<S>& pages,
-                                         const int* slot_tables, typename S::Stage* ring, int warp)
+                                         const int* slot_tables, StepSlice* ring, int warp)
       : schedule_(schedule),
         pages_(pages),
         slot_tables_(slot_tables),
@@ -85,7 +85,7 @@ class SliceLoader {
 
  private:
   __device__ __forceinline__ u32 address_of(int stage) const {
-    return ring_ + stage * sizeof(typename S::Stage);
+    return ring_ + stage * sizeof(StepSlice);
   }
 
   __device__ __forceinline__ void enter(int row) {
@@ -110,23 +110,11 @@ class SliceLoader {
     return pages_.slot_in(fetch.page, fetch.key, 0) + warp_ * (kSliceColumns / 8);
   }
 
-  // Eight lanes copy a key's slice.
   __device__ __forceinline__ void copy(int stage, const Fetch& fetch) const {
-    const int key = S::lane() / 8, vector = S::lane() % 8;
-    const bool holds =
-        S::kWarps * kSliceColumns == S::kSize || warp_ * kSliceColumns + 8 * vector < S::kSize;
-    if (fetch.count) {
-      const u32 slot = slot_of(fetch), to = (address_of(stage) + 16 * S::lane()) ^ 16 * key;
-#pragma unroll
-      for (int i = 0; i < kStepKeys; i += 4) {
-        const uint4* from = pages_.keys + (__shfl_sync(~0u, slot, key + i) + vector);
-        const u32 target = (to ^ i % 8 * 16) + i * 128, wanted = holds && key + i < fetch.count;
-        if constexpr (S::kStreams)
-          stream_vector(target, from, wanted);
-        else
-          copy_vector_or_zeros(__cvta_shared_to_generic(target), from, wanted);
-      }
-    }
+    const int column = warp_ * kSliceColumns + S::lane() % 8 * 8;
+    if (fetch.count)
+      copy_slice<S::kStreams>(address_of(stage), pages_.keys, slot_of(fetch), fetch.count,
+                              S::kWarps * kSliceColumns == S::kSize || column < S::kSize);
     close_copies();
   }
 

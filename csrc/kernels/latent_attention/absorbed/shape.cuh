@@ -1,16 +1,14 @@
 // How `latent_attend` cuts up its work, and the shared memory that its warps meet in.
 //
 // Rows are shared among *workers* as in attention/decode/shape.cuh. A worker has a CTA for each
-// *team* of kHeadTiles × 16 heads, and goes through its segments in *steps* of 32 keys. A cache
+// *team* of kHeadTiles × 16 heads, and goes through its segments in steps of 32 keys. A cache
 // entry is both key and value, so each warp streams one slice of the columns and uses it twice.
 #pragma once
 
 #include <graphpdl/attention/decode/schedule.cuh>
-#include <graphpdl/latent_attention/absorbed/workspace.cuh>
+#include <graphpdl/latent_attention/absorbed/slice.cuh>
 
 namespace graphpdl {
-
-constexpr int kStepKeys = 32;
 
 template <class C>
 struct AttendShape : C, Workspace<C> {
@@ -27,14 +25,13 @@ struct AttendShape : C, Workspace<C> {
   static constexpr int kCluster = 1;
   static constexpr bool kSplits = true, kWritesApart = false;
 
-  using Stage = uint4[kStepKeys][kSliceColumns / 8];  // Swizzled by the key's low three bits.
   // A lane's part of 16 heads' shares of 16 keys, which two threads write.
   union alignas(16) Shares {
     Tile tile;
     uint2 eights[2];
   };
   struct Shared {
-    Stage rings[C::kWarps][C::kStages];
+    StepSlice rings[C::kWarps][C::kStages];
     float4 scores[C::kHeadTiles][Workspace<C>::kSlices][kWeighers];  // Over one slice each.
     Shares shares[C::kHeadTiles][kStepKeys / 16][32];
     float4 factors[C::kHeadTiles][8];  // Two heads' fades, and the inverses of their totals.
