@@ -100,21 +100,37 @@ class Ranking {
     return {key, index};
   }
 
-  // A group is worth the sum of its two best experts.
+  // A group is worth the sum of its two best experts. Each step is taken for all groups before the
+  // next, so that their reductions overlap.
   __device__ __forceinline__ void keep_best_groups() {
-    constexpr int kMembers = C::kRanked / C::kGroups;
-    u32 worth[1] = {kGone}, kept = 0;
+    constexpr u32 kMembers = C::kRanked / C::kGroups;
+    u32 own[C::kGroups][2] = {}, best[C::kGroups], worths[C::kGroups];
+    u32 worth = kGone;  // Lane g ranks group g.
 #pragma unroll
     for (int group = 0; group < C::kGroups; ++group) {
-      u32 members[kHeld];
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) members[i] = expert(i) / kMembers == group ? keys_[i] : kGone;
-      const float first = value_of(take_best(members).key);
-      const float second = value_of(take_best(members).key);
-      if (lane() == group) worth[0] = key_of(first + second);
+      for (int i = group * kMembers / 32; 32 * i < (group + 1) * kMembers; ++i) {
+        const bool belongs = kMembers % 32 == 0 || expert(i) / kMembers == group;
+        const u32 key = belongs ? keys_[i] : kGone;
+        own[group][1] = max(own[group][1], min(own[group][0], key));
+        own[group][0] = max(own[group][0], key);
+      }
+      best[group] = __reduce_max_sync(~0u, own[group][0]);
     }
 #pragma unroll
-    for (int rank = 0; rank < C::kTopGroups; ++rank) kept |= 1u << take_best(worth).index;
+    for (int group = 0; group < C::kGroups; ++group) {
+      const bool holds_best = own[group][0] == best[group];
+      const u32 holders = __ballot_sync(~0u, holds_best);
+      const bool is_first = holds_best && !(holders & ((1u << lane()) - 1));
+      const u32 second = __reduce_max_sync(~0u, is_first ? own[group][1] : own[group][0]);
+      worths[group] = key_of(value_of(best[group]) + value_of(second));
+      worth = max(worth, lane() == group ? worths[group] : kGone);
+    }
+    u32 betters = 0;
+#pragma unroll
+    for (int group = 0; group < C::kGroups; ++group)
+      betters += worths[group] > worth || (worths[group] == worth && group < lane());
+    const u32 kept = __ballot_sync(~0u, betters < C::kTopGroups);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
       if (exists(i) && !(kept >> expert(i) / kMembers & 1)) keys_[i] = kGone;

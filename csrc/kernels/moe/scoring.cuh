@@ -20,6 +20,9 @@ __device__ __forceinline__ float finish_logit(float product, float scale, float 
   return C::kBias ? product + bias : product;
 }
 
-__device__ __forceinline__ float sigmoid(float logit) { return 1.f / (1.f + expf(-logit)); }
+// An exact division would bring a branch, which the loads that follow it could not pass.
+__device__ __forceinline__ float sigmoid(float logit) {
+  return __fdividef(1.f, 1.f + expf(-logit));
+}
 
 }  // namespace graphpdl

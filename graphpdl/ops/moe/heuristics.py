@@ -3,7 +3,7 @@
 import functools
 import math
 import struct
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import ClassVar
 
 from graphpdl.formats.packed import Format
@@ -255,14 +255,15 @@ def plan_router(
     across = ceil_div(experts, cta_experts)
     if tokens > 8 and across * next_power_of_two(tokens) > 2 * sm_count:
         return _plan_logits(tokens, logits, sm_count)
-    config = RouterConfig(*astuple(logits), threads, cta_experts)
+    config = RouterConfig(**vars(logits), threads=threads, cta_experts=cta_experts)
     return config, Geometry((across, tokens, 1), (threads, 1, 1))
 
 
 def _plan_logits(tokens: int, logits: Logits, sm_count: int) -> tuple[LogitsConfig, Geometry]:
     """The smallest tiles that the GPU holds all at once, since larger ones only spare reads."""
-    for tile in _LOGIT_TILES:
-        config = LogitsConfig(*astuple(logits), *tile)
+    for token_tiles, expert_tiles, warps, batch in _LOGIT_TILES:
+        tile = dict(token_tiles=token_tiles, expert_tiles=expert_tiles, warps=warps, batch=batch)
+        config = LogitsConfig(**vars(logits), **tile)
         height, across = 8 * config.token_tiles, ceil_div(logits.experts, 16 * config.expert_tiles)
         if across * ceil_div(next_power_of_two(tokens), height) <= sm_count:
             break

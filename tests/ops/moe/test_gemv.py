@@ -8,6 +8,7 @@ from support.moe import Experts, assert_close, normalised, routed_block
 from support.ops import RATIOS, Guarded, assert_edges_keep_the_bits, bf16, exact, meta
 
 import graphpdl as gp
+from graphpdl.ops.moe.routing import Rule, choose
 from graphpdl.runtime.launches import recording
 
 GEMVS = ["moe_gemv_gate_up", "moe_gemv_down"]
@@ -89,6 +90,22 @@ def test_given_ids_may_repeat_or_name_no_expert(dtype):
         with gp.pdl(True):
             y = gp.ops.moe(x, None, *experts.weights, residual=x, **given, **options)
         assert_close(y, experts.mix(x, ids, weights) + exact(x))
+
+
+@pytest.mark.gpu
+def test_deepseeks_routing_on_one_of_eight_ranks():
+    """test_moe.py holds `choose` to transformers' router."""
+    experts = Experts("cuda", "blocks", [32], 256, 128)
+    shared, extra = shared_expert("blocks", 256, 128)
+    router, bias = bf16(256, 256, device="cuda", scale=1 / 16), torch.randn(256) / 8
+    rule = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "bias": bias.cuda(), "scale": 2.5}
+    for first in range(0, 256, 32):
+        x = bf16(1, 256, device="cuda")
+        y = gp.ops.moe(x, router, *experts.weights, first_expert=first, **rule, **extra)
+        logits = (exact(x) @ exact(router).T).float()
+        chosen = choose(logits, Rule(8, True, True, 8, 4, 2.5), bias)
+        routed = experts.mix(x, chosen.ids - first, chosen.weights)
+        assert_close(y, routed + shared.one(exact(x[0])))
 
 
 @pytest.fixture

@@ -225,6 +225,18 @@ def test_sigmoid_routing_is_deepseeks(device, tokens):
         torch.testing.assert_close(found, exact(expected), rtol=2**-8, atol=0)
 
 
+@pytest.mark.parametrize("groups", [2, 4, 8, 32])
+def test_a_group_is_worth_its_two_best_even_if_they_tie(device, groups):
+    """The group with the best expert loses, and of the two equal groups the first wins."""
+    size, logits = 64 // groups, torch.full([64], -9.0)
+    logits[0], logits[size], logits[2 * size - 1] = 3, 1, 1
+    if groups > 2:
+        logits[-2:] = 1
+    rule = {"top_k": 2, "scoring": "sigmoid", "groups": groups, "top_groups": 1}
+    found = routing_of(logits, device, 1, **rule)
+    assert found.nonzero().flatten().tolist() == [size, 2 * size - 1]
+
+
 @PATHS
 @pytest.mark.parametrize(
     ("usual", "others", "scoring", "expected"),

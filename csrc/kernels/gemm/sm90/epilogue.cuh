@@ -59,8 +59,8 @@ class StripEpilogue {
   }
 
   // Each group has its own.
-  __device__ __forceinline__ const bf16* bias() const {
-    return terms_.bias + (S::kGrouping ? i64{tile_.group} * S::kRows : 0);
+  __device__ __forceinline__ u32 first_bias() const {
+    return S::kGrouping ? tile_.group * u32{S::kRows} : 0;
   }
 
   __device__ __forceinline__ void load_residuals() {
@@ -135,7 +135,7 @@ class StripEpilogue {
             [&](int half) {
               return scaled(sums[half * S::kWidth / 4 + 2 * pair + j], i, weight_row(half));
             },
-            [&](int half) { return bias()[weight_row(half)]; },
+            [&](int half) { return terms_.bias[first_bias() + weight_row(half)]; },
             [&] { return bf16{static_cast<unsigned short>(residuals_[pair] >> 16 * j)}; });
       }
       reinterpret_cast<u32*>(&shared_.results[row(i)][octet])[lane() % 4] =

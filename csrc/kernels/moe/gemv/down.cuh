@@ -5,6 +5,7 @@
 // memory. It reads them again after the wait, and starts over if any warp has guessed wrong.
 #pragma once
 
+#include <graphpdl/common/ballast.cuh>
 #include <graphpdl/moe/gemv/stream.cuh>
 
 namespace graphpdl {
@@ -51,23 +52,24 @@ __global__ void __maxnreg__(C::kRegisters)
                   const float* weights, const bf16* residual, i64 residual_stride, bf16* y,
                   i64 y_stride, const GemvPacing pacing) {
   using M = typename C::Stack;
-  using Stream = GemvStream<C>;
   static_assert(sizeof(GemvMemory<C>) <= C::kSharedBytes);
   extern __shared__ __align__(1024) u8 shared[];
   auto& memory = *reinterpret_cast<GemvMemory<C>*>(shared);
   const u32 warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, token = blockIdx.y;
   if (warp > C::kWarps) return be_ballast<C::kBallast ? C::kRegisters : 0>(y_stride < 0);
-  Stream stream(memory, warp, {values, scales, zeros},
-                {shared_values, shared_scales, shared_zeros});
+  const GemvTensors stack{values, scales, zeros},
+      common{shared_values, shared_scales, shared_zeros};
+  memory.clear_blank();
   const bool is_clerk = warp == C::kWarps, is_choice = lane < C::kTopK;
   const u32 first_pair = token * C::kTopK;
 
   if (pacing.early_tasks == 0) wait();
   int guess = is_choice ? early_guess_id<C::kWideIds>(ids, first_pair + lane) : -1;
   Runs<C> runs(guess);
+  GemvStream<C, C::kHasShared, true> stream(memory, warp, runs, stack, common);
 #pragma unroll 1
   for (int early = pacing.early_tasks;; early = C::kDepth) {
-    if (!is_clerk) stream.start(runs, 0, Stream::all_tasks(runs), early);
+    if (!is_clerk) stream.start(early);
     wait();
     const int id = is_choice ? load_id<C::kWideIds>(ids, first_pair + lane) : -1;
     if (!is_clerk) {
@@ -87,8 +89,7 @@ __global__ void __maxnreg__(C::kRegisters)
     fetch_addends(memory, runs, weights + first_pair, biases,
                   residual ? residual + token * residual_stride : nullptr);
   } else {
-    const int end = Stream::all_tasks(runs);
-    stream.run(runs, 0, end, Stream::trigger_point(pacing, end));
+    stream.run(pacing);
   }
   WorkingWarps<C>::sync();
 

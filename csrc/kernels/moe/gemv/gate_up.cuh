@@ -3,7 +3,8 @@
 //
 // With kRouted each CTA's clerk finds the top-k from `logits` while the other warps take the shared
 // expert, and the first CTA's writes it to `ids` and `weights`. Without, it reads `ids`.
-// Before its wait the kernel copies the first of the shared expert's weights to shared memory.
+// Before its wait the kernel copies the first of the shared expert's weights to shared memory,
+// and prefetches more into L2.
 #pragma once
 
 #include <graphpdl/moe/gemv/stream.cuh>
@@ -77,21 +78,22 @@ __global__ void __maxnreg__(C::kRegisters)
                      const bf16* shared_router, const bf16* x, i64 x_stride, const float* logits,
                      const float* bias, float scale, const float* expert_scales, void* ids,
                      float* weights, bf16* inner, bf16* shared_inner, const GemvPacing pacing) {
-  using Stream = GemvStream<C>;
-  constexpr int kNever = 1 << 30;
   static_assert(sizeof(GemvMemory<C>) <= C::kSharedBytes);
   extern __shared__ __align__(1024) u8 shared[];
   auto& memory = *reinterpret_cast<GemvMemory<C>*>(shared);
   const u32 warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32, token = blockIdx.y;
-  if (warp > C::kWarps) return be_ballast<C::kBallast ? C::kRegisters : 0>(x_stride < 0);
-  Stream stream(memory, warp, {values, scales, zeros},
-                {shared_values, shared_scales, shared_zeros});
+  const GemvTensors stack{values, scales, zeros},
+      common{shared_values, shared_scales, shared_zeros};
+  memory.clear_blank();
   const bool is_clerk = warp == C::kWarps, is_choice = lane < C::kTopK;
   const u32 pair = token * C::kTopK + lane;
   x += token * x_stride;
 
   if (is_clerk) {
-    for (int i = 8 * lane; C::kBias && i < C::kRanked; i += 8 * 32) early_prefetch(bias + i);
+    for (int i = 8 * lane; i < C::kRanked; i += 8 * 32) {
+      if constexpr (C::kBias) early_prefetch(bias + i);
+      if constexpr (C::kScalesExperts) early_prefetch(expert_scales + i);
+    }
     wait();
     if constexpr (C::kRouted) {
       Ranking<C> ranking(logits + token * C::kRanked);
@@ -108,7 +110,11 @@ __global__ void __maxnreg__(C::kRegisters)
     }
   } else {
     const Runs<C> none(-1);
-    if (C::kHasShared) stream.start(none, 0, Stream::shared_tasks(), pacing.early_tasks);
+    GemvStream<C, true, false> stream(memory, warp, none, stack, common);
+    if constexpr (C::kHasShared) {
+      stream.start(pacing.early_tasks);
+      stream.early_prefetch_shared(pacing.prefetched_tasks);
+    }
     wait();
     const auto row = [&](int) { return x; };
     memory.operand.template fill<C::kWarps>(1, row);
@@ -116,7 +122,7 @@ __global__ void __maxnreg__(C::kRegisters)
       memory.own_operand.template fill<C::kWarps>(1, row);
     if constexpr (C::kHasShared) {
       StreamingWarps<C>::sync();
-      stream.run(none, 0, Stream::shared_tasks(), kNever);
+      stream.run(pacing);
     }
     WorkingWarps<C>::sync();
   }
@@ -129,9 +135,9 @@ __global__ void __maxnreg__(C::kRegisters)
       if (lane == 0) memory.weights[0] = weight;
     }
   } else {
-    const int first = Stream::shared_tasks(), end = Stream::all_tasks(runs);
-    stream.start(runs, first, end, C::kDepth);
-    stream.run(runs, first, end, Stream::trigger_point(pacing, end));
+    GemvStream<C, false, true> stream(memory, warp, runs, stack, common);
+    stream.start();
+    stream.run(pacing);
   }
   WorkingWarps<C>::sync();
   store_inner(memory, runs, inner + token * (C::kTopK * C::Stack::kOutputs),

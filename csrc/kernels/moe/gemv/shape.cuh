@@ -7,7 +7,6 @@
 // shared expert's first. One more warp, the *clerk*, routes and fetches what the outputs need.
 #pragma once
 
-#include <graphpdl/common/ballast.cuh>
 #include <graphpdl/common/epilogue.cuh>
 #include <graphpdl/common/four_bit.cuh>
 #include <graphpdl/moe/schedule.cuh>
@@ -72,9 +71,10 @@ struct GemvTensors {
 
 // These change time and never values.
 struct GemvPacing {
-  float trigger_share;  // Trigger once this share of the tasks is done,
-  int trigger_lead;     // less this many. At -1 it never triggers.
-  int early_tasks;      // That each warp may request before its wait.
+  float trigger_share;   // Trigger once this share of the tasks is done,
+  int trigger_lead;      // less this many. At -1 it never triggers.
+  int early_tasks;       // That each warp may request before its wait,
+  int prefetched_tasks;  // and that it then prefetches into L2, of the shared expert's gate_up.
 };
 
 // A token's *runs*: those of its choices that name an expert held here, in the order of their rank.

@@ -36,6 +36,10 @@ struct GemvMemory {
   float weights[32];
   int ids[32];
 
+  __device__ __forceinline__ void clear_blank() {
+    if (threadIdx.x < 64) blank[threadIdx.x] = {};
+  }
+
   __device__ __forceinline__ auto& shared_operand() {
     if constexpr (kSharedHasOperand)
       return own_operand;
@@ -44,85 +48,104 @@ struct GemvMemory {
   }
 };
 
-template <class C>
+// It has the shared expert's tasks with kShared, and after them the runs' with kRouted.
+template <class C, bool kShared, bool kRouted>
 class GemvStream {
   using Stack = typename C::Stack;
   using Shared = typename C::Shared;
 
  public:
-  __device__ __forceinline__ GemvStream(GemvMemory<C>& memory, u32 warp, const GemvTensors& stack,
-                                        const GemvTensors& shared)
-      : memory_(memory), warp_(warp), stack_(stack), shared_(shared) {
-    if (threadIdx.x < 64) memory.blank[threadIdx.x] = {};
-  }
+  __device__ __forceinline__ GemvStream(GemvMemory<C>& memory, u32 warp, const Runs<C>& runs,
+                                        const GemvTensors& stack, const GemvTensors& shared)
+      : memory_(memory), warp_(warp), runs_(runs), stack_(stack), shared_(shared) {}
 
-  static __device__ __forceinline__ int shared_tasks() {
-    return C::kHasShared && Shared::has_work() ? Shared::kTasks : 0;
-  }
-
-  static __device__ __forceinline__ int all_tasks(const Runs<C>& runs) {
-    return shared_tasks() + (Stack::has_work() ? runs.count() * Stack::kTasks : 0);
-  }
-
-  // Fills the ring with the warp's first tasks of a range, of which `early` come before the wait.
-  __device__ __forceinline__ void start(const Runs<C>& runs, int first, int end, int early) const {
+  // Fills the ring with the warp's first tasks, of which `early` come before the wait.
+  __device__ __forceinline__ void start(int early = C::kDepth) const {
 #pragma unroll 1
     for (int slot = 0; slot < C::kDepth; ++slot) {
       if (slot == early) wait();
-      request(runs, first + warp_ + slot * C::kWarps, end, slot);
+      request<kShared>(warp_ + slot * C::kWarps, slot);
     }
   }
 
-  // Follows `start` for the same range. It triggers on reaching the task `trigger_at`.
-  __device__ __forceinline__ void run(const Runs<C>& runs, int first, int end, int trigger_at) {
-    u32 slot = 0;
+  // Brings so many of the warp's next tasks into L2, if they are the shared expert's.
+  __device__ __forceinline__ void early_prefetch_shared(int count) const {
+    const int end = least(shared_tasks(), (C::kDepth + count) * C::kWarps);
 #pragma unroll 1
-    for (int task = first + warp_; task < end; task += C::kWarps) {
-      if (task >= trigger_at) trigger();
-      await_copies<C::kDepth - 1>();
-      const auto refill = [&] { request(runs, task + C::kDepth * C::kWarps, end, slot); };
-      if (task >= shared_tasks()) {
-        const u32 number = task - shared_tasks(), run = number / Stack::kTasks;
-        add(number % Stack::kTasks, slot, refill, memory_.operand, memory_.sums, run);
-      } else if constexpr (C::kHasShared) {
-        add(task, slot, refill, memory_.shared_operand(), memory_.shared_sums, 0);
-      }
-      slot = slot + 1 == C::kDepth ? 0 : slot + 1;
-    }
-    if (end >= trigger_at) trigger();
+    for (int task = C::kDepth * C::kWarps + warp_; task < end; task += C::kWarps)
+      task_of<Shared>(task).early_prefetch_values(shared_.values);
   }
 
-  static __device__ __forceinline__ int trigger_point(const GemvPacing& pacing, int tasks) {
-    return int(pacing.trigger_share * tasks) - pacing.trigger_lead;
+  // Fills the sums. It follows `start`, and only the runs' tasks trigger.
+  __device__ __forceinline__ void run(const GemvPacing& pacing) {
+    const int trigger_at = int(pacing.trigger_share * tasks()) - pacing.trigger_lead;
+    if (kRouted && trigger_at <= 0) trigger();
+    int task = warp_;
+    if constexpr (kShared) {
+#pragma unroll 1
+      for (; task < shared_tasks(); task += C::kWarps)
+        add(task, task_of<Shared>(task), 0, memory_.shared_operand(), memory_.shared_sums,
+            [&](int next) { request<true>(next, slot_); });
+    }
+    if constexpr (kRouted) {
+#pragma unroll 1
+      for (; task < tasks(); task += C::kWarps) {
+        if (task >= trigger_at) trigger();
+        const u32 number = task - shared_tasks();
+        add(task, task_of<Stack>(number % Stack::kTasks), number / Stack::kTasks, memory_.operand,
+            memory_.sums, [&](int next) { request<false>(next, slot_); });
+      }
+      if (trigger_at <= tasks()) trigger();
+    }
   }
 
  private:
-  __device__ __forceinline__ void request(const Runs<C>& runs, int task, int end, u32 slot) const {
+  static __device__ __forceinline__ int shared_tasks() {
+    return kShared && Shared::has_work() ? Shared::kTasks : 0;
+  }
+
+  __device__ __forceinline__ int tasks() const {
+    return shared_tasks() + (kRouted && Stack::has_work() ? runs_.count() * Stack::kTasks : 0);
+  }
+
+  // Where registers are short, a shuffle keeps the compiler from holding a lane's offsets in them.
+  template <class M>
+  static __device__ __forceinline__ GemvTask<M> task_of(u32 number) {
+    return {number, (C::kHasShared || M::kZeros ? settled(threadIdx.x) : threadIdx.x) % 32};
+  }
+
+  template <bool kMayBeShared>
+  __device__ __forceinline__ void request(int task, u32 slot) const {
     u8* target = memory_.ring[warp_][slot];
-    if (task < end && task >= shared_tasks()) {
-      const u32 number = task - shared_tasks(), expert = runs.expert(number / Stack::kTasks);
-      GemvTask<Stack>(number % Stack::kTasks).early_copy(target, stack_, expert);
-    } else if (C::kHasShared && task < end) {
-      GemvTask<Shared>(task).early_copy(target, shared_, 0);
+    if (kMayBeShared && task < shared_tasks()) {
+      task_of<Shared>(task).early_copy(target, shared_, 0);
+    } else if (kRouted && task < tasks()) {
+      const u32 number = task - shared_tasks(), expert = runs_.expert(number / Stack::kTasks);
+      task_of<Stack>(number % Stack::kTasks).early_copy(target, stack_, expert);
     }
     close_copies();
   }
 
-  template <class Refill, class Operand, class M, int kRuns>
-  __device__ __forceinline__ void add(u32 number, u32 slot, Refill refill, const Operand& operand,
-                                      GemvSums<M, kRuns, C::kWarps>& sums, u32 run) {
-    GemvTask<M> task(number);
-    task.read(memory_.ring[warp_][slot]);
-    __syncwarp();
-    refill();
+  // Its slot is refilled before the product, unless zero points leave too few registers for that.
+  template <class M, class Operand, class Sums, class Request>
+  __device__ __forceinline__ void add(int number, GemvTask<M> task, u32 run, const Operand& operand,
+                                      Sums& sums, Request request) {
+    const auto refill = [&] { __syncwarp(), request(number + C::kDepth * C::kWarps); };
+    await_copies<C::kDepth - 1>();
+    task.read(memory_.ring[warp_][slot_]);
+    if (!M::kZeros) refill();
     const u8* blank = reinterpret_cast<const u8*>(memory_.blank);
     const float sum = task.multiply(operand, C::kIsDown ? run : 0, blank);
     if (threadIdx.x % 4 == 0) sums.keep(run, task.unit, task.part, task.row(), sum);
+    if (M::kZeros) refill();
+    slot_ = slot_ + 1 == C::kDepth ? 0 : slot_ + 1;
   }
 
   GemvMemory<C>& memory_;
   const u32 warp_;
+  const Runs<C>& runs_;
   const GemvTensors stack_, shared_;
+  u32 slot_ = 0;
 };
 
 }  // namespace graphpdl

@@ -20,19 +20,19 @@ class GemvTask {
 
  public:
   // Its number among one expert's tasks.
-  __device__ __forceinline__ explicit GemvTask(u32 number)
-      : unit(number / M::kUnitTasks), part(number % M::kUnitTasks) {}
+  __device__ __forceinline__ GemvTask(u32 number, u32 lane)
+      : unit(number / M::kUnitTasks), part(number % M::kUnitTasks), lane_(lane) {}
 
   const u32 unit, part;
 
   // What lies past a row's end becomes zero.
   __device__ __forceinline__ void early_copy(u8* slot, const GemvTensors& tensors,
                                              u32 expert) const {
-    const u32 first_row = M::first_row(unit), odd = lane() / 16;
-    const u32 byte = part * kTaskRowBytes + lane() % 16 * 16;
+    const u32 first_row = M::first_row(unit), odd = lane_ / 16;
+    const u32 byte = part * kTaskRowBytes + lane_ % 16 * 16;
     const u8* source = tensors.values + (u64{expert} * M::kRows + first_row + odd) * M::kRowBytes;
     const bool is_inside = M::kRowBytes % kTaskRowBytes == 0 || byte < M::kRowBytes;
-    const u32 target = (shared_address(slot) + 16 * lane()) ^ odd * 64;
+    const u32 target = (shared_address(slot) + 16 * lane_) ^ odd * 64;
 #pragma unroll
     for (int row = 0; row < kUnitRows; row += 2)
       early_copy_vector(target + row * kTaskRowBytes, source + byte + row * M::kRowBytes, is_inside,
@@ -43,13 +43,17 @@ class GemvTask {
       early_copy_table<typename M::Zeros>(slot + M::kZerosAt, tensors.zeros, expert, first_row);
   }
 
+  __device__ __forceinline__ void early_prefetch_values(const u8* matrix) const {
+    const u32 byte = least(part * kTaskRowBytes + lane_ % 4 * 64, M::kRowBytes - 1);
+    early_prefetch(matrix + u64{M::first_row(unit) + row()} * M::kRowBytes + byte);
+  }
+
   // Takes the lane's share into registers, which frees the slot.
   __device__ __forceinline__ void read(const u8* slot) {
-    const u32 origin = row() * kTaskRowBytes + lane() % 4 * 16;
+    const u32 origin = row() * kTaskRowBytes + lane_ % 8 * 16;  // Odd rows swap their sides.
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const u32 byte = (origin + (row() ^ i) % 2 * 64) + i / 2 * 128;
-      pieces_[i] = *reinterpret_cast<const uint4*>(slot + byte);
+      pieces_[i] = reinterpret_cast<const uint4*>(slot + (origin ^ i % 2 * 64))[i / 2 * 8];
       if constexpr (M::kScaleRows > 0)
         scales_[i] = entry<typename M::Scales>(slot + M::kScalesAt, i);
       if constexpr (M::kZeros) zeros_[i] = entry<typename M::Zeros>(slot + M::kZerosAt, i);
@@ -59,11 +63,11 @@ class GemvTask {
   // The sum for row(), over Format::kFactor. `blank` has a task's worth of zeros.
   template <class Rows>
   __device__ __forceinline__ float multiply(const Rows& operand, u32 run, const u8* blank) const {
-    const u32 task = run * M::kUnitTasks + part, quarter = lane() / 8;
+    const u32 task = run * M::kUnitTasks + part, quarter = lane_ / 8;
     const u8* own = reinterpret_cast<const u8*>(operand.vectors) + task * 2 * kStepOperandBytes;
     // Two lanes of each eight supply x, and the others read zeros from a third group of banks.
     const u8* x =
-        lane() % 4 == quarter ? own + (row() % 2 * 4 + quarter) * 16 : blank + (quarter ^ 1) * 16;
+        lane_ % 4 == quarter ? own + (row() % 2 * 4 + quarter) * 16 : blank + (quarter ^ 1) * 16;
     float sum = 0;
 #pragma unroll
     for (int step = 0; step < kPieces / 2; ++step) {
@@ -88,19 +92,15 @@ class GemvTask {
     return sum_over_lanes<4>(sum);
   }
 
-  static __device__ __forceinline__ u32 row() { return lane() / 4; }
+  __device__ __forceinline__ u32 row() const { return lane_ / 4; }
 
  private:
-  static __device__ __forceinline__ u32 lane() { return threadIdx.x % 32; }
-
   // Where the lane's piece `i` starts in the task.
-  static __device__ __forceinline__ u32 column(int i) {
-    return (4 * i + lane() % 4) * kPieceColumns;
-  }
+  __device__ __forceinline__ u32 column(int i) const { return (4 * i + lane_ % 4) * kPieceColumns; }
 
   // A unit's first row starts on a word.
   template <class Table>
-  static __device__ __forceinline__ u32 skew() {
+  __device__ __forceinline__ u32 skew() const {
     return row() * Table::kRowBytes % 4;
   }
 
@@ -114,7 +114,7 @@ class GemvTask {
                        u64{expert} * (M::kExpertScales * Table::kSize) + (within - skew<Table>());
 #pragma unroll
     for (int round = 0; round < Table::kWords; round += 4) {
-      const u32 byte = 4 * (round + lane() % 4);
+      const u32 byte = 4 * (round + lane_ % 4);
       if (byte < 4 * Table::kWords && first + byte < Table::kRowBytes + skew<Table>())
         early_copy_word(reinterpret_cast<float*>(target + row() * Table::kPitch + byte),
                         reinterpret_cast<const float*>(source + byte));
@@ -122,7 +122,7 @@ class GemvTask {
   }
 
   template <class Table>
-  static __device__ __forceinline__ typename Table::Value entry(const u8* table, int i) {
+  __device__ __forceinline__ typename Table::Value entry(const u8* table, int i) const {
     const u8* first = table + row() * Table::kPitch + skew<Table>();
     const u32 group = Table::kGroups > 1 ? column(i) / M::kGroup : 0;
     return reinterpret_cast<const typename Table::Value*>(first)[group];
@@ -151,6 +151,7 @@ class GemvTask {
       return bytes;
   }
 
+  const u32 lane_;
   uint4 pieces_[kPieces];
   typename M::Scales::Value scales_[kPieces];
   u8 zeros_[kPieces];

@@ -86,10 +86,11 @@ def launch(
     rows, (gate_up, down) = scored.rows, products
     ids, weights = scored.choices.ids, scored.choices.weights
     residual = None if block.residual is None else as_rows(block.residual, vectors=False)
+    shared = down.shared
     router = None if block.shared is None else block.shared.router
     inners: dict[str, Argument] = {
         "inner": rows.new_empty(ids.numel(), down.stack.matrices.columns),
-        "shared_inner": down.shared and rows.new_empty(len(rows), down.shared.matrices.columns),
+        "shared_inner": rows.new_empty(len(rows), shared.matrices.columns) if shared else None,
     }
     first: dict[str, Argument] = {
         "shared_router": None if router is None else as_dense(router),

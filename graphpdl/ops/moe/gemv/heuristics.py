@@ -16,6 +16,9 @@ _UNIT_ROWS, _TASK_ROW_BYTES = 8, 256
 _MOST_TOKENS = 2  # Tokens do not share their reads of an expert.
 _MOST_RANKED = 512  # The clerk holds a token's scores in registers.
 _WARPS, _REGISTERS = 11, 72  # With the clerk, they leave room for a CTA of `linear`.
+_LONE_REGISTERS = 128  # Where kernels do not overlap.
+_MARGIN_BYTES = 1024
+_PREFETCHED_TASKS = 3  # For each warp: what memory delivers while the token is routed.
 _DEPTHS = (4, 3, 2)
 _GATE_UP_LEAD, _DOWN_LEAD = 32, 1 << 20  # Tasks that are left at the trigger.
 
@@ -130,13 +133,18 @@ def plan(
         weighs_shared=weighs,
         is_down=stack.of.is_down,
         warps=_WARPS,
-        registers=_REGISTERS,
-        ballast=gpu.has_pdl,
+        registers=_REGISTERS if gpu.has_pdl else _LONE_REGISTERS,
+        ballast=gpu.has_pdl and stack.of.is_down,
     )
-    for room in (gpu.half_shared_bytes, gpu.shared_bytes)[not gpu.has_pdl :]:
+    # Started early, two CTAs must not share an SM. gate_up takes just over half of its shared
+    # memory, since ballast would not fit beside the router, and down takes what is left.
+    margin = -_MARGIN_BYTES if config.is_down else _MARGIN_BYTES
+    half = gpu.half_shared_bytes + margin
+    least = half if gpu.has_pdl and not config.is_down else 0
+    for room in (half, gpu.shared_bytes) if gpu.has_pdl else (gpu.shared_bytes,):
         for depth in _DEPTHS:
             if (size := config.bytes_for(depth)) <= room:
-                return replace(config, depth=depth, shared_bytes=size)
+                return replace(config, depth=depth, shared_bytes=max(size, least))
     return None
 
 
@@ -146,5 +154,6 @@ def pace(config: Config, scheduling: Scheduling, early_weights: bool) -> bytes:
         trigger = 1.0, _DOWN_LEAD if config.is_down else _GATE_UP_LEAD
     else:
         trigger = (1.0, -1) if ratio == NEVER else (ratio, 0)
-    early = math.ceil(scheduling.prefetch_share * config.depth) if early_weights else 0
-    return struct.pack("fii", *trigger, early)
+    share = scheduling.prefetch_share if early_weights else 0
+    early = math.ceil(share * config.depth), int(share * _PREFETCHED_TASKS)
+    return struct.pack("fiii", *trigger, *early)
