@@ -24,6 +24,7 @@ from graphpdl.pipeline.loading.kv_cache import check_kv_cache, require_kv_cache
 from graphpdl.pipeline.loading.model_config import capped
 from graphpdl.pipeline.loading.quantization import require_kept
 from graphpdl.pipeline.loading.weights import Progress
+from graphpdl.pipeline.parallel.stored_check import require_whole_blocks
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
 from graphpdl.runtime.device import resolve
 from graphpdl.runtime.locks import Turn
@@ -92,6 +93,7 @@ class Decoder:
                 require_model(plan)
                 check_kv_cache(plan, kv_cache)
                 require_kept(plan.spec.quantization, precision)
+                require_whole_blocks(plan)
                 if WINDOW_TABLES in plan.spec.inputs:
                     plan = read_plan(pipeline, dims, None, config, ranks)[1]
                     dims[WINDOW_BLOCKS] = Pages.of(plan, WINDOW_TABLES).blocks_for()
