@@ -124,7 +124,8 @@ class Ranking {
       const bool is_first = holds_best && !(holders & ((1u << lane()) - 1));
       const u32 second = __reduce_max_sync(~0u, is_first ? own[group][1] : own[group][0]);
       worths[group] = key_of(value_of(best[group]) + value_of(second));
-      worth = max(worth, lane() == group ? worths[group] : kGone);
+      // A comparison of lane and group would become an index, into local memory.
+      worth += worths[group] * (__brev(1u << lane()) >> (31 - group) & 1);
     }
     u32 betters = 0;
 #pragma unroll
