@@ -18,9 +18,9 @@ steps:
     gate_up_from: model.layers.$i.experts.gate_up_proj
     down_from: model.layers.$i.experts.down_proj
     gate_up_or:               # as quantised checkpoints store them
-      - model.layers.$i.experts.$e.gate_proj.weight
-      - model.layers.$i.experts.$e.up_proj.weight
-    down_or: model.layers.$i.experts.$e.down_proj.weight
+      - model.layers.$i.moe?.experts.$e.gate_proj.weight
+      - model.layers.$i.moe?.experts.$e.up_proj.weight
+    down_or: model.layers.$i.moe?.experts.$e.down_proj.weight
     residual: null
     out: h
   - {use: post_norm, module: post_feedforward_layernorm_2, residual: dense, out: h}

@@ -139,10 +139,11 @@ def test_a_quantised_checkpoint_keeps_its_values(tmp_path, kind, storage):
     def one_by_one(tensors):
         for key in [key for key in tensors if key.endswith(("gate_up_proj", "experts.down_proj"))]:
             stem, _, name = key.rpartition(".")
+            module = stem.replace("experts", "moe.experts") if storage == "awq" else stem
             names = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
             for expert, matrix in enumerate(tensors.pop(key)):
                 for own, part in zip(names, matrix.chunk(len(names)), strict=True):
-                    tensors[f"{stem}.{expert}.{own}.weight"] = part.clone()
+                    tensors[f"{module}.{expert}.{own}.weight"] = part.clone()
 
     models.edit_tensors(tmp_path, one_by_one)
     meant = (four_bit if storage == "awq" else models).quantise(tmp_path, storage, skip="router")

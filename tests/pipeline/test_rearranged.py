@@ -119,6 +119,21 @@ def test_rearranged_experts_take_any_precision(tmp_path, precision):
     assert values(loaded(tmp_path, weight, given)).equal(values(expected))
 
 
+@pytest.mark.parametrize("ranks", [ALONE, Ranks(1, 2)], ids=["whole", "a share"])
+@pytest.mark.parametrize("dtype", ["auto", "fp32"])
+def test_compressed_tensors_may_stack_their_experts(tmp_path, dtype, ranks):
+    tensors, meant, (config, *_) = zip(
+        *(stored("compressed", 24, 128) for _ in range(4)), strict=True
+    )
+    given = {key: torch.stack([each[key] for each in tensors]) for key in tensors[0]}
+    weight = f"{{shape: [4, 24, 128], dtype: {dtype}, from: {KEY}, shard: {{experts: experts}}}}"
+    found = loaded(tmp_path, weight, given, config, ranks)
+    assert (found.scales is None) == (dtype == "fp32")
+    assert values(found).equal(torch.stack(meant)[2 * ranks.rank :])
+    with pytest.raises(PipelineError, match="an entry for each of 4 experts"):
+        loaded(tmp_path, weight, given | {f"{KEY}_scale": given[f"{KEY}_scale"][:3]}, config)
+
+
 def test_a_rank_gets_its_experts_biases(tmp_path):
     bias = torch.randn(4, 6)
     weight = (

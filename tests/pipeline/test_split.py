@@ -343,3 +343,8 @@ def test_a_split_across_fp8_blocks_is_refused_from_the_config():
     check(384, "model.layers.0.mlp.down_proj")
     with pytest.raises(PipelineError, match=r"'down\.0': a rank's 192 columns cut across"):
         check(384)
+
+
+def test_a_share_of_columns_that_no_kernel_takes_is_refused_with_the_plan():
+    with pytest.raises(PipelineError, match=r"8 ranks would each get 1368 .* that divides 684"):
+        read_plan("glm4_moe", {"layers": 1}, None, None, Ranks(0, 8))

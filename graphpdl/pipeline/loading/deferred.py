@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -55,6 +55,30 @@ class Deferred:
         if self.act_order is None or other.act_order is None:
             return self.act_order is other.act_order
         return self.act_order.long().equal(other.act_order.long())
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked(Deferred):
+    """Experts, each of which can be read alone."""
+
+    experts: Sequence[Deferred] = field(kw_only=True)
+
+    @classmethod
+    def of(cls, experts: Sequence[Deferred]) -> Stacked:
+        shape, join = (len(experts), *experts[0].shape), experts[0].format.join
+
+        def read(device: torch.device) -> Packed:
+            return join([expert.copied_to(device) for expert in experts], shape)
+
+        return cls(read(torch.device("meta")), read, experts=experts)
+
+    def matrices(self) -> list[Deferred]:
+        return list(self.experts)
+
+    def narrow(self, axis: int, span: range) -> Deferred:
+        if axis == -3:
+            return Stacked.of(self.experts[span.start : span.stop])
+        return Stacked.of([expert.narrow(axis, span) for expert in self.experts])
 
 
 Part = Packed | Deferred

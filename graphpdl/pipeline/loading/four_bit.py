@@ -6,7 +6,7 @@ An int32 word holds eight codes, from its lowest nibble up unless that is said o
 |---|---|---|---|
 | GPTQ | [K/8, N] | [groups, N] | [groups, N/8]; v1 stores each less one |
 | AWQ | [K, N/8], even rows first | [groups, N] | [groups, N/8], likewise |
-| compressed-tensors | [N, K/8] | [N, groups] | [N/8, groups] |
+| compressed-tensors | [N, K/8] | [N, groups] | [N/8, groups]. Experts may be stacked |
 | its MXFP4 | bytes [N, K/2] | [N, K/32] | |
 | gpt-oss | bytes [.., N, K/32, 16] | [.., N, K/32] | |
 """
@@ -23,7 +23,7 @@ from graphpdl.formats.int4 import MIDDLE, Int4
 from graphpdl.formats.mxfp4 import Mxfp4
 from graphpdl.formats.nibbles import to_bytes, to_codes
 from graphpdl.formats.packed import bands
-from graphpdl.pipeline.loading.deferred import Deferred, Part
+from graphpdl.pipeline.loading.deferred import Deferred, Part, Stacked
 from graphpdl.pipeline.loading.quantization import WHOLE_ROW, Scheme
 from graphpdl.runtime.arithmetic import ceil_div
 
@@ -70,8 +70,12 @@ def four_bit_part(keys: dict[str, str], given: Mapping[str, object], scheme: Sch
     if keys["codes"].endswith("blocks"):
         outer = stored.tensor("codes", _BYTES, dims=(3, 4)).shape[:-1]
         return _mxfp4(stored, stored.tensor("codes", _BYTES, [(*outer, 16)]).flatten(-2))
-    codes = stored.tensor("codes", _WORDS + _BYTES)
-    return _mxfp4(stored, codes) if codes.dtype in _BYTES else _compressed(stored, codes)
+    codes = stored.tensor("codes", _WORDS + _BYTES, dims=(2, 3))
+    if codes.dtype in _BYTES:
+        return _mxfp4(stored, codes)
+    if codes.dim() == 2:
+        return _compressed(stored, codes)
+    return Stacked.of(list(map(_compressed, stored.by_expert(len(codes)), codes)))
 
 
 class _Stored:
@@ -80,6 +84,20 @@ class _Stored:
 
     def has(self, role: str) -> bool:
         return role in self.keys and self.keys[role] in self._given
+
+    def by_expert(self, count: int) -> list["_Stored"]:
+        """Each one's tensors. Makers differ in what a stack's `shape` holds, so it is left out."""
+        stacks = {key: self._given[key] for role, key in self.keys.items() if self.has(role)}
+        stacks.pop(self.keys["shape"], None)
+        experts: list[dict[str, object]] = [{} for _ in range(count)]
+        for key, stack in stacks.items():
+            if not isinstance(stack, Tensor) or stack.shape[:1] != (count,):
+                raise ArgumentError(
+                    f"{key!r} is no tensor with an entry for each of {count} experts"
+                )
+            for expert, own in zip(experts, stack, strict=True):
+                expert[key] = own
+        return [_Stored(self.keys, expert, self.scheme) for expert in experts]
 
     def tensor(
         self,
@@ -160,7 +178,7 @@ def _awq(stored: _Stored) -> Part:
     return _int4((rows, columns), codes, scales, zero_points, size, stored.act_order(columns, size))
 
 
-def _compressed(stored: _Stored, words: Tensor) -> Part:
+def _compressed(stored: _Stored, words: Tensor) -> Deferred:
     rows, columns = len(words), 8 * words.shape[1]
     if stored.has("shape"):
         meant = stored.tensor("shape", _INDICES, [(2,)]).tolist()

@@ -84,7 +84,9 @@ def scale_keys(cache: Declared, given: Tensors) -> list[str]:
 
 
 def _spellings(key: str) -> tuple[str, ...]:
-    """Of a text model by itself, and then inside a multimodal one."""
+    """Of a text model by itself, and then inside a multimodal one. `name?.` may be left out."""
+    if "?." in key:
+        return _spellings(re.sub(r"\w*\?\.", "", key)) + _spellings(key.replace("?.", "."))
     bare = key.removeprefix(_PREFIX)
     inside = _PREFIX + _TEXT_MODEL + bare, _TEXT_MODEL + key, _TEXT_MODEL + bare
     return key, bare, _PREFIX + key, *inside, _PREFIX + _TEXT_MODEL + key

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from graphpdl.ops.collectives import Collectives
 from graphpdl.ops.epilogue import ACTIVATIONS
+from graphpdl.ops.linear import COLUMN_MULTIPLE
 from graphpdl.pipeline.execute import step_error, with_steps
 from graphpdl.pipeline.parallel.split import Shard
 from graphpdl.pipeline.plan import Call, Plan
@@ -32,8 +33,25 @@ def check_split(plan: Plan) -> None:
     checker = _Checker(plan)
     for call in plan.calls:
         checker.visit(call)
+        _require_aligned(plan, call)
     if unsummed := [name for name in plan.spec.outputs if name in checker.partial]:
         raise step_error(checker.makers[unsummed[0]], _unsummed(f"the output {unsummed[0]!r}"))
+
+
+def _require_aligned(plan: Plan, call: Call) -> None:
+    """The op would refuse it too, but after the download, and with no word of ranks."""
+    for key in _SHARDABLE.get(call.step.op.name, ()):
+        weight = plan.weights.get(call.tensors.get(key, ""))
+        if weight is None or weight.shard is None or weight.shard.along != "columns":
+            continue
+        (whole, own), count = (weight.shape[-1], weight.own_shape[-1]), plan.spec.ranks.count
+        if own % COLUMN_MULTIPLE and not whole % COLUMN_MULTIPLE:
+            raise step_error(
+                call,
+                f"{count} ranks would each get {own} of the {whole} columns of {weight.name!r}, "
+                f"and need a multiple of {COLUMN_MULTIPLE}; use a number of ranks that divides "
+                f"{whole // COLUMN_MULTIPLE}",
+            )
 
 
 def with_sums_in_place(plan: Plan) -> Plan:
