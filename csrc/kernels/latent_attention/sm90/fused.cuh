@@ -40,32 +40,42 @@ __global__ void __maxnreg__(112)
   const Pages<S> pages{kv_cache, nullptr, page_count, page_stride, token_stride,
                        0,        tables,  0,          table_length};
   StepRing<S> ring(pages, positions, shared.rings[warp], warp);
-  const auto guess = ring.template read<true>(), later = ring.template read<true>(1);
+  const auto guess = ring.guess(0), later = ring.guess(1);
   Rotation<S> rotation(rope, rope_table, magnitude);
   CacheEntry<S>::prefetch(gain);
   if constexpr (!S::kEarly) wait();
   const KeyColumns<S> columns(kv_up, S::head_of(warp), S::rank() * kSliceColumns + warp % 4 * 16);
   FusedResults<S> results(shared, kv_up, warp);
-  ring.prefetch(guess), ring.prefetch(later, 1);
+  ring.prefetch(guess, 0), ring.prefetch(later, 1);
   await_cluster();
 
   wait();
-  const auto truth = ring.template read<false>();
-  const int position = pages.checked(truth.position);
-  const auto queries = columns.load(q, 0, {S::lane() < 4 ? 0 : -1, -1});
+  typename StepRing<S>::Indices truth;
+  typename KeyColumns<S>::Queries queries;
+  const auto load_the_rest = [&] {
+    truth = ring.read();
+    queries = columns.load(q, 0, {S::lane() < 4 ? 0 : -1, -1});
+    __syncwarp();  // Keeps those loads ahead of the copies, and of the first use of one.
+    ring.start(guess);
+  };
   if (warp == kEntryWarp) {
     CacheEntry<S> entry(kv, gain);
     rotation.load_frequencies();
-    entry.normalise(eps), rotation.aim(position);
+    load_the_rest();
+    entry.normalise(eps), rotation.aim(pages.checked(truth.position));
     entry.store(shared.own, rotation);
   } else if (warp == kTurningWarp) {
     const int head = S::lane() / 16;
     const uint2 words =
         rotation.load(q + (2 * blockIdx.y + head + 1) * (S::kNope + S::kRope) - S::kRope);
-    rotation.load_frequencies(), rotation.aim(position);
+    rotation.load_frequencies();
+    load_the_rest();
+    rotation.aim(pages.checked(truth.position));
     rotation.finish(words, [&](int number, u32 word) { shared.turned[head][number] = word; });
+  } else {
+    load_the_rest();
   }
-  ring.start(guess);
+  const int position = pages.checked(truth.position);
   columns.multiply(queries, [&](int row, int word, u32 pair) {
     if (row == 0) shared.absorbed[warp / 4][word % kSliceWords] = pair;
   });

@@ -23,20 +23,24 @@ class StepRing {
                                       typename S::Stage* ring, int warp)
       : pages_(pages), position_(position), ring_(ring), own_key_(warp * kStepKeys + S::lane()) {}
 
-  template <bool kGuess>
-  __device__ __forceinline__ Indices read(int step = 0) const {
-    return {read_index<kGuess>(position_), read_index<kGuess>(pages_.entry(0, key_of(step)))};
+  __device__ __forceinline__ Indices guess(int step) const {
+    return {early_guess(position_), early_guess(pages_.entry(0, key_of(step)))};
   }
 
-  __device__ __forceinline__ void prefetch(const Indices& guess, int step = 0) const {
+  // For the first step. It asks for the second's page too.
+  __device__ __forceinline__ Indices read() {
+    next_ = pages_.page_of(0, key_of(1));
+    return {__ldcg(position_), pages_.page_of(0, key_of(0))};
+  }
+
+  __device__ __forceinline__ void prefetch(const Indices& guess, int step) const {
     if (key_of(step) >= pages_.checked(guess.position)) return;
     const uint4* entry = pages_.keys + pages_.slot_in(guess.page, key_of(step), 0);
     early_prefetch(entry + S::rank() * 8), early_prefetch(entry + S::kRank / 8);
   }
 
   // Fills the first stage. `refill(-1, position)` then fills the second.
-  __device__ __forceinline__ void start(const Indices& indices) {
-    next_ = pages_.page_of(0, key_of(1));
+  __device__ __forceinline__ void start(const Indices& indices) const {
     copy(0, indices.page, pages_.checked(indices.position));
   }
 
