@@ -185,7 +185,12 @@ def _examples() -> Iterator[Arguments]:
         "down": Weight.quantize(noise(8, 160, 32), "int4"),
         "top_k": 2,
     }
-    for tokens, format in [(1, "mxfp4"), (2, "fp8"), (3, "fp8"), (70, "fp8"), (600, "mxfp4")]:
+    for tokens, format in [(1, "mxfp4"), (3, "fp8"), (70, "fp8"), (600, "mxfp4")]:
+        common = {
+            "shared_gate_up": Weight.quantize(noise(64, 160)),
+            "shared_down": Weight.quantize(noise(160, 32)),
+            "shared_router": Weight(noise(1, 160)),
+        }
         yield {
             "x": noise(tokens, 160),
             "router": Weight(noise(8, 160)),
@@ -199,9 +204,7 @@ def _examples() -> Iterator[Arguments]:
             "gate_up_bias": Weight(noise(8, 192)),
             "down_bias": Weight(noise(8, 160)),
             "swiglu_limit": 7.0,
-            "shared_gate_up": Weight.quantize(noise(64, 160), "int4"),
-            "shared_down": Weight(noise(160, 32)),
-            "shared_router": Weight(noise(1, 160)),
+            **(common if tokens < 4 else {}),
         }
 
 

@@ -16,7 +16,7 @@ _UNIT_ROWS, _TASK_ROW_BYTES = 8, 256
 _MOST_TOKENS = 2  # Tokens do not share their reads of an expert.
 _MOST_RANKED = 512  # The clerk holds a token's scores in registers.
 _WARPS, _REGISTERS = 11, 72  # With the clerk, they leave room for a CTA of `linear`.
-_LONE_REGISTERS = 128  # Where kernels do not overlap.
+_LONE_REGISTERS = 128  # Where a CTA has its SM to itself.
 _MARGIN_BYTES = 1024
 _PREFETCHED_TASKS = 3  # For each warp: what memory delivers while the token is routed.
 _DEPTHS = (4, 3, 2)
@@ -133,18 +133,23 @@ def plan(
         weighs_shared=weighs,
         is_down=stack.of.is_down,
         warps=_WARPS,
-        registers=_REGISTERS if gpu.has_pdl else _LONE_REGISTERS,
-        ballast=gpu.has_pdl and stack.of.is_down,
+        registers=_LONE_REGISTERS,
+        ballast=False,
     )
     # Started early, two CTAs must not share an SM. gate_up takes just over half of its shared
     # memory, since ballast would not fit beside the router, and down takes what is left.
-    margin = -_MARGIN_BYTES if config.is_down else _MARGIN_BYTES
-    half = gpu.half_shared_bytes + margin
-    least = half if gpu.has_pdl and not config.is_down else 0
-    for room in (half, gpu.shared_bytes) if gpu.has_pdl else (gpu.shared_bytes,):
-        for depth in _DEPTHS:
-            if (size := config.bytes_for(depth)) <= room:
-                return replace(config, depth=depth, shared_bytes=max(size, least))
+    half = gpu.half_shared_bytes + (-_MARGIN_BYTES if config.is_down else _MARGIN_BYTES)
+    if not gpu.has_pdl or not (sharing := _within(config, half)):
+        return _within(config, gpu.shared_bytes)
+    if config.is_down:
+        return replace(sharing, registers=_REGISTERS, ballast=True)
+    return replace(sharing, registers=_REGISTERS, shared_bytes=half)
+
+
+def _within(config: Config, room: int) -> Config | None:
+    for depth in _DEPTHS:
+        if (size := config.bytes_for(depth)) <= room:
+            return replace(config, depth=depth, shared_bytes=size)
     return None
 
 
