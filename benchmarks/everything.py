@@ -16,6 +16,7 @@ RUNS = [
     "latent_attention.py",
     "gated_delta.py",
     "prefill_attention.py",
+    "attention_families.py",
     "sample.py 1 32",
     "one_rank.py",
     "wrap.py",

@@ -47,6 +47,9 @@ def generate(
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="Text that ends an answer. Repeat for more.")
     ] = None,
+    special_tokens: Annotated[
+        bool, Option(help="Keep them in the text, to see gpt-oss's channels for example.")
+    ] = False,
     revision: Annotated[
         str | None, Option(metavar="NAME", help="A branch, tag or commit on the hub.")
     ] = None,
@@ -73,7 +76,7 @@ def generate(
     given = common.assignments("--template-var", template_var, "enable_thinking=false")
     variables = {name: _value(text) for name, text in given.items()}
     files = ModelFiles(model, revision)
-    codec = Codec(files.tokenizer)
+    codec = Codec(files.tokenizer, special_tokens)
     chat = chat and codec.template is not None
     encoded = [_encode(codec, prompt, system, variables, chat) for prompt in prompts]
     stop_ids, stop_texts = _stops(codec, stop or [])
@@ -176,15 +179,15 @@ def _encode(
 
 
 def _stops(codec: Codec, stops: list[str]) -> tuple[list[int], list[str]]:
-    """Ids and strings. Special tokens never reach the text, so they are matched by id."""
+    """Ids and strings. Special tokens need not reach the text, so they are matched by id."""
     texts = [stop for stop in stops if stop not in codec.special]
     for text in texts:
         if not text:
             raise ArgumentError("--stop is empty; give it some text")
         if inside := [token for token in codec.special if token in text]:
             raise ArgumentError(
-                f"--stop {text!r} holds the special token {inside[0]!r}, which no answer's text "
-                "does; give that token alone"
+                f"--stop {text!r} holds the special token {inside[0]!r}, which is matched by its "
+                "id; give that token alone"
             )
     return [codec.special[stop] for stop in stops if stop in codec.special], texts
 

@@ -131,8 +131,14 @@ def checked_streams() -> Iterator[None]:
 def escaping() -> Iterator[None]:
     """Around a command. stderr itself is left open to the progress bars of libraries."""
     record, format_warning = logging.getLogRecordFactory(), warnings.formatwarning
+
+    def formatted(message: Warning | str, *where: Any, **named: Any) -> str:
+        """Ours would name a line of typer's as their caller."""
+        is_ours = str(message).startswith("graphpdl: ")
+        return as_text(f"{message}\n" if is_ours else format_warning(message, *where, **named))
+
     logging.setLogRecordFactory(_Record)
-    warnings.formatwarning = lambda *parts, **named: as_text(format_warning(*parts, **named))
+    warnings.formatwarning = cast(Any, formatted)
     try:
         with redirect_stdout(cast(TextIO, _Escaping(sys.stdout))):
             yield

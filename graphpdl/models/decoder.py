@@ -19,7 +19,7 @@ from graphpdl.models.pages import WINDOW_BLOCKS, WINDOW_TABLES, Pages
 from graphpdl.models.token_loop import TokenLoop
 from graphpdl.models.usage import Usage, total
 from graphpdl.ops.checks import Checks
-from graphpdl.pipeline.loader import load, read_plan, require_precision
+from graphpdl.pipeline.loader import check_sizes, load, read_plan, require_precision
 from graphpdl.pipeline.loading.kv_cache import check_kv_cache, require_kv_cache
 from graphpdl.pipeline.loading.model_config import capped
 from graphpdl.pipeline.loading.quantization import require_kept
@@ -94,6 +94,7 @@ class Decoder:
                 check_kv_cache(plan, kv_cache)
                 require_kept(plan.spec.quantization, precision)
                 require_whole_blocks(plan)
+                check_sizes(plan)
                 if WINDOW_TABLES in plan.spec.inputs:
                     plan = read_plan(pipeline, dims, None, config, ranks)[1]
                     dims[WINDOW_BLOCKS] = Pages.of(plan, WINDOW_TABLES).blocks_for()

@@ -19,13 +19,13 @@ _LONGEST_SEARCHED = 64  # A longer run of byte tokens is searched for stops only
 class Codec:
     """A tokenizer, with our errors."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, keeps_special: bool = False) -> None:
+        self._tokenizer, self._skips = tokenizer, not keeps_special
         template = tokenizer.chat_template
         self.template = template.get("default") if isinstance(template, dict) else template
         added = tokenizer.added_tokens_decoder.items()
         self.special = {token.content: number for number, token in added if token.special}
-        """The ids of the tokens that an answer's text leaves out."""
+        """The ids of the tokens that an answer's text leaves out, unless it keeps them."""
 
     def encode(self, text: str) -> list[int]:
         """With the tokenizer's own tokens, such as the one that begins a text."""
@@ -55,14 +55,14 @@ class Codec:
 
     def decode(self, ids: Sequence[int]) -> str:
         text: Any = self._tokenizer.decode(
-            list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
+            list(ids), skip_special_tokens=self._skips, clean_up_tokenization_spaces=False
         )
         return text
 
     def piece(self, token: int) -> str | None:
         """None for a token that adds no text: a special one, or one past the vocabulary."""
         piece: Any = self._tokenizer.convert_ids_to_tokens(token)
-        return None if piece in self.special else piece
+        return None if self._skips and piece in self.special else piece
 
 
 class Answer:

@@ -120,6 +120,13 @@ def _check_steps_and_memory(
     require_memory(file, needs, device)
 
 
+def check_sizes(plan: Plan) -> None:
+    """Refuse what our ops would, before there are weights. A user's op is not called for it."""
+    if all(call.step.op.built_in for call in plan.calls):
+        recipes = choose_recipes(plan, None, "bf16", 0, torch.device("cpu"))
+        check_steps(plan, {name: recipe.meta for name, recipe in recipes.items()})
+
+
 def _allocate(
     recipes: dict[str, Recipe],
     state: list[Declared],

@@ -118,6 +118,14 @@ def test_a_special_token_ends_an_answer(generate, folder, named_by):
     )
 
 
+def test_special_tokens_are_shown_on_request(generate, folder):
+    [whole] = answers(generate, folder, "--prompt=w1 w2")
+    word = f"w{whole['ids'][1]}"
+    vocabularies.words(folder, pad_token=word)
+    assert word not in answers(generate, folder, "--prompt=w1 w2")[0]["text"].split()
+    assert answers(generate, folder, "--prompt=w1 w2", "--special-tokens") == [whole]
+
+
 def test_the_tokenizer_is_opened_once(generate, folder, monkeypatch):
     vocabularies.words(folder, eos_token="w7")
     monkeypatch.setattr(tokenizer, "open_tokenizer", opener := Mock(wraps=tokenizer.open_tokenizer))

@@ -57,6 +57,7 @@ def test_prints_warnings_and_log_records_need_no_care(tmp_path):
     (tmp_path / "noisy.py").write_text(
         f"import logging, warnings\nodd = {ODD!a}\nprint(odd, 'µs')\n"
         "warnings.warn(odd + ' warned')\n"
+        "warnings.warn('graphpdl: ' + odd)\n"
         "logging.getLogger('graphpdl').warning('%s logged', odd)\nraise SystemExit(0)"
     )
     done = subprocess.run(
@@ -68,6 +69,7 @@ def test_prints_warnings_and_log_records_need_no_care(tmp_path):
     )
     assert done.stdout == f"{SHOWN} \\xb5s\n", done.stderr
     assert f"{SHOWN} warned" in done.stderr
+    assert f"graphpdl: {SHOWN}" in done.stderr.splitlines()
     assert f"{SHOWN} logged" in done.stderr
 
 
