@@ -239,12 +239,11 @@ def _checked_activation(
         raise check.error(
             f"swiglu_alpha, swiglu_beta and swiglu_limit need activation='swiglu', not {name!r}"
         )
-    given = {"swiglu_alpha": alpha, "swiglu_beta": beta, "swiglu_limit": limit}
-    numbers = [
-        math.inf if key == "swiglu_limit" and value is None else check.number(key, value)
-        for key, value in given.items()
-    ]
-    return clamped_swiglu(*numbers)
+    return clamped_swiglu(
+        check.number("swiglu_alpha", alpha),
+        check.number("swiglu_beta", beta, -math.inf),
+        math.inf if limit is None else check.number("swiglu_limit", limit),
+    )
 
 
 def _checked_shared(

@@ -262,8 +262,13 @@ def plan_router(
 def _plan_logits(tokens: int, logits: Logits, sm_count: int) -> tuple[LogitsConfig, Geometry]:
     """The smallest tiles that the GPU holds all at once, since larger ones only spare reads."""
     for token_tiles, expert_tiles, warps, batch in _LOGIT_TILES:
-        tile = dict(token_tiles=token_tiles, expert_tiles=expert_tiles, warps=warps, batch=batch)
-        config = LogitsConfig(**vars(logits), **tile)
+        config = LogitsConfig(
+            **vars(logits),
+            token_tiles=token_tiles,
+            expert_tiles=expert_tiles,
+            warps=warps,
+            batch=batch,
+        )
         height, across = 8 * config.token_tiles, ceil_div(logits.experts, 16 * config.expert_tiles)
         if across * ceil_div(next_power_of_two(tokens), height) <= sm_count:
             break

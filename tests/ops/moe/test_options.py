@@ -22,11 +22,10 @@ PATHS = [
     (520, "mxfp4", "unpack"),
     (520, "32, float32", "unpack"),
 ]
-SOME = [0, 1, 2, -3, -2, -1]
 
 
 def some_rows(tokens):
-    return sorted({row % tokens for row in SOME}) if tokens > 40 else list(range(tokens))
+    return [0, 1, 2, -3, -2, -1] if tokens > 40 else list(range(tokens))
 
 
 @pytest.mark.parametrize(("tokens", "kind", "kernel"), PATHS)

@@ -3,8 +3,7 @@
 //
 // With kRouted each CTA's clerk finds the top-k from `logits` while the other warps take the shared
 // expert, and the first CTA's writes it to `ids` and `weights`. Without, it reads `ids`.
-// Before its wait the kernel copies the first of the shared expert's weights to shared memory,
-// and prefetches more into L2.
+// Before its wait the kernel copies the first of the shared expert's weights to shared memory.
 #pragma once
 
 #include <graphpdl/moe/gemv/stream.cuh>
@@ -111,10 +110,7 @@ __global__ void __maxnreg__(C::kRegisters)
   } else {
     const Runs<C> none(-1);
     GemvStream<C, true, false> stream(memory, warp, none, stack, common);
-    if constexpr (C::kHasShared) {
-      stream.start(pacing.early_tasks);
-      stream.early_prefetch_shared(pacing.prefetched_tasks);
-    }
+    if constexpr (C::kHasShared) stream.start(pacing.early_tasks);
     wait();
     const auto row = [&](int) { return x; };
     memory.operand.template fill<C::kWarps>(1, row);

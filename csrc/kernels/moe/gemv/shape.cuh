@@ -71,10 +71,9 @@ struct GemvTensors {
 
 // These change time and never values.
 struct GemvPacing {
-  float trigger_share;   // Trigger once this share of the tasks is done,
-  int trigger_lead;      // less this many. At -1 it never triggers.
-  int early_tasks;       // That each warp may request before its wait,
-  int prefetched_tasks;  // and that it then prefetches into L2, of the shared expert's gate_up.
+  float trigger_share;  // Trigger once this share of the tasks is done,
+  int trigger_lead;     // less this many. At -1 it never triggers.
+  int early_tasks;      // That each warp may request before its wait.
 };
 
 // A token's *runs*: those of its choices that name an expert held here, in the order of their rank.

@@ -1,20 +1,10 @@
 // A warp's stream of tasks, through a ring of its own that cp.async fills.
 #pragma once
 
+#include <graphpdl/attention/maybe.cuh>
 #include <graphpdl/moe/gemv/task.cuh>
 
 namespace graphpdl {
-
-struct Nothing {};
-
-template <bool kExists, class T>
-struct OnlyIf {
-  using Type = T;
-};
-template <class T>
-struct OnlyIf<false, T> {
-  using Type = Nothing;
-};
 
 template <class C>
 struct GemvMemory {
@@ -27,9 +17,9 @@ struct GemvMemory {
   alignas(128) u8 ring[C::kWarps][C::kDepth][most(Stack::kSlotBytes, Shared::kSlotBytes)];
   alignas(128) uint4 blank[64];
   GemvOperand<Stack, C::kIsDown ? C::kTopK : 1> operand;
-  typename OnlyIf<kSharedHasOperand, GemvOperand<Shared, 1>>::Type own_operand;
+  Maybe<kSharedHasOperand, GemvOperand<Shared, 1>> own_operand;
   GemvSums<Stack, C::kTopK, C::kWarps> sums;
-  typename OnlyIf<C::kHasShared, GemvSums<Shared, 1, C::kWarps>>::Type shared_sums;
+  Maybe<C::kHasShared, GemvSums<Shared, 1, C::kWarps>> shared_sums;
   // The rest come from the clerk.
   bf16 biases[C::kIsDown ? 1 : C::kTopK][Stack::kHalves][Stack::kCtaOutputs];  // Of gate_up.
   float addends[C::kIsDown ? Stack::kCtaOutputs : 1];  // All that down adds to its products.
@@ -66,14 +56,6 @@ class GemvStream {
       if (slot == early) wait();
       request<kShared>(warp_ + slot * C::kWarps, slot);
     }
-  }
-
-  // Brings so many of the warp's next tasks into L2, if they are the shared expert's.
-  __device__ __forceinline__ void early_prefetch_shared(int count) const {
-    const int end = least(shared_tasks(), (C::kDepth + count) * C::kWarps);
-#pragma unroll 1
-    for (int task = C::kDepth * C::kWarps + warp_; task < end; task += C::kWarps)
-      task_of<Shared>(task).early_prefetch_values(shared_.values);
   }
 
   // Fills the sums. It follows `start`, and only the runs' tasks trigger.

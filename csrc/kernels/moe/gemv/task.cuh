@@ -43,11 +43,6 @@ class GemvTask {
       early_copy_table<typename M::Zeros>(slot + M::kZerosAt, tensors.zeros, expert, first_row);
   }
 
-  __device__ __forceinline__ void early_prefetch_values(const u8* matrix) const {
-    const u32 byte = least(part * kTaskRowBytes + lane_ % 4 * 64, M::kRowBytes - 1);
-    early_prefetch(matrix + u64{M::first_row(unit) + row()} * M::kRowBytes + byte);
-  }
-
   // Takes the lane's share into registers, which frees the slot.
   __device__ __forceinline__ void read(const u8* slot) {
     const u32 origin = row() * kTaskRowBytes + lane_ % 8 * 16;  // Odd rows swap their sides.

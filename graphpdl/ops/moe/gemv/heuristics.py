@@ -1,7 +1,6 @@
 """Which calls the GEMV kernels take, and how they divide them. moe/gemv/shape.cuh has the words."""
 
 import functools
-import math
 import struct
 from dataclasses import dataclass, replace
 
@@ -18,9 +17,8 @@ _MOST_RANKED = 512  # The clerk holds a token's scores in registers.
 _WARPS, _REGISTERS = 11, 72  # With the clerk, they leave room for a CTA of `linear`.
 _LONE_REGISTERS = 128  # Where a CTA has its SM to itself.
 _MARGIN_BYTES = 1024
-_PREFETCHED_TASKS = 3  # For each warp: what memory delivers while the token is routed.
 _DEPTHS = (4, 3, 2)
-_GATE_UP_LEAD, _DOWN_LEAD = 32, 1 << 20  # Tasks that are left at the trigger.
+_GATE_UP_LEAD, _DOWN_LEAD = 48, 1 << 20  # Tasks left at the trigger: down triggers at its wait.
 
 
 @dataclass(frozen=True)
@@ -159,6 +157,5 @@ def pace(config: Config, scheduling: Scheduling, early_weights: bool) -> bytes:
         trigger = 1.0, _DOWN_LEAD if config.is_down else _GATE_UP_LEAD
     else:
         trigger = (1.0, -1) if ratio == NEVER else (ratio, 0)
-    share = scheduling.prefetch_share if early_weights else 0
-    early = math.ceil(share * config.depth), int(share * _PREFETCHED_TASKS)
-    return struct.pack("fiii", *trigger, *early)
+    early = scheduling.early_stages(config.depth) if early_weights else 0
+    return struct.pack("fii", *trigger, early)
