@@ -114,8 +114,10 @@ def test_what_is_not_built_is_refused_by_name(family, change, message):
 @each_family
 def test_layers_agree_at_full_width(family):
     cut = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
-    if family == "qwen3_5_moe":
-        cut |= {"num_experts": 8}  # All are chosen, so that no tie decides.
+    if family == "qwen3_5":
+        cut |= {"intermediate_size": 4096}  # Three copies of the whole MLP would take 2.4 GB.
+    else:  # All experts are chosen, so that no tie decides.
+        cut |= {"num_experts": 8, "experts_implementation": "eager"}
     config = models.config_class(family)(vocab_size=4096, **cut)
     model = seeded(config, "cuda")
     with torch.device("cuda"):

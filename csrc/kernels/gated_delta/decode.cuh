@@ -266,11 +266,12 @@ __global__ void __maxnreg__(112)
   const auto own_four = [&](const float* values, int size) {
     return 4 * lane < size ? reinterpret_cast<const float4*>(values)[lane] : float4{};
   };
-  const float4 q = own_four(query, C::kKeySize), k = own_four(key, C::kKeySize);
-  const float key_scale = inverse_length(dot(k, k)), query_squares = dot(q, q), overlap = dot(q, k);
+  const auto dot_of = [&](const float* a, const float* b) {
+    return dot(own_four(a, C::kKeySize), own_four(b, C::kKeySize));
+  };
+  const float key_scale = inverse_length(dot_of(key, key));
   const float2 a_and_b = projection.result(eps);
   const float decay = __expf(log_decay_of(a_and_b.x, rate, bias)), beta = beta_of(a_and_b.y);
-  __syncwarp();  // Or the compiler loads all that follows first, and runs out of registers.
   float4 recalled = {}, answered = {};
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
@@ -284,6 +285,7 @@ __global__ void __maxnreg__(112)
   const float4 error =
       plus_times(own_four(value, C::kValueSize), -decay * key_scale, sum_of(by_key, lane));
   const float4 change = times(beta * key_scale, error);
+  __syncwarp();  // Or the compiler loads the key beside those sums, and runs out of registers.
 #pragma unroll
   for (int i = 0; i < kRows; ++i)
     if (has_columns)
@@ -291,8 +293,8 @@ __global__ void __maxnreg__(112)
           plus_times(times(decay, memory[i]), key[warp * kRows + i], change);
 
   if (warp == 0) {
-    float4 o = plus_times(times(decay, sum_of(by_query, lane)), overlap, change);
-    o = times(inverse_length(query_squares) * L::query_scale(), o);
+    float4 o = plus_times(times(decay, sum_of(by_query, lane)), dot_of(query, key), change);
+    o = times(inverse_length(dot_of(query, query)) * L::query_scale(), o);
     o = has_columns ? float4{rounded(o.x), rounded(o.y), rounded(o.z), rounded(o.w)} : float4{};
     o = times(rsqrtf(dot(o, o) / C::kValueSize + eps), o);
     const float4 gains = own_four(value + C::kValueSize, C::kValueSize);

@@ -99,8 +99,10 @@ def _result(qkvz: torch.Tensor, state: torch.Tensor, **_: object) -> torch.Tenso
 
 @_op.portable
 def _launch(out: torch.Tensor, scheduling: Scheduling, gpu: Gpu, **operands: Any) -> None:
-    dense = (name for name in (*_CONSTANTS, "query_starts") if operands[name] is not None)
-    call = Call(**operands | {name: as_dense(operands[name]) for name in dense})
+    for name in (*_CONSTANTS, "query_starts"):
+        if operands[name] is not None:
+            operands[name] = as_dense(operands[name])
+    call = Call(**operands)
     if call.ab_weight is not None and not decode.projects(call):
         ab = out.new_empty(len(out), call.ab_weight.shape[0])
         product = call.ab, call.ab_weight, None, call.ab_norm, call.eps

@@ -8,7 +8,7 @@ from graphpdl.formats.weight import Weight
 from graphpdl.ops.dispatch import specialised
 from graphpdl.ops.gated_delta.call import Call, Shape
 from graphpdl.ops.scheduling import Scheduling
-from graphpdl.runtime.jit.program import Geometry
+from graphpdl.runtime.jit.program import Argument, Geometry
 
 _THREADS = 256
 _MOST_PROJECTED_ROWS = 32
@@ -42,7 +42,8 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling) -> None:
         normed=call.ab_norm is not None,
         early=all(isinstance(each, Weight | None) for each in constants),
     )
-    offered = call.arguments() | {
+    offered: dict[str, Argument] = {
+        **call.arguments(),
         "y": y,
         "y_stride": y.stride(0),
         "trigger_phase": scheduling.trigger_phase,

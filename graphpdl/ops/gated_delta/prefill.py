@@ -8,7 +8,7 @@ from graphpdl.ops.dispatch import choose, specialised
 from graphpdl.ops.gated_delta.call import Call, Shape
 from graphpdl.ops.scheduling import Scheduling
 from graphpdl.runtime.device import Gpu
-from graphpdl.runtime.jit.program import Geometry
+from graphpdl.runtime.jit.program import Argument, Geometry
 
 _CHUNK = 32
 _RECORD_BYTES = 2 * 2 * _CHUNK * _CHUNK + 5 * 4 * _CHUNK
@@ -40,7 +40,8 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
     assert call.query_starts is not None
     shape, sequences = call.shape, len(call.slots)
     chunks = len(y) // _CHUNK + sequences
-    offered = call.arguments() | {
+    offered: dict[str, Argument] = {
+        **call.arguments(),
         "convolved": y.new_empty(chunks, call.conv_state.shape[2], _CHUNK),
         "records": y.new_empty(chunks, shape.heads, _RECORD_BYTES, dtype=torch.uint8),
         "y": y,
@@ -51,7 +52,7 @@ def launch(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> Non
     def run(name: str, config: Config, ctas: int, shared_bytes: int = 0) -> None:
         kernel = specialised(f"gated_delta_{name}", f"gated_delta/{name}.cuh", config)
         geometry = Geometry((ctas, 1, 1), (config.threads, 1, 1), shared_bytes)
-        arguments = {name: offered[name] for name in kernel.parameter_names}
+        arguments = {key: offered[key] for key in kernel.parameter_names}
         kernel.launch(y.device, geometry, arguments, scheduling.pdl)
 
     common = vars(shape) | {"wide_starts": call.query_starts.dtype == torch.int64}

@@ -1,8 +1,9 @@
-"""`gated_delta` in torch, a token at a time. It never synchronises, so a graph can capture it."""
+"""`gated_delta` in torch, a token at a time. It never waits for a GPU, so a graph can hold it."""
 
 import torch
 from torch.nn.functional import silu, softplus
 
+from graphpdl.errors import ArgumentError
 from graphpdl.ops.gated_delta.call import Call
 from graphpdl.ops.linear import reference as projection
 from graphpdl.ops.rmsnorm import inverse_rms
@@ -20,6 +21,8 @@ def advance(call: Call) -> torch.Tensor:
     owners, is_owned = owners_of(call.positions, call.query_starts)
     slots, positions = call.slots[owners].long(), call.positions.long()
     real = is_owned & (positions >= 0) & (slots >= 0) & (slots < len(call.state))
+    if real.is_cpu:
+        _require_own_slots(call, owners[real])
     each_row = (qkv, *_gates(call), slots.where(real, 0), positions.where(real, 0), real)
     at_once = rows if call.query_starts is None else 1
     turns = zip(*(tensor.split(at_once) for tensor in each_row), strict=True)
@@ -27,6 +30,16 @@ def advance(call: Call) -> torch.Tensor:
     normed = mixed.float() * inverse_rms(mixed, call.eps) * data_of(call.norm).float()
     gated = normed.view(rows, shape.heads * shape.value_size) * silu(z.float())
     return gated.where(real[:, None], 0).bfloat16()
+
+
+def _require_own_slots(call: Call, owners: torch.Tensor) -> None:
+    slots, counts = call.slots[owners.unique()].unique(return_counts=True)
+    if shared := slots[counts > 1].tolist():
+        users = "rows" if call.query_starts is None else "sequences"
+        raise ArgumentError(
+            f"gated_delta: several {users} have the slot {shared[0]}; give each sequence its own, "
+            "and pass query_starts for several rows of one"
+        )
 
 
 def _gates(call: Call) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.gated_delta import Layer
 from support.ops import meta
 from support.resources import resources_of
 
@@ -76,6 +77,14 @@ def test_the_two_states_must_be_apart():
     given["conv_state"] = given["state"].view(-1).view(torch.bfloat16)[:5120].view(5, 4, 256)
     with pytest.raises(ArgumentError, match="conv_state and state share memory"):
         gp.ops.gated_delta(**given)
+
+
+@pytest.mark.parametrize("starts", [None, [0, 1, 2, 3]])
+def test_a_shared_slot_is_refused_on_a_cpu_before_any_write(starts):
+    layer = Layer("cpu")
+    with pytest.raises(ArgumentError, match=r"several (rows|sequences) have the slot 1"):
+        layer.call(*layer.inputs(3), [0, 0, 1], [0, 1, 1], starts)
+    assert layer.conv_state.isnan().all()
 
 
 def test_only_many_rows_take_a_launch_for_a_and_b():

@@ -3,13 +3,7 @@
 import pytest
 import torch
 from support.gated_delta import Layer, assert_near
-from support.ops import (
-    LAYOUTS,
-    RATIOS,
-    assert_edges_keep_the_bits,
-    assert_safe_behind_a_slow_producer,
-    exact,
-)
+from support.ops import LAYOUTS, RATIOS, assert_edges_keep_the_bits, exact
 
 import graphpdl as gp
 from graphpdl.ops.dispatch import steered
@@ -179,9 +173,7 @@ def test_edges_keep_the_bits(starts, ratio):
 @FORMS
 def test_it_is_safe_behind_a_slow_producer(starts):
     step, *inputs = two_tokens(starts)
-    if starts is None:
-        assert_safe_behind_a_slow_producer("gated_delta gated_delta", step, *inputs)
-    else:
-        report = gp.check(gp.wrap(step), *inputs)
-        assert report.ok, str(report)
-        assert {f"gated_delta_{name}" for name in ("prepare", "scan", "finish")} < {*report.passed}
+    report = gp.check(gp.wrap(step), *inputs)
+    assert report.ok, str(report)
+    parts = ["_prepare", "_scan", "_finish"] if starts else [""]
+    assert all(report.passed.count(f"gated_delta{part}") == 2 for part in parts), str(report)
