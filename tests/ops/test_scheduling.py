@@ -48,7 +48,8 @@ def test_prefetching_none_of_the_weights_is_never_prefetching(tokens):
 
 
 def test_no_prefetch_reaches_every_kernel_that_loads_early():
-    assert changed(1, prefetch_ratio=0) == ["linear", "linear", "moe_router", "moe_down"]
+    assert changed(1, prefetch_ratio=0) == ["moe_router", "moe_gemv_gate_up", "moe_gemv_down"]
+    assert changed(4, prefetch_ratio=0) == ["linear", "linear", "moe_router", "moe_down"]
 
 
 @pytest.mark.parametrize("tokens", [1, 100])
