@@ -1,4 +1,4 @@
-# DeepSeek-V3, R1 and their kin: latent attention, dense first layers, and then routed and shared
+# DeepSeek-V3, R1 and Kimi K2: latent attention, dense first layers, and then routed and shared
 # experts. Without a checkpoint it has DeepSeek-V3's sizes.
 version: 1
 name: deepseek-v3
@@ -17,7 +17,8 @@ config:
   key_size: qk_nope_head_dim
   rope_size: qk_rope_head_dim
   value_size: v_head_dim
-  interleaved: rope_interleave
+  head_size: {from: qk_head_dim, else: key_size + rope_size}
+  interleaved: {from: rope_interleave, else: true}
   experts: n_routed_experts
   top_k: num_experts_per_tok
   groups: n_group
@@ -27,7 +28,7 @@ config:
   renormalize: norm_topk_prob
   routed_scale: routed_scaling_factor
 supports:
-  model_type: deepseek_v3
+  model_type: [deepseek_v3, kimi_k2]
   hidden_act: [silu, swish]
   attention_bias: false
   scoring_func: sigmoid       # these three are read only by the checkpoints' own code

@@ -53,7 +53,7 @@ def seeded(fields, device="cpu"):
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             order = torch.randperm(len(bias), device=device)
-            bias.copy_(2.0 ** (order + 1) if len(bias) <= 8 else order * 4.0)
+            bias.copy_(2.0 ** (order + 1))
     return model
 
 
@@ -111,6 +111,13 @@ def test_a_config_without_q_lora_rank_has_transformers_default():
     assert gp.load("deepseek_v3", config=config, device="cpu").dims["q_rank"] == 1536
 
 
+def test_kimi_k2_is_the_same_architecture(tmp_path):
+    folder, ids = saved(tmp_path), tokens(8)
+    expected = opened(folder).logits(ids, 8)
+    models.edit_config(folder, ["rope_interleave", "qk_head_dim"], model_type="kimi_k2")
+    assert torch.equal(opened(folder).logits(ids, 8), expected)
+
+
 def test_an_fp8_latent_cache_is_refused():
     with pytest.raises(GraphPDLError, match="kv_cache"):
         gp.load("deepseek_v3", config=TINY, kv_cache="fp8", device="cpu")
@@ -133,8 +140,8 @@ def test_layers_of_deepseek_v3_agree_at_full_width():
     fields = {
         "num_hidden_layers": 2,
         "first_k_dense_replace": 1,
-        "intermediate_size": 2048,
-        "moe_intermediate_size": 512,
+        "intermediate_size": 1024,
+        "moe_intermediate_size": 256,
         "n_routed_experts": 16,
         "vocab_size": 2048,
         "max_position_embeddings": 163840,

@@ -137,6 +137,14 @@ class CacheEntry {
     }
   }
 
+  __device__ __forceinline__ void write(const Pages<C>& pages, int table, int position,
+                                        const Rotation<C>& rotation, float eps) {
+    const auto page = pages.page_of(table, position);
+    normalise(eps);
+    if (pages.holds(page)) store(pages.keys + pages.slot_in(page, position, 0), rotation);
+  }
+
+ private:
   __device__ __forceinline__ void normalise(float eps) {
     if constexpr (!C::kNormed) return;
     float values[8], gains[8], squares = 0;
@@ -164,14 +172,6 @@ class CacheEntry {
       rotation.finish(key_, [&](int number, u32 word) { key[number] = word; });
   }
 
-  __device__ __forceinline__ void write(const Pages<C>& pages, int table, int position,
-                                        const Rotation<C>& rotation, float eps) {
-    const auto page = pages.page_of(table, position);
-    normalise(eps);
-    if (pages.holds(page)) store(pages.keys + pages.slot_in(page, position, 0), rotation);
-  }
-
- private:
   static __device__ __forceinline__ int vector(int i) { return 32 * i + threadIdx.x % 32; }
   static __device__ __forceinline__ bool holds(int i) { return vector(i) < C::kRank / 8; }
 

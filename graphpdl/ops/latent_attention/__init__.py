@@ -13,7 +13,7 @@ from graphpdl.ops.attention.rope import Rope
 from graphpdl.ops.checks import FLOAT32, INDICES, Checks
 from graphpdl.ops.declaration import Arguments, KernelOp, noise
 from graphpdl.ops.dispatch import without_autocast
-from graphpdl.ops.latent_attention import absorbed, checks, expanded, fused, heuristics, reference
+from graphpdl.ops.latent_attention import absorbed, checks, expanded, heuristics, reference
 from graphpdl.ops.latent_attention.call import Call
 from graphpdl.ops.latent_attention.write import Slots, write_cache
 from graphpdl.ops.layout import apart_from, as_dense, as_rows, rows_to_write
@@ -122,8 +122,6 @@ def _launch(out: torch.Tensor, scheduling: Scheduling, gpu: Gpu, **operands: Any
     )
     inputs = [value for value in vars(call).values() if isinstance(value, torch.Tensor | Weight)]
     with rows_to_write(out, True, inputs) as y:
-        if call.query_starts is None and fused.serves(call, gpu):
-            return fused.launch(call, y, scheduling)
         if call.query_starts is None:
             return absorbed.launch_rows(call, y, scheduling, gpu)
         prompts = expanded.prompts_of(call)
@@ -156,12 +154,5 @@ def _examples() -> Iterator[Arguments]:
     gain, frequencies = Weight(noise(80)), Weight(torch.rand(8))
     yield paged(torch.tensor([150]), 1) | {"kv_norm": gain, "rope_interleaved": True}
     yield paged(torch.tensor([150, -1, 5]), 3) | {"kv_up": noise(3 * (32 + 16), 80) / 8}
-    yield paged(torch.tensor([150]), 1) | {
-        "q": noise(1, 2 * (32 + 64)),
-        "kv": noise(1, 512 + 64),
-        "kv_cache": noise(10, 16, 512 + 64),
-        "kv_up": Weight(noise(2 * (32 + 64), 512) / 16),
-        "heads": 2,
-    }
     mixed = paged(torch.cat([torch.arange(5, 140), torch.tensor([70, 71, -1])]), 2)
     yield mixed | {"query_starts": torch.tensor([0, 135, 137]), "rope_frequencies": frequencies}

@@ -10,7 +10,7 @@ _MULTIPLE = 16
 _LARGEST_RANK, _LARGEST_ROPE, _LARGEST_HEAD = 512, 64, 256
 
 
-def why_no_latent(size: int, rank: int) -> str | None:
+def _why_no_latent(size: int, rank: int) -> str | None:
     """For a cache of `size` columns, and a `kv_up` of `rank`."""
     if not _fits(rank, _LARGEST_RANK):
         return f"kv_up has {rank} columns, the latent's; expected {_sizes(_LARGEST_RANK)}"
@@ -44,7 +44,7 @@ def value_size(check: Checks, q: torch.Tensor, kv_up: object, size: int, heads: 
     shape = list(check.weight("kv_up", kv_up).shape)
     if len(shape) != 2:
         raise check.error(f"kv_up has shape {shape}; expected [heads × (key + value), latent]")
-    if problem := why_no_latent(size, shape[1]):
+    if problem := _why_no_latent(size, shape[1]):
         raise check.error(problem)
     if q.dim() != 2:
         raise check.error(f"q has shape {list(q.shape)}; expected [rows, columns]")

@@ -41,6 +41,8 @@ def prompts_of(call: Call) -> Prompts | None:
     if not is_possible or not heuristics.may_have_prompts(rows, sequences):
         return None
     mirrors = len(call.kv_cache) < sequences * length
+    if not heuristics.repays(call.heads // _room_of(call, mirrors)[2], rows):
+        return None
     length = length if mirrors else ceil_div(call.context, _PAGE)
     shapes = [rows], [sequences], [sequences, length]
     positions, lengths, tables = (call.q.new_empty(each, dtype=torch.int32) for each in shapes)
@@ -49,9 +51,7 @@ def prompts_of(call: Call) -> Prompts | None:
 
 def launch(call: Call, y: torch.Tensor, prompts: Prompts, scheduling: Scheduling, gpu: Gpu) -> None:
     key = call.rope + call.nope
-    pages, page = call.kv_cache.shape[:2] if prompts.mirrors else (prompts.tables.numel(), _PAGE)
-    head_bytes = (key + call.value) * y.itemsize
-    count = heuristics.heads_of_a_pass(call.heads, head_bytes, len(y), pages * page)
+    pages, page, count = _room_of(call, prompts.mirrors)
     # `attention` takes keys and values of one size, so these values begin among the keys.
     heads = y.new_empty(pages, page, count, key + call.value)
     keys, values = heads[..., :key], heads[..., -key:]
@@ -93,3 +93,12 @@ def launch(call: Call, y: torch.Tensor, prompts: Prompts, scheduling: Scheduling
         },
         scheduling.pdl,
     )
+
+
+def _room_of(call: Call, mirrors: bool) -> tuple[int, int, int]:
+    """The pages, the page size and the heads of a pass."""
+    own_pages = len(call.block_tables) * ceil_div(call.context, _PAGE)
+    pages, page = call.kv_cache.shape[:2] if mirrors else (own_pages, _PAGE)
+    head_bytes = (call.rope + call.nope + call.value) * call.q.itemsize
+    count = heuristics.heads_of_a_pass(call.heads, head_bytes, len(call.q), pages * page)
+    return pages, page, count

@@ -29,6 +29,8 @@ _FEW_ROWS, _DRAFT_ROWS = 128, 8
 """A call of no more rows in all, or for each sequence, skips the expanded form's launches."""
 _LEAST_EXPANDED_BYTES = 256 << 20
 """That a pass may take however few the rows. Each pass costs four launches."""
+_ROWS_FOR_A_PASS = 4
+"""With no more, a new prompt is absorbed in less time than the passes take to launch."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,10 @@ def copies_of(ctas: int, turns: int, ctas_on_an_sm: int, gpu: Gpu) -> int:
 
 def may_have_prompts(rows: int, sequences: int) -> bool:
     return rows > max(_FEW_ROWS, _DRAFT_ROWS * sequences)
+
+
+def repays(passes: int, rows: int) -> bool:
+    return rows > _ROWS_FOR_A_PASS * passes
 
 
 def heads_of_a_pass(heads: int, head_bytes: int, rows: int, tokens: int) -> int:

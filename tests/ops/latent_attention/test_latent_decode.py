@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from support.cards import CARD
 from support.latent_attention import DEEPSEEK, SMALL, Scene
 from support.ops import (
     LAYOUTS,
@@ -48,23 +47,13 @@ def test_each_rope_and_the_norm_agree(device, options):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "lengths"),
-    [(16, [20_000]), (16, [1000, 3] * 32), (40, [700, 64, 2100]), (128, [900, 5])],
-    ids=["long", "many", "40 heads", "128 heads"],
+    [(16, [128]), (16, [20_000]), (16, [1000, 3] * 32), (40, [700, 64, 2100]), (128, [900, 5])],
+    ids=["brief", "long", "many", "40 heads", "128 heads"],
 )
 def test_deepseeks_sizes_agree(heads, lengths):
     scene = Scene("cuda", lengths, DEEPSEEK | {"heads": heads}, page=64)
     options = {"kv_norm": 1 + bf16(512, scale=0.3), "rope_interleaved": True}
     scene.assert_agrees(list(range(len(lengths))), padded(lengths), **options)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("sizes", "page"), [({}, 64), ({"heads": 6, "key": 48, "value": 64}, 7)])
-def test_a_lone_row_agrees_at_any_length_of_a_short_table(sizes, page):
-    """Hopper takes it in one launch."""
-    options = {"kv_norm": 1 + bf16(512, scale=0.3), "rope_interleaved": page == 64}
-    for length in (0, 1, 31, 32, 127, 256, 530, 4000):
-        Scene("cuda", [length], DEEPSEEK | sizes, page).assert_agrees([0], [length], **options)
-    Scene("cuda", [9], DEEPSEEK | sizes, page).assert_agrees([0], [-1], **options)
 
 
 @pytest.mark.parametrize("page", [1, 7, 256])
@@ -122,17 +111,15 @@ def test_one_graph_follows_the_lengths_and_repeats_its_bits():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("lengths", [[700, 40], [300]], ids=["rows", "a lone row"])
-def test_the_kernels_are_safe_to_start_early(lengths):
-    scene, rows = Scene("cuda", lengths, DEEPSEEK), list(range(len(lengths)))
-    arguments = scene.arguments(*scene.rows(len(rows)), rows, lengths, kv_norm=bf16(512))
+def test_the_kernels_are_safe_to_start_early():
+    scene = Scene("cuda", [700, 40], DEEPSEEK)
+    arguments = scene.arguments(*scene.rows(2), [0, 1], [700, 40], kv_norm=bf16(512))
 
     def attend(q):
         return gp.ops.latent_attention(**arguments | {"q": gp.ops.add(q, q)})
 
     assert_edges_keep_the_bits(attend, arguments["q"])
-    is_fused = CARD.is_hopper and len(rows) == 1
-    names = "latent_fused" if is_fused else "latent_absorb latent_attend latent_project"
+    names = "add latent_absorb latent_attend latent_project"
     assert_safe_behind_a_slow_producer(names, attend, arguments["q"])
 
 

@@ -56,6 +56,19 @@ def test_sequences_may_share_pages_of_a_cache_smaller_than_their_tables(device):
     scene.assert_agrees(*rows)
 
 
+@pytest.mark.parametrize("rows", [3, 150])
+def test_a_page_out_of_range_spoils_only_its_own_sequence(device, rows):
+    scene, sequences, positions = scene_of(device, [(100, rows), (100, rows)])
+    q, kv = scene.rows(2 * rows)
+    right = scene.attended(
+        q, scene.written(kv, sequences, positions, None, {}), sequences, positions, None, {}
+    )[:rows]
+    scene.tables = torch.nn.functional.pad(scene.tables, (0, 50), value=-1)
+    scene.tables[1, [1, 2, 6]] = torch.tensor([-1, 2**31 - 1, len(scene.cache)]).int()
+    y, _ = scene.run(q, kv, sequences, positions)
+    assert ((y[:rows] - right).norm(dim=1) <= 2**-7 * right.norm(dim=1)).all()
+
+
 def test_values_wider_than_keys_agree(device):
     scene, *rows = scene_of(device, [(10, 200)], SMALL | {"value": 64})
     scene.assert_agrees(*rows)
@@ -77,6 +90,7 @@ def test_rows_outside_every_sequence_are_padding(device, count):
 
 
 @pytest.mark.gpu
+@pytest.mark.programmatic
 def test_the_kernels_are_safe_to_start_early():
     scene, *rows = scene_of("cuda", BATCHES["mixed"])
     arguments = scene.arguments(*scene.rows(len(rows[0])), *rows)
@@ -89,15 +103,22 @@ def test_the_kernels_are_safe_to_start_early():
     assert report.ok, str(report)
 
 
+def launches_of(rows, sequences, context, cached):
+    calls, shapes = [], ([rows], [sequences, context // 64], [sequences + 1])
+    indices = [meta(*shape, dtype=torch.int32) for shape in shapes]
+    tensors = meta(rows, 128 * 192), meta(rows, 576), meta(cached // 64, 64, 576)
+    with intercepting(calls.append):
+        gp.ops.latent_attention(*tensors, *indices, kv_up=meta(128 * 256, 512), heads=128)
+    return calls
+
+
 @pytest.mark.parametrize(("sequences", "context"), [(1, 8192), (1, 163_840), (256, 163_840)])
 def test_no_temporary_outgrows_both_the_chunk_and_the_cache(sequences, context):
-    q, cache, calls = meta(8192, 128 * 192), meta(context // 64, 64, 576), []
-    shapes = [8192], [sequences, context // 64], [sequences + 1]
-    indices = [meta(*shape, dtype=torch.int32) for shape in shapes]
-    with intercepting(calls.append):
-        gp.ops.latent_attention(
-            q, meta(8192, 576), cache, *indices, kv_up=meta(128 * 256, 512), heads=128
-        )
+    calls = launches_of(8192, sequences, context, cached=context)
     assert any(call.program.name == "latent_expand" for call in calls)
     largest = max(t.untyped_storage().nbytes() for c in calls for t in memory_of(c.arguments))
-    assert largest <= max(2.1 * q.nbytes, cache.nbytes)
+    assert largest <= 2 * max(2.1 * 8192 * 128 * 192, context * 576)
+
+
+def test_a_short_prompt_beside_a_large_cache_takes_few_launches():
+    assert len(launches_of(256, 8, 32768, cached=8 * 32768)) == 4
