@@ -13,6 +13,7 @@ from graphpdl.errors import GraphPDLError, PipelineError
 
 # Routing is decided by the bias, whose steps no rounding of a score can cross.
 TINY = models.SIZES | {
+    "model_type": "deepseek_v3",
     "num_hidden_layers": 3,
     "first_k_dense_replace": 1,
     "num_attention_heads": 4,
@@ -49,7 +50,7 @@ VARIANTS = {
 
 
 def seeded(fields, device="cpu"):
-    model = models.seeded(AutoConfig.for_model("deepseek_v3", **copy.deepcopy(fields)), device)
+    model = models.seeded(AutoConfig.for_model(**copy.deepcopy(fields)), device)
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             order = torch.randperm(len(bias), device=device)
@@ -103,7 +104,7 @@ def test_an_fp8_checkpoint_loads_and_its_draft_layer_is_skipped(tmp_path, device
 )
 def test_an_option_that_is_not_built_is_refused_by_name(change):
     with pytest.raises(PipelineError, match=next(iter(change))):
-        gp.load("deepseek_v3", config=TINY | {"model_type": "deepseek_v3"} | change, device="cpu")
+        gp.load("deepseek_v3", config=TINY | change, device="cpu")
 
 
 def test_a_config_without_q_lora_rank_has_transformers_default():
@@ -138,6 +139,7 @@ def test_two_ranks_are_as_close_to_transformers_as_one_is(tmp_path):
 def test_layers_of_deepseek_v3_agree_at_full_width():
     """With 16 of its 256 experts, and narrower MLPs."""
     fields = {
+        "model_type": "deepseek_v3",
         "num_hidden_layers": 2,
         "first_k_dense_replace": 1,
         "intermediate_size": 1024,
