@@ -16,10 +16,10 @@
 //   kBallast  spare warps, which exit at once. As in `linear`, they keep two CTAs off one SM.
 #pragma once
 
-#include <graphpdl/attention/maybe.cuh>
 #include <graphpdl/attention/pages.cuh>
 #include <graphpdl/attention/parts.cuh>
 #include <graphpdl/attention/swizzle.cuh>
+#include <graphpdl/common/maybe.cuh>
 
 namespace graphpdl {
 

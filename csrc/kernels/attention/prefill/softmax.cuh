@@ -5,8 +5,8 @@
 // try the peaks that it finds, and look for larger ones only if its shares turn out too large.
 #pragma once
 
-#include <graphpdl/attention/maybe.cuh>
 #include <graphpdl/attention/pages.cuh>
+#include <graphpdl/common/maybe.cuh>
 
 namespace graphpdl {
 

@@ -11,8 +11,8 @@
 // registers for them.
 #pragma once
 
-#include <graphpdl/attention/maybe.cuh>
 #include <graphpdl/attention/prefill/tiles.cuh>
+#include <graphpdl/common/maybe.cuh>
 
 namespace graphpdl {
 

@@ -1,7 +1,7 @@
 // A warp's stream of tasks, through a ring of its own that cp.async fills.
 #pragma once
 
-#include <graphpdl/attention/maybe.cuh>
+#include <graphpdl/common/maybe.cuh>
 #include <graphpdl/moe/gemv/task.cuh>
 
 namespace graphpdl {
