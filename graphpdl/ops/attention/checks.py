@@ -93,7 +93,7 @@ def query_heads(check: Checks, qkv: torch.Tensor, k_cache: torch.Tensor, columns
 def check_tables(
     check: Checks, tables: torch.Tensor, starts: torch.Tensor | None, rows: int, page: int
 ) -> None:
-    count, owner = rows, "row of qkv"
+    count, owner = rows, "position"
     if starts is not None:
         count, owner = count_sequences(check, starts), "sequence of query_starts"
     check.tensor("block_tables", tables, INDICES)
