@@ -8,6 +8,8 @@ namespace graphpdl {
 template <class C>
 class Ranking {
  public:
+  Ranking() = default;
+
   // Starts to load a token's logits.
   __device__ __forceinline__ explicit Ranking(const float* logits) {
 #pragma unroll

@@ -88,6 +88,7 @@ __global__ void __maxnreg__(C::kRegisters)
   const u32 pair = token * C::kTopK + lane;
   x += token * x_stride;
 
+  Ranking<C> ranking;
   if (is_clerk) {
     for (int i = 8 * lane; i < C::kRanked; i += 8 * 32) {
       if constexpr (C::kBias) early_prefetch(bias + i);
@@ -95,17 +96,11 @@ __global__ void __maxnreg__(C::kRegisters)
     }
     wait();
     if constexpr (C::kRouted) {
-      Ranking<C> ranking(logits + token * C::kRanked);
+      ranking = Ranking<C>(logits + token * C::kRanked);
       const int expert = memory.ids[lane] = ranking.choose(bias);
       if (blockIdx.x == 0 && is_choice) static_cast<int*>(ids)[pair] = expert;
-      WorkingWarps<C>::sync();
-      if (blockIdx.x == 0) {
-        const float weight = ranking.weight(scale, expert_scales);
-        if (is_choice) weights[pair] = weight;
-      }
     } else {
       memory.ids[lane] = is_choice ? load_id<C::kWideIds>(ids, pair) : -1;
-      WorkingWarps<C>::sync();
     }
   } else {
     const Runs<C> none(-1);
@@ -120,11 +115,15 @@ __global__ void __maxnreg__(C::kRegisters)
       StreamingWarps<C>::sync();
       stream.run(pacing);
     }
-    WorkingWarps<C>::sync();
   }
+  WorkingWarps<C>::sync();  // A barrier of the whole CTA must be one instruction for all its warps.
 
   const Runs<C> runs(memory.ids[lane]);
   if (is_clerk) {
+    if (C::kRouted && blockIdx.x == 0) {
+      const float weight = ranking.weight(scale, expert_scales);
+      if (is_choice) weights[pair] = weight;
+    }
     if constexpr (C::Stack::kBias) fetch_biases(memory, runs, biases);
     if constexpr (C::kWeighsShared) {
       const float weight = sigmoid(dot_by_warp<C::Shared::kColumns>(x, shared_router));
