@@ -119,7 +119,7 @@ def test_the_kernels_are_safe_to_start_early():
         return gp.ops.latent_attention(**arguments | {"q": gp.ops.add(q, q)})
 
     assert_edges_keep_the_bits(attend, arguments["q"])
-    names = "add latent_absorb latent_attend latent_project"
+    names = "scaled_add latent_absorb latent_attend latent_project"
     assert_safe_behind_a_slow_producer(names, attend, arguments["q"])
 
 
