@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from graphpdl.runtime.flag import get_pdl as get_pdl
     from graphpdl.runtime.flag import pdl as pdl
     from graphpdl.runtime.flag import set_pdl as set_pdl
+    from graphpdl.runtime.inspect.lint.run import lint as lint
     from graphpdl.runtime.jit.kernel import Kernel as Kernel
 
 __version__ = "0.1.0"
@@ -45,6 +46,7 @@ _HOMES = {
     "accelerate": "integrations.accelerate",
     "explain": "integrations.backend",
     "get_pdl": "runtime.flag",
+    "lint": "runtime.inspect.lint.run",
     "load": "pipeline",
     "pdl": "runtime.flag",
     "register_op": "pipeline",

@@ -18,6 +18,7 @@ from graphpdl.cli.command import ImportOption, command, import_modules
 from graphpdl.cli.doctor import doctor
 from graphpdl.cli.generate import generate
 from graphpdl.cli.graph import graph
+from graphpdl.cli.lint import lint
 from graphpdl.cli.run import run
 from graphpdl.cli.schema import schema
 from graphpdl.cli.terminal import stderr, stdout
@@ -42,7 +43,7 @@ class _Commands(TyperGroup):
 app = typer.Typer(
     cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
 )
-for _function in (run, bench, graph, trace, tune, check, generate, doctor, schema):
+for _function in (run, bench, graph, trace, tune, check, lint, generate, doctor, schema):
     app.command()(command(_function))
 
 

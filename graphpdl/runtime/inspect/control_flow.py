@@ -7,12 +7,12 @@ So no real path is missed, and some that are found may be impossible.
 import re
 from collections.abc import Iterator
 
-from graphpdl.runtime.inspect.disassembly import Instruction, Listing
+from graphpdl.runtime.inspect.listing import Instruction, Listing
 
-_WAIT = "ACQBULK"
+WAIT = "ACQBULK"
 """What `griddepcontrol.wait` compiles to."""
 
-_JUMPS = {"BRA", "JMP", "BRX", "BRXU", "JMX", "JMXU"}
+JUMPS = {"BRA", "JMP", "BRX", "BRXU", "JMX", "JMXU"}
 _TARGET = re.compile(r"`\(([^)]+)\)")
 _TABLE = re.compile(r'BRANCH_TARGETS ([^"]+)"')
 _PREDICATE = re.compile(r"\bU?P(?:\d|R)\b")
@@ -29,7 +29,43 @@ def before_wait(listing: Listing) -> list[int]:
 def may_wait_after(listing: Listing, start: int) -> bool:
     """Whether a thread at this instruction may yet wait, perhaps after returning to a caller."""
     reached, returns = _Walker(listing).walk(start)
-    return returns or any(listing.instructions[index].mnemonic == _WAIT for index in reached)
+    return returns or any(listing.instructions[index].mnemonic == WAIT for index in reached)
+
+
+def run_by(listing: Listing, entry: int) -> tuple[set[int], bool]:
+    """What runs unwaited in the function at `entry`, and whether it can return unwaited."""
+    return _Walker(listing).walk(entry)
+
+
+def after_wait(listing: Listing) -> set[int]:
+    """The instructions that may run in a thread that has waited."""
+    code = listing.instructions
+    pending = [index for index, each in enumerate(code) if each.mnemonic == WAIT]
+    returns = [index + 1 for index, each in enumerate(code) if each.mnemonic == "CALL"]
+    if listing.functions and any(index >= min(listing.functions) for index in pending):
+        pending += returns
+    reached: set[int] = set()
+    while pending:
+        if (index := pending.pop()) in reached or index >= len(code):
+            continue
+        reached.add(index)
+        each = code[index]
+        if each.mnemonic in JUMPS:
+            pending += jump_targets(listing, each)
+        elif each.mnemonic == "CALL":
+            pending += callees(listing, each)
+        if each.guard or not ends_path(each):
+            pending.append(index + 1)
+    return reached
+
+
+def ends_path(instruction: Instruction) -> bool:
+    """Whether a thread that runs it never goes on to the next instruction."""
+    if instruction.mnemonic in JUMPS:
+        return not may_fall_through(instruction)
+    if instruction.mnemonic in ("EXIT", "RET"):
+        return not _PREDICATE.search(instruction.operands)
+    return instruction.opcode == "BPT.TRAP"
 
 
 def callees(listing: Listing, call: Instruction) -> tuple[int, ...]:
@@ -78,9 +114,9 @@ class _Walker:
     ) -> Iterator[tuple[int, _Facts]]:
         instruction = self._listing.instructions[index]
         mnemonic = instruction.mnemonic
-        if mnemonic in _JUMPS:
-            yield from ((target, facts) for target in self._jump_targets(instruction))
-            if _may_fall_through(instruction):
+        if mnemonic in JUMPS:
+            yield from ((target, facts) for target in jump_targets(self._listing, instruction))
+            if may_fall_through(instruction):
                 yield index + 1, facts
         elif mnemonic == "CALL":
             walks = [self.walk(callee) for callee in callees(self._listing, instruction)]
@@ -90,19 +126,20 @@ class _Walker:
         elif mnemonic in ("EXIT", "RET"):
             if _PREDICATE.search(instruction.operands):
                 yield index + 1, facts
-        elif mnemonic != _WAIT and instruction.opcode != "BPT.TRAP":
+        elif mnemonic != WAIT and instruction.opcode != "BPT.TRAP":
             yield index + 1, _forgetting(facts, instruction.operands)
 
-    def _jump_targets(self, jump: Instruction) -> list[int]:
-        labels = self._listing.labels
-        if table := _TABLE.search(jump.operands):
-            return [labels[name.strip()] for name in table[1].split(",")]
-        if jump.mnemonic in ("BRA", "JMP") and (target := _TARGET.search(jump.operands)):
-            return [labels[target[1]]]
-        return list(labels.values())
+
+def jump_targets(listing: Listing, jump: Instruction) -> list[int]:
+    labels = listing.labels
+    if table := _TABLE.search(jump.operands):
+        return [labels[name.strip()] for name in table[1].split(",")]
+    if jump.mnemonic in ("BRA", "JMP") and (target := _TARGET.search(jump.operands)):
+        return [labels[target[1]]]
+    return list(labels.values())
 
 
-def _may_fall_through(jump: Instruction) -> bool:
+def may_fall_through(jump: Instruction) -> bool:
     """`BRA.DIV UR4, target` and `BRA !P1, target` have a condition beside their guard."""
     return jump.mnemonic in ("BRA", "JMP") and (
         not jump.operands.startswith("`") or jump.opcode not in ("BRA", "BRA.U", "JMP")

@@ -8,29 +8,12 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
-from graphpdl.runtime.inspect.control_flow import before_wait, callees, may_wait_after
-from graphpdl.runtime.inspect.disassembly import Instruction, Listing, Place, disassemble
+from graphpdl.runtime.inspect.accesses import Kind, is_generic, is_read_only_load, kind_of
+from graphpdl.runtime.inspect.control_flow import before_wait, may_wait_after
+from graphpdl.runtime.inspect.disassembly import disassemble
+from graphpdl.runtime.inspect.listing import Instruction, Listing, Place
 from graphpdl.runtime.jit.compiler import SOURCE_FILE, Binary, headers
-
-Kind = Literal["read", "write", "unknown"]
-
-_READS = {"LD", "LDG", "LDGSTS", "LDGMC", "UTMALDG", "SULD", "TEX", "TLD", "TLD4", "TXD"}
-_WRITES = {
-    "ST",
-    "STG",
-    "ATOM",
-    "ATOMG",
-    "RED",
-    "REDG",
-    "UTMASTG",
-    "UTMAREDG",
-    "SUST",
-    "SUATOM",
-    "SURED",
-}
-_BULK = {"UBLKCP", "UBLKRED"}
 
 _TENSOR_MAP = re.compile(r"\[UR\d+\], \[UR(\d+)\]")
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -49,13 +32,11 @@ class Access:
 
     @property
     def is_read_only_load(self) -> bool:
-        """Whether it is the kind of load that the compiler may move above the wait."""
-        return "CONSTANT" in self.opcode.split(".")
+        return is_read_only_load(self.opcode)
 
     @property
     def is_generic(self) -> bool:
-        """Whether its address might turn out to be in shared memory."""
-        return self.opcode.partition(".")[0] in ("LD", "ST", "ATOM")
+        return is_generic(self.opcode)
 
     def __str__(self) -> str:
         return f"{self.opcode} at {self.file}:{self.line}"
@@ -79,7 +60,7 @@ def analyse(listing: Listing) -> Report:
     accesses: dict[tuple[str, Place], Access] = {}
     for index in before_wait(listing):
         instruction = listing.instructions[index]
-        kind = _kind_of(instruction, listing)
+        kind = kind_of(instruction, listing)
         if kind is None or (kind == "read" and _is_helpers_read(listing, index)):
             continue
         place = _place_to_blame(instruction.places)
@@ -87,24 +68,6 @@ def analyse(listing: Listing) -> Report:
             never_waits = not may_wait_after(listing, index)
             accesses[key] = Access(instruction.opcode, kind, place.file, place.line, never_waits)
     return Report(may_wait_after(listing, 0), tuple(accesses.values()))
-
-
-def _kind_of(instruction: Instruction, listing: Listing) -> Kind | None:
-    """None for prefetches, and for what stays in shared, local or constant memory.
-
-    A generic access counts as global: where the compiler can prove otherwise, it says so.
-    """
-    mnemonic, *modifiers = instruction.opcode.split(".")
-    if mnemonic in _BULK:
-        destination, source = modifiers[:2]
-        return "write" if destination == "G" else "read" if source == "G" else None
-    if mnemonic == "CALL":
-        return None if callees(listing, instruction) else "unknown"
-    if mnemonic == "CCTL":  # A line prefetched into L1 can go stale; RML2 discards one.
-        return "read" if "PF1" in modifiers else "write" if "RML2" in modifiers else None
-    if mnemonic in ("LD", "ST") and "desc[" not in instruction.operands:
-        return None  # How `shared::cluster` is spelt: without global memory's descriptor.
-    return "write" if mnemonic in _WRITES else "read" if mnemonic in _READS else None
 
 
 def _place_to_blame(places: tuple[Place, ...]) -> Place:

@@ -1,0 +1,1 @@
+"""Looks for PDL races in compiled kernels, with no GPU and no source."""

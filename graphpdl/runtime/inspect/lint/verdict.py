@@ -1,0 +1,87 @@
+"""What there is to say about one kernel's listing."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from graphpdl.runtime.inspect import control_flow
+from graphpdl.runtime.inspect.accesses import is_generic, is_read_only_load, kind_of
+from graphpdl.runtime.inspect.listing import INSTRUCTION_BYTES, Listing
+from graphpdl.runtime.inspect.threads.walk import Launch, Reach, TooLong, walk
+
+Level = Literal["finding", "undecided", "note", "accepted"]
+
+_DOUBTS = {
+    "parameter": "a parameter may switch the wait off",
+    "barrier": "it follows a barrier that could not be shown to need a thread that waits",
+    "flag": "it follows a loop that polls a flag",
+    "call": "it follows a call that may wait",
+}
+
+
+@dataclass(frozen=True)
+class Remark:
+    level: Level
+    cause: str
+    message: str
+    opcode: str
+    offsets: tuple[int, ...]
+    """Of the instructions in the kernel's code, in bytes."""
+    source: tuple[str, ...]
+    """`file:line`, and then the lines through which that was inlined. It needs `-lineinfo`."""
+
+    def __str__(self) -> str:
+        text = f"{self.level}: {self.cause}: {self.message}"
+        if not self.offsets:
+            return text
+        where = self.source[0] if self.source else f"offset {self.offsets[0]:#x}"
+        inlined = f", inlined at {self.source[-1]}" if len(self.source) > 1 else ""
+        times = f", {len(self.offsets)} times" if len(self.offsets) > 1 else ""
+        return f"{text} ({self.opcode} at {where}{inlined}{times})"
+
+
+def suspects(listing: Listing) -> list[int]:
+    """The accesses that a thread may make before it has waited itself. Most kernels have none."""
+    code = listing.instructions
+    return [at for at in control_flow.before_wait(listing) if kind_of(code[at], listing)]
+
+
+def judge(listing: Listing, launch: Launch) -> tuple[Remark, ...]:
+    """Accesses with the same verdict, opcode and source line make one remark."""
+    code = listing.instructions
+    if not (early := suspects(listing)):
+        return ()
+    try:
+        likely = walk(listing, launch, trusting=True)
+        if not likely.accesses.issuperset(early):
+            possible = walk(listing, launch, trusting=False).accesses | likely.accesses
+            early = [at for at in early if at in possible]
+    except TooLong:
+        message = "its threads' paths are too many to follow"
+        return (Remark("undecided", "too-complex", message, "", (), ()),)
+    offsets: dict[tuple[Level, str, str, str, tuple[str, ...]], list[int]] = {}
+    for at in early:
+        source = tuple(f"{place.file}:{place.line}" for place in code[at].places)
+        key = (*_verdict(listing, at, likely), code[at].opcode, source)
+        offsets.setdefault(key, []).append(at * INSTRUCTION_BYTES)
+    return tuple(Remark(*key[:4], tuple(found), key[4]) for key, found in offsets.items())
+
+
+def _verdict(listing: Listing, index: int, likely: Reach) -> tuple[Level, str, str]:
+    instruction = listing.instructions[index]
+    kind = kind_of(instruction, listing)
+    if kind == "unknown":
+        return "undecided", "unknown-call", "calls code outside the kernel before the wait"
+    if index not in likely.accesses:
+        doubts = [text for name, text in _DOUBTS.items() if name in likely.trusted]
+        why = ", or ".join(doubts or [_DOUBTS["barrier"]])
+        return "undecided", f"unproven-{kind}", f"may {kind} before the wait: {why}"
+    if is_generic(instruction.opcode) and (kind == "write" or index in likely.unheld):
+        message = f"{kind}s before the wait, at an address that may be shared or global"
+        return "undecided", "generic-address", message
+    if index in likely.unheld:
+        return "finding", "skipped-wait", f"{kind}s on a path that never waits"
+    if kind == "write":
+        return "finding", "early-write", "writes before the wait"
+    if is_read_only_load(instruction.opcode):
+        return "note", "hoisted-load", "a read-only load before the wait, perhaps hoisted there"
+    return "note", "early-read", "reads before the wait"

@@ -1,0 +1,467 @@
+"""What runs while the wait lasts, thread by thread.
+
+A thread that reaches the wait stays there, and so do those at a barrier that needs it. Branches on
+thread indices are worked out, and others go both ways. Where it is not known whether something
+holds a thread, a *trusting* walk takes it to, and a doubting one does not. So what a doubting walk
+does not reach is safe, and what a trusting walk reaches has nothing before it that could hold it.
+"""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphpdl.runtime.inspect import control_flow
+from graphpdl.runtime.inspect.accesses import kind_of
+from graphpdl.runtime.inspect.control_flow import JUMPS, WAIT
+from graphpdl.runtime.inspect.listing import Instruction, Listing
+from graphpdl.runtime.inspect.threads import values
+from graphpdl.runtime.inspect.threads.barriers import CLUSTER, Arrivals, Meeting
+from graphpdl.runtime.inspect.threads.execute import (
+    Registers,
+    address,
+    decode,
+    execute,
+    read,
+    special_registers,
+    write,
+)
+from graphpdl.runtime.inspect.threads.values import (
+    LAUNCH,
+    ONES,
+    OPAQUE,
+    THREAD,
+    THREADS,
+    UNKNOWN,
+    Mask,
+    Value,
+    constant,
+)
+
+_MEETINGS = {"BAR", "UCGABAR_ARV", "UCGABAR_WAIT"}
+_WARP_MEETINGS = {"WARPSYNC", "BSYNC"}
+_CONTROL = {*JUMPS, *_MEETINGS, *_WARP_MEETINGS, WAIT, "CALL", "EXIT", "RET", "BPT"}
+_ARRIVALS = ("SYNCS.ARRIVE", "ARRIVES", "UTCBAR")
+_COMPLETIONS = (*_ARRIVALS, "UTMALDG", "UBLKCP", "UBLKRED", "STAS", "REDAS")
+_TRY_WAIT = "SYNCS.PHASECHK"
+_LONGEST_POLL = 16
+_PATIENCE = 4
+"""Visits to a block after which a register that still changes is given up, not lost bit by bit."""
+_STEPS_PER_INSTRUCTION = 200
+_NOBODY = np.zeros(THREADS, bool)
+
+
+class TooLong(Exception):
+    """The walk was given up, so that time stays in proportion to the code."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    threads: int | None = None
+    """From the kernel's launch bounds."""
+    is_flat: bool = False
+    """Whether those say that a CTA has one dimension."""
+    calls_may_wait: bool = False
+    """Whether a function outside the kernel's code has a wait."""
+
+
+@dataclass(frozen=True)
+class Reach:
+    accesses: frozenset[int]
+    unheld: frozenset[int]
+    """Those after which some thread meets neither a wait nor a barrier that holds it."""
+    trusted: frozenset[str]
+    """The kinds of thing that were taken to hold a thread."""
+
+
+@dataclass
+class _State:
+    threads: Mask
+    registers: Registers
+    scattered: bool = False
+    """Whether an unknown condition may have parted threads of one CTA."""
+
+    def of(self, threads: Mask, scattered: bool = False) -> "_State":
+        return _State(threads, dict(self.registers), self.scattered or scattered)
+
+
+def walk(listing: Listing, launch: Launch, trusting: bool) -> Reach:
+    return _Walk(listing, launch, trusting).run()
+
+
+class _Walk:
+    def __init__(self, listing: Listing, launch: Launch, trusting: bool) -> None:
+        self._listing, self._code = listing, listing.instructions
+        self._launch, self._trusting = launch, trusting
+        self._starts = {*listing.labels.values(), *listing.functions}
+        self._everyone = np.arange(THREADS) < (launch.threads or THREADS)
+        self._is_flat = launch.is_flat or not any(
+            "SR_TID.Y" in each.operands or "SR_TID.Z" in each.operands for each in self._code
+        )
+        is_sized = launch.threads is not None and self._is_flat
+        self._needed = self._everyone if trusting or is_sized else np.arange(THREADS) == 0
+        self._late = {self._code[at].opcode for at in control_flow.after_wait(listing)}
+
+        self._states: dict[int, _State] = {}
+        self._visits: dict[int, int] = defaultdict(int)
+        self._pending: list[int] = []
+        self._steps = _STEPS_PER_INSTRUCTION * len(self._code)
+        self._arrivals = Arrivals()
+        self._waiters = _NOBODY
+        self._some_wait_is_scattered = False
+        self._standing: dict[int, tuple[_State, Meeting | None]] = {}
+        self._trying: dict[int, _State] = {}
+        self._tried: dict[int, _State] = {}
+        self._released: dict[int, tuple[_State, Mask]] = {}
+        self._signals_seen = 0
+        self._calls: dict[int, tuple[set[int], bool]] = {}
+
+        self._accesses: dict[int, tuple[int, Mask]] = {}
+        self._edges: dict[int, dict[int, Mask]] = defaultdict(dict)
+        self._held: dict[int, Mask] = {}
+        self._block_of: dict[int, int] = {}
+        self._stopped: dict[int, Mask] = {}
+        self._trusted: set[str] = set()
+
+    def run(self) -> Reach:
+        turns = {_turns(barrier): constant(0) for barrier in range(CLUSTER + 1)}
+        self._go(-1, 0, _State(self._everyone, special_registers(self._is_flat) | turns))
+        while self._pending:
+            while self._pending:
+                self._run_block(heapq.heappop(self._pending))
+            # Barriers come last, when it is known who else gets to them.
+            for index in list(self._standing):
+                self._open(index)
+            for index in list(self._trying):
+                self._try_wait(index)
+            self._signals_seen = self._arrivals.signals
+        held = self._held_later()
+        unheld = (
+            index
+            for index, (block, threads) in self._accesses.items()
+            if (threads & ~held.get(block, _NOBODY)).any()
+        )
+        return Reach(frozenset(self._accesses), frozenset(unheld), frozenset(self._trusted))
+
+    def _go(self, block: int, target: int, state: _State) -> None:
+        if target >= len(self._code) or not state.threads.any():
+            return
+        self._spend(1)
+        self._edges[target][block] = self._edges[target].get(block, _NOBODY) | state.threads
+        if (old := self._states.get(target)) is not None:
+            joined = _join(old, state, widen=self._visits[target] > _PATIENCE)
+            if joined is None:
+                return
+            state = joined
+        self._states[target] = state
+        if target not in self._pending:
+            heapq.heappush(self._pending, target)
+
+    def _spend(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise TooLong
+
+    def _run_block(self, block: int) -> None:
+        self._visits[block] += 1
+        state = self._states[block].of(self._states[block].threads)
+        for index in range(block, len(self._code)):
+            if index != block and index in self._starts:
+                return self._go(block, index, state)
+            self._spend(1)
+            instruction = self._code[index]
+            if kind_of(instruction, self._listing):
+                if (threads := _where(state, instruction.guard)).any():
+                    self._accesses[index] = block, threads
+            elif instruction.opcode.startswith(_ARRIVALS):
+                at = address(state.registers, instruction.operands)
+                self._arrivals.signal(at, _where(state, instruction.guard))
+            if instruction.mnemonic in _CONTROL or instruction.opcode.startswith(_TRY_WAIT):
+                self._block_of[index] = block
+                return self._control(block, index, state)
+            execute(instruction, state.registers, state.threads)
+
+    def _control(self, block: int, index: int, state: _State) -> None:
+        instruction = self._code[index]
+        mnemonic = instruction.mnemonic
+        if instruction.opcode.startswith(_TRY_WAIT):
+            self._trying[index] = state
+            return
+        taken, skipped, scope = self._split(state, instruction)
+        if self._trusting and self._trusts(block, index, taken, skipped, scope):
+            return
+        self._go(block, index + 1, skipped)
+        if not taken.threads.any():
+            return
+        if mnemonic == WAIT:
+            self._hold(block, taken.threads)
+            self._waiters = self._waiters | taken.threads
+            self._some_wait_is_scattered |= taken.scattered
+        elif mnemonic in JUMPS:
+            targets = control_flow.jump_targets(self._listing, instruction)
+            for target in targets:
+                self._go(block, target, taken.of(taken.threads, len(targets) > 1))
+            if control_flow.may_fall_through(instruction) and _condition(instruction) is None:
+                self._go(block, index + 1, taken)
+        elif mnemonic == "CALL":
+            self._call(block, index, taken)
+        elif mnemonic in _MEETINGS:
+            self._meet(block, index, taken)
+        elif mnemonic in _WARP_MEETINGS and self._trusting:
+            self._standing[index] = taken, None
+        else:
+            # A CTA that leaves as one opens no barrier.
+            if mnemonic == "EXIT" and (taken.scattered or not self._is_everyone(taken)):
+                self._arrivals.exited |= taken.threads
+            if mnemonic == "RET":
+                self._hold(block, taken.threads)  # The caller may yet wait.
+            if not control_flow.ends_path(instruction):
+                self._go(block, index + 1, taken)
+
+    def _is_everyone(self, state: _State) -> bool:
+        return bool((state.threads == self._everyone).all())
+
+    def _split(self, state: _State, instruction: Instruction) -> tuple[_State, _State, int | None]:
+        """Who may run it, who may skip it, and its condition's scope if some may do either."""
+        conditions = [each for each in (instruction.guard, _condition(instruction)) if each]
+        if not conditions:
+            return state, _State(_NOBODY, {}), None
+        first, last = (read(state.registers, each) for each in (conditions[0], conditions[-1]))
+        holds = first if len(conditions) == 1 else values.lookup(0xC0, first, last, constant(0))
+        undecided = state.threads & (holds.known == 0)
+        is_open = bool(undecided.any())
+        scatters = is_open and (holds.scope == THREAD or not self._is_everyone(state))
+        taken = state.of(state.threads & (holds.bits != 0) | undecided, scatters)
+        skipped = state.of(state.threads & (holds.bits == 0), scatters)
+        if is_open and len(conditions) == 1:
+            name, is_negated = conditions[0].lstrip("!"), conditions[0].startswith("!")
+            taken.registers[name] = Value(0 if is_negated else ONES, ONES, holds.scope)
+            skipped.registers[name] = Value(ONES if is_negated else 0, ONES, holds.scope)
+        return taken, skipped, holds.scope if is_open else None
+
+    def _trusts(
+        self, block: int, index: int, taken: _State, skipped: _State, scope: int | None
+    ) -> bool:
+        """Whether it has dealt with a branch or wait that may hold more threads than it seems to."""
+        instruction = self._code[index]
+        if instruction.mnemonic == WAIT:
+            if scope == LAUNCH:
+                self._hold(block, skipped.threads, "parameter")
+                skipped.threads = _NOBODY
+            elif scope is None and self._is_flat:  # A warp issues a guarded instruction as one.
+                beside = skipped.threads & values.whole_warps(taken.threads)
+                self._hold(block, beside, "barrier")
+                skipped.threads = skipped.threads & ~beside
+        elif instruction.mnemonic == "BRA" and scope is not None:
+            target = control_flow.jump_targets(self._listing, instruction)[0]
+            if scope == LAUNCH and self._only_waits(index + 1, target):
+                self._hold(block, taken.threads, "parameter")
+                self._go(block, index + 1, skipped)
+                return True
+            if self._polls(target, index):
+                self._hold(block, taken.threads, "flag")
+                return True
+        return False
+
+    def _only_waits(self, start: int, end: int) -> bool:
+        if not 0 < end - start <= _LONGEST_POLL:
+            return False
+        skipped = self._code[start:end]
+        control = [each.mnemonic for each in skipped if each.mnemonic in _CONTROL]
+        return control == [WAIT] and not any(kind_of(each, self._listing) for each in skipped)
+
+    def _polls(self, start: int, end: int) -> bool:
+        """Whether this is a loop that reads one address until another thread changes it."""
+        if not 0 <= end - start <= _LONGEST_POLL:
+            return False
+        loop = self._code[start:end]
+        loads = [each for each in loop if each.mnemonic == "LDS" or ".STRONG" in each.opcode]
+        if len(loads) != 1 or not loads[0].mnemonic.startswith(("LD", "ATOM")):
+            return False
+        moved = {name for each in loop if each.mnemonic != "MOV" for name in decode(each).written}
+        terms = loads[0].operands.rpartition("[")[2].partition("]")[0].replace(".64", "")
+        return "CAS" not in loads[0].opcode and moved.isdisjoint(terms.split("+"))
+
+    def _call(self, block: int, index: int, state: _State) -> None:
+        entries = control_flow.callees(self._listing, self._code[index])
+        if not entries and self._trusting and self._launch.calls_may_wait:
+            return self._hold(block, state.threads, "call")
+        returns, after = not entries, state.of(state.threads)
+        if not entries:
+            after.registers = {k: v for k, v in state.registers.items() if k.startswith("SR_")}
+            if self._launch.calls_may_wait:
+                self._arrivals.arrive(Meeting(None, None, UNKNOWN), state.threads)
+                self._arrivals.signal(UNKNOWN, state.threads)
+        for entry in entries:
+            self._go(block, entry, state.of(state.threads))
+            if entry not in self._calls:
+                self._calls[entry] = control_flow.run_by(self._listing, entry)
+            inside, may_return = self._calls[entry]
+            self._spend(len(inside) // 16)
+            returns |= may_return
+            for each in (self._code[at] for at in inside):
+                for name in decode(each).written:
+                    after.registers.pop(name, None)
+                if each.mnemonic in _MEETINGS or each.opcode.startswith((_TRY_WAIT, WAIT)):
+                    if self._trusting:
+                        return self._hold(block, state.threads, "call")
+                    for barrier in range(CLUSTER + 1):
+                        after.registers.pop(_turns(barrier), None)
+        if returns:
+            self._go(block, index + 1, after)
+
+    def _meet(self, block: int, index: int, state: _State) -> None:
+        instruction, registers = self._code[index], state.registers
+        barrier, size = _barrier_of(instruction, state)
+        turn = UNKNOWN if barrier is None else registers.get(_turns(barrier), UNKNOWN)
+        arrives = instruction.mnemonic != "UCGABAR_WAIT"
+        if arrives:
+            turn = values.add(turn, constant(1))
+            for each in range(CLUSTER) if barrier is None else [barrier]:
+                write(registers, _turns(each), turn, None)
+        meeting = Meeting(barrier, size, turn)
+        if arrives:
+            self._arrivals.arrive(meeting, state.threads)
+        if "ARV" in instruction.opcode:
+            self._go(block, index + 1, state)
+        else:
+            self._standing[index] = state, meeting
+
+    def _open(self, index: int) -> None:
+        state, meeting = self._standing[index]
+        exited = self._arrivals.exited
+        if meeting is None:
+            passing = ~values.whole_warps(self._waiters & ~state.threads)
+        elif not self._trusting:
+            passing = self._arrivals.opens(meeting, self._needed, exited)
+        elif not self._waiters.any() and not self._held:
+            passing = self._everyone
+        elif self._some_wait_is_scattered or meeting.barrier is None or self._trusted - {"barrier"}:
+            passing = _NOBODY
+        else:
+            stuck = np.logical_or.reduce([_NOBODY, *self._held.values()])
+            passing = self._arrivals.opens(meeting, self._needed, exited & ~stuck)
+        self._release(index, state, passing)
+        if not (state.threads & ~passing).any():
+            del self._standing[index]
+
+    def _try_wait(self, index: int) -> None:
+        """A new mbarrier lets a wait for parity 1 through, and one for 0 after enough arrivals."""
+        instruction, state = self._code[index], self._trying[index]
+        if self._tried.get(index) is state and self._signals_seen == self._arrivals.signals:
+            return
+        self._tried[index] = state
+        decoded = decode(instruction)
+        parity = values.shift_right(read(state.registers, decoded.sources[-1]), 31, signed=True)
+        at = address(state.registers, instruction.operands)
+        if not self._trusting:
+            may_pass = (
+                self._arrivals.may_be_signalled(at) | (parity.bits != 0) | (parity.known == 0)
+            )
+        elif any(opcode.startswith(_COMPLETIONS) for opcode in self._late) or self._held:
+            may_pass = values.spread(parity.bits != 0)
+        else:
+            may_pass = self._everyone
+        trying, after = _where(state, instruction.guard), state.of(state.threads)
+        passed = Value(0, ~may_pass * ONES, THREAD)
+        for name in decoded.written:
+            write(after.registers, name, passed, instruction.guard)
+        if (trying & ~may_pass).any():
+            self._trusted.add("barrier")
+        if not (trying & ~may_pass).any() or self._trusting:
+            del self._trying[index]
+        self._stopped[index] = trying & ~may_pass
+        self._go(self._block_of[index], index + 1, after)
+
+    def _release(self, index: int, state: _State, passing: Mask) -> None:
+        self._stopped[index] = state.threads & ~passing
+        passed, before = state.threads & passing, self._released.get(index)
+        if before is None or before[0] is not state or (before[1] != passed).any():
+            self._released[index] = state, passed
+            self._go(self._block_of[index], index + 1, state.of(passed))
+
+    def _hold(self, block: int, threads: Mask, trusting: str | None = None) -> None:
+        if threads.any():
+            self._held[block] = self._held.get(block, _NOBODY) | threads
+            self._trusted |= {trusting} if trusting else set()
+
+    def _held_later(self) -> dict[int, Mask]:
+        """For each block, the threads that may go on from it to something that holds them."""
+        for index, threads in self._stopped.items():
+            self._hold(self._block_of[index], threads, "barrier")
+        held, pending = dict(self._held), list(self._held)
+        while pending:
+            block = pending.pop()
+            for source, threads in self._edges.get(block, {}).items():
+                before = held.get(source, _NOBODY)
+                if (threads & held[block] & ~before).any():
+                    held[source] = before | threads & held[block]
+                    pending.append(source)
+        return held
+
+
+def _turns(barrier: int) -> str:
+    """The name under which a thread's arrivals at a barrier are counted, beside its registers."""
+    return f"turns at {barrier}"
+
+
+def _where(state: _State, guard: str | None) -> Mask:
+    if guard is None:
+        return state.threads
+    holds = read(state.registers, guard)
+    return state.threads & ((holds.bits != 0) | (holds.known == 0))
+
+
+def _condition(instruction: Instruction) -> str | None:
+    """The predicate that `BRA !P1, target` has beside its guard."""
+    first = instruction.operands.partition(",")[0]
+    is_plain = instruction.opcode in ("BRA", "BRA.U")
+    return first if is_plain and first.lstrip("!U").startswith("P") else None
+
+
+def _barrier_of(instruction: Instruction, state: _State) -> tuple[int | None, int | None]:
+    """Its number and size, or no number unless both are known and the same in every thread."""
+    if instruction.mnemonic != "BAR":
+        return CLUSTER, None
+    numbers = []
+    for operand in decode(instruction).sources:
+        if "P" not in operand:
+            value = read(state.registers, operand)
+            bits = values.spread(np.where(value.known == ONES, value.bits, -1))[state.threads]
+            numbers.append(int(bits[0]) if (bits == bits[0]).all() else -1)
+    if not numbers or min(numbers) < 0 or numbers[0] >= CLUSTER:
+        return None, None
+    return numbers[0], (numbers[1] or None) if numbers[1:] else None
+
+
+def _join(old: _State, new: _State, widen: bool) -> _State | None:
+    """What holds in both, or None if that is `old`."""
+    threads, both = old.threads | new.threads, old.threads & new.threads
+    scattered = old.scattered or new.scattered
+    is_same_crowd = bool((old.threads == new.threads).all())
+    changed = scattered != old.scattered or bool((threads != old.threads).any())
+    registers: Registers = {}
+    for name, a in old.registers.items():
+        b = new.registers.get(name, UNKNOWN)
+        if a is b:
+            registers[name] = a
+            continue
+        if b is UNKNOWN and is_same_crowd:
+            changed = True
+            continue
+        scope = max(a.scope, b.scope) if is_same_crowd and not scattered else THREAD
+        agreed = a.known & b.known & ~(a.bits ^ b.bits)
+        if isinstance(agreed, int) and (is_same_crowd or agreed == a.known == b.known):
+            has_lost, value = agreed != a.known, values.partly(a.bits, agreed, OPAQUE[scope])
+        else:
+            has_lost = bool(((agreed != a.known) & both).any())
+            known = np.where(both, agreed, np.where(old.threads, a.known, b.known)) * threads
+            bits = np.where(old.threads, a.bits, b.bits)
+            value = values.partly(bits, known if known.any() else 0, OPAQUE[scope])
+        if has_lost and widen:
+            value = OPAQUE[scope]
+        changed |= has_lost or scope != a.scope
+        if value is not UNKNOWN:
+            registers[name] = value
+    return _State(threads, registers, scattered) if changed else None

@@ -1,0 +1,92 @@
+"""NVIDIA's programs that unpack and read device code. They run none of it."""
+
+import ctypes
+import functools
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from cuda import pathfinder
+
+from graphpdl.errors import ArgumentError, CompileError
+from graphpdl.runtime.jit.toolchain import find_nvdisasm
+
+_WHEELS = {"cuobjdump": "nvidia-cuda-cuobjdump", "ptxas": "nvidia-cuda-nvcc"}
+_LEAST_SECONDS = 300
+_BYTES_PER_SECOND = 10_000
+"""Far slower than any of them works, so that only one that hangs is stopped."""
+
+
+@functools.cache
+def find(name: str) -> str:
+    if name == "nvdisasm":
+        return find_nvdisasm()
+    beside = shutil.which(name, path=os.path.dirname(find_nvdisasm()))
+    if found := beside or pathfinder.find_nvidia_binary_utility(name) or shutil.which(name):
+        return os.path.abspath(found)
+    raise CompileError(f"{name} was not found: pip install '{_WHEELS[name]}>=13,<14'")
+
+
+def run(
+    name: str, options: Sequence[str], file: Path, folder: Path, output: IO | None = None
+) -> None:
+    """In `folder`, where it puts its files."""
+    seconds = _LEAST_SECONDS + file.stat().st_size // _BYTES_PER_SECOND
+    try:
+        done = subprocess.run(
+            [find(name), *options, str(file.absolute())],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output or subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        raise ArgumentError(f"{name} did not finish reading it in {seconds} s") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").replace(str(file.absolute()), file.name)
+        lines = [line for line in said.splitlines() if line.strip() and "warning" not in line]
+        reason = " ".join(lines[0].split()) if lines else f"it ended with status {done.returncode}"
+        raise ArgumentError(f"{name} cannot read it: {reason:.300}")
+
+
+@functools.cache
+def known_capabilities() -> frozenset[int]:
+    """Those that nvdisasm reads, as 90 for 9.0."""
+    shown = subprocess.run([find("nvdisasm"), "--help"], capture_output=True, text=True).stdout
+    return frozenset(map(int, re.findall(r"'SM(\d+)", shown)))
+
+
+def demangled(symbols: Sequence[str]) -> dict[str, str]:
+    """Those that are C++ names. libstdc++ gives up on the longest, so c++filt comes first."""
+    mangled = sorted({symbol for symbol in symbols if re.fullmatch(r"_Z[\w.$]+", symbol, re.ASCII)})
+    if mangled and (tool := shutil.which("c++filt")):
+        command, text = [tool, "--no-recurse-limit"], "\n".join(mangled)
+        try:
+            seconds = 10 + len(text) // 100_000
+            done = subprocess.run(
+                command, input=text, capture_output=True, text=True, timeout=seconds
+            )
+        except subprocess.TimeoutExpired:
+            return {}
+        if len(names := done.stdout.splitlines()) == len(mangled):
+            return dict(zip(mangled, names, strict=True))
+    return {symbol: _by_libstdcxx(symbol) for symbol in mangled}
+
+
+def _by_libstdcxx(symbol: str) -> str:
+    try:
+        library = ctypes.CDLL("libstdc++.so.6")
+    except OSError:
+        return symbol
+    demangle = library["__cxa_demangle"]
+    demangle.restype = ctypes.c_void_p
+    if not (address := demangle(symbol.encode(), None, None, None)):
+        return symbol
+    name = ctypes.string_at(address).decode(errors="replace")
+    ctypes.CDLL(None).free(ctypes.c_void_p(address))
+    return name
