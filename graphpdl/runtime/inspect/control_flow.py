@@ -4,6 +4,7 @@ Every branch is taken to go both ways, unless its predicate is known from a bran
 So no real path is missed, and some that are found may be impossible.
 """
 
+import heapq
 import re
 from collections.abc import Iterator
 
@@ -49,14 +50,19 @@ def after_wait(listing: Listing) -> set[int]:
         if (index := pending.pop()) in reached or index >= len(code):
             continue
         reached.add(index)
-        each = code[index]
-        if each.mnemonic in JUMPS:
-            pending += jump_targets(listing, each)
-        elif each.mnemonic == "CALL":
-            pending += callees(listing, each)
-        if each.guard or not ends_path(each):
-            pending.append(index + 1)
+        pending += successors(listing, index)
     return reached
+
+
+def successors(listing: Listing, index: int) -> list[int]:
+    """Whatever its predicates are."""
+    instruction = listing.instructions[index]
+    following = [index + 1] if instruction.guard or not ends_path(instruction) else []
+    if instruction.mnemonic in JUMPS:
+        return following + jump_targets(listing, instruction)
+    if instruction.mnemonic == "CALL":
+        return [*following, *callees(listing, instruction)]
+    return following
 
 
 def ends_path(instruction: Instruction) -> bool:
@@ -93,19 +99,23 @@ class _Walker:
         known: dict[int, _Facts] = {}
         pending: list[tuple[int, _Facts]] = [(entry, frozenset())]
         while pending:
-            index, facts = pending.pop()
+            index, facts = heapq.heappop(pending)  # In the code's order, few are revisited.
             if index >= len(self._listing.instructions):
                 continue
             if index in known and known[index] <= facts:
                 continue
             known[index] = facts = facts & known.get(index, facts)
             instruction = self._listing.instructions[index]
-            if (skipped := _given(facts, _negated(instruction.guard or "PT"))) is not None:
-                pending.append((index + 1, skipped))
-            if (run := _given(facts, instruction.guard or "PT")) is not None:
+            run: _Facts | None = facts
+            if instruction.guard:
+                run = _given(facts, instruction.guard)
+                if (skipped := _given(facts, _negated(instruction.guard))) is not None:
+                    heapq.heappush(pending, (index + 1, skipped))
+            if run is not None:
                 reached.add(index)
                 returns |= instruction.mnemonic == "RET"
-                pending.extend(self._successors(index, run, reached))
+                for successor in self._successors(index, run, reached):
+                    heapq.heappush(pending, successor)
         self._walked[entry] = reached, returns
         return reached, returns
 
@@ -159,6 +169,8 @@ def _given(facts: _Facts, guard: str) -> _Facts | None:
 
 def _forgetting(facts: _Facts, operands: str) -> _Facts:
     """Any predicate among the operands may have been written; `PR` is all of them."""
+    if not facts or "P" not in operands:
+        return facts
     named = _PREDICATE.findall(operands)
     if "PR" in named or "UPR" in named:
         return frozenset()

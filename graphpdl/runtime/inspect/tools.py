@@ -25,8 +25,10 @@ _BYTES_PER_SECOND = 10_000
 def find(name: str) -> str:
     if name == "nvdisasm":
         return find_nvdisasm()
-    beside = shutil.which(name, path=os.path.dirname(find_nvdisasm()))
-    if found := beside or pathfinder.find_nvidia_binary_utility(name) or shutil.which(name):
+    # pathfinder does not know ptxas, which comes with nvcc.
+    known = [find_nvdisasm(), *map(pathfinder.find_nvidia_binary_utility, ("cuobjdump", "nvcc"))]
+    folders = os.pathsep.join(os.path.dirname(each) for each in known if each)
+    if found := shutil.which(name, path=folders) or shutil.which(name):
         return os.path.abspath(found)
     raise CompileError(f"{name} was not found: pip install '{_WHEELS[name]}>=13,<14'")
 

@@ -6,7 +6,8 @@ from typing import Literal
 from graphpdl.runtime.inspect import control_flow
 from graphpdl.runtime.inspect.accesses import is_generic, is_read_only_load, kind_of
 from graphpdl.runtime.inspect.listing import INSTRUCTION_BYTES, Listing
-from graphpdl.runtime.inspect.threads.walk import Launch, Reach, TooLong, walk
+from graphpdl.runtime.inspect.threads import walk
+from graphpdl.runtime.inspect.threads.walk import Launch, Reach, TooLong
 
 Level = Literal["finding", "undecided", "note", "accepted"]
 
@@ -51,10 +52,10 @@ def judge(listing: Listing, launch: Launch) -> tuple[Remark, ...]:
     if not (early := suspects(listing)):
         return ()
     try:
-        likely = walk(listing, launch, trusting=True)
-        if not likely.accesses.issuperset(early):
-            possible = walk(listing, launch, trusting=False).accesses | likely.accesses
-            early = [at for at in early if at in possible]
+        likely = walk.likely(listing, launch)
+        if doubtful := set(early) - likely.accesses:
+            safe = doubtful - walk.possible(listing, launch, doubtful)
+            early = [at for at in early if at not in safe]
     except TooLong:
         message = "its threads' paths are too many to follow"
         return (Remark("undecided", "too-complex", message, "", (), ()),)
@@ -75,7 +76,14 @@ def _verdict(listing: Listing, index: int, likely: Reach) -> tuple[Level, str, s
         doubts = [text for name, text in _DOUBTS.items() if name in likely.trusted]
         why = ", or ".join(doubts or [_DOUBTS["barrier"]])
         return "undecided", f"unproven-{kind}", f"may {kind} before the wait: {why}"
-    if is_generic(instruction.opcode) and (kind == "write" or index in likely.unheld):
+    is_grave = kind == "write" or index in likely.unheld
+    if is_grave and index in likely.bypassing:
+        why = "a path leads around the barrier that would hold it, and may be impossible"
+        return "undecided", f"unproven-{kind}", f"may {kind} before the wait: {why}"
+    if is_grave and kind == "read" and index in likely.loading:
+        message = "a producer warp reads and never waits, which is right only for weights"
+        return "undecided", "unwaited-producer", message
+    if is_grave and is_generic(instruction.opcode):
         message = f"{kind}s before the wait, at an address that may be shared or global"
         return "undecided", "generic-address", message
     if index in likely.unheld:

@@ -6,7 +6,7 @@ Any other instruction makes all that it might write unknown.
 import functools
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,7 +39,9 @@ _ZERO, _TRUE = constant(0), constant(ONES)
 _FIXED = {"RZ": _ZERO, "URZ": _ZERO, "SRZ": _ZERO, "PT": _TRUE, "UPT": _TRUE}
 _INDEX = np.arange(THREADS)
 _LANE = Value(_INDEX % WARP, ONES, THREAD)
-_COMPARISONS = {name: getattr(operator, name.lower()) for name in ["LT", "LE", "GT", "GE", "EQ", "NE"]}
+_COMPARISONS = {
+    name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")
+}
 _COMBINATIONS = {"AND": 0xC0, "OR": 0xFC, "XOR": 0x3C}
 
 _PURE = re.compile(
@@ -66,7 +68,6 @@ class Decoded:
     """With the rest of a wide result. It may name too many, but never too few."""
     is_pure: bool
     is_wide: bool
-    is_float: bool
     inputs: tuple[str, ...]
     """The registers among its sources."""
 
@@ -87,6 +88,8 @@ def read(registers: Registers, operand: str) -> Value:
         return values.invert(read(registers, operand.lstrip("!~")))
     if operand.startswith("-"):
         return values.add(values.invert(read(registers, operand.lstrip("-"))), constant(1))
+    if operand.startswith(("R", "UR", "P", "UP")):
+        return UNKNOWN
     if _NUMBER.match(operand):
         return constant(int(operand, 16))
     if operand.startswith(("SR_CTAID", "SR_CgaCtaId", "SR_CgaSize", "SR_SWINHI")):
@@ -129,7 +132,6 @@ def _decode(opcode: str, text: str) -> Decoded:
             written.append(result)
     results, sources = tuple(operands[:count]), tuple(operands[count:])
     inputs = tuple(_NAMED.findall(" ".join(sources)))
-    is_float = name.startswith(("F", "H", "MUFU"))
     return Decoded(
         name,
         tuple(modifiers),
@@ -138,7 +140,6 @@ def _decode(opcode: str, text: str) -> Decoded:
         tuple(written),
         is_pure,
         width > 1,
-        is_float,
         inputs,
     )
 
@@ -164,7 +165,7 @@ def execute(instruction: Instruction, registers: Registers, threads: Mask) -> No
     decoded = decode(instruction)
     if not decoded.written:
         return
-    if decoded.is_float and any(name not in registers for name in decoded.inputs):
+    if decoded.inputs and not instruction.guard and registers.keys().isdisjoint(decoded.inputs):
         for name in decoded.written:  # Most of a kernel ends here.
             registers.pop(name, None)
         return
@@ -172,7 +173,8 @@ def execute(instruction: Instruction, registers: Registers, threads: Mask) -> No
     if decoded.is_pure or decoded.name in _ACROSS_LANES:
         sources = [read(registers, each) for each in decoded.sources]
         if decoded.is_pure:
-            rest = OPAQUE[max([LAUNCH, *map(_scope_of_pair(registers, decoded), decoded.sources)])]
+            uppers = [read(registers, each) for each in _upper_halves(decoded)]
+            rest = OPAQUE[max([LAUNCH, *(each.scope for each in sources + uppers)])]
             results = {} if decoded.is_wide else _compute(decoded, sources)
         elif "SR_LANEID" in registers:
             results = _ACROSS_LANES[decoded.name](decoded, sources, threads)
@@ -191,18 +193,13 @@ def write(registers: Registers, name: str, value: Value, guard: str | None) -> N
         registers[name] = value
 
 
-def _scope_of_pair(registers: Registers, decoded: Decoded) -> Callable[[str], int]:
+def _upper_halves(decoded: Decoded) -> list[str]:
     """A 64-bit source names only its first register."""
-
-    def scope(operand: str) -> int:
-        own = read(registers, operand).scope
-        if decoded.is_wide and (register := _REGISTER.match(operand)) and register[2] != "Z":
-            is_pair = "WIDE" not in decoded.modifiers or operand == decoded.sources[-1]
-            if is_pair:
-                return max(own, read(registers, f"{register[1]}{int(register[2]) + 1}").scope)
-        return own
-
-    return scope
+    if not decoded.is_wide:
+        return []
+    pairs = decoded.sources[-1:] if "WIDE" in decoded.modifiers else decoded.sources
+    named = filter(None, map(_REGISTER.match, pairs))
+    return [f"{each[1]}{int(each[2]) + 1}" for each in named if each[2] != "Z"]
 
 
 def _compute(decoded: Decoded, sources: Sequence[Value]) -> Registers:

@@ -71,6 +71,10 @@ class Reach:
     accesses: frozenset[int]
     unheld: frozenset[int]
     """Those after which some thread meets neither a wait nor a barrier that holds it."""
+    loading: frozenset[int]
+    """Those after which each such thread hands data to others, through an mbarrier."""
+    bypassing: frozenset[int]
+    """Those reached around a barrier that holds their threads, as by a loop of no turns."""
     trusted: frozenset[str]
     """The kinds of thing that were taken to hold a thread."""
 
@@ -86,8 +90,18 @@ class _State:
         return _State(threads, dict(self.registers), self.scattered or scattered)
 
 
-def walk(listing: Listing, launch: Launch, trusting: bool) -> Reach:
-    return _Walk(listing, launch, trusting).run()
+def likely(listing: Listing, launch: Launch) -> Reach:
+    """The trusting walk."""
+    walk = _Walk(listing, launch, trusting=True)
+    walk.run()
+    return walk.reach()
+
+
+def possible(listing: Listing, launch: Launch, accesses: set[int]) -> set[int]:
+    """Those of `accesses` that the doubting walk reaches."""
+    walk = _Walk(listing, launch, trusting=False)
+    walk.run(until=accesses)
+    return accesses & walk.accesses.keys()
 
 
 class _Walk:
@@ -101,7 +115,8 @@ class _Walk:
         )
         is_sized = launch.threads is not None and self._is_flat
         self._needed = self._everyone if trusting or is_sized else np.arange(THREADS) == 0
-        self._late = {self._code[at].opcode for at in control_flow.after_wait(listing)}
+        late = control_flow.after_wait(listing) if trusting else ()
+        self._signals_late = any(self._code[at].opcode.startswith(_COMPLETIONS) for at in late)
 
         self._states: dict[int, _State] = {}
         self._visits: dict[int, int] = defaultdict(int)
@@ -117,32 +132,58 @@ class _Walk:
         self._signals_seen = 0
         self._calls: dict[int, tuple[set[int], bool]] = {}
 
-        self._accesses: dict[int, tuple[int, Mask]] = {}
+        self.accesses: dict[int, tuple[int, Mask]] = {}
         self._edges: dict[int, dict[int, Mask]] = defaultdict(dict)
         self._held: dict[int, Mask] = {}
         self._block_of: dict[int, int] = {}
         self._stopped: dict[int, Mask] = {}
+        self._admitted: dict[str, Mask] = {}
+        self._signalling: dict[int, Mask] = {}
         self._trusted: set[str] = set()
 
-    def run(self) -> Reach:
+    def run(self, until: set[int] | None = None) -> None:
         turns = {_turns(barrier): constant(0) for barrier in range(CLUSTER + 1)}
         self._go(-1, 0, _State(self._everyone, special_registers(self._is_flat) | turns))
         while self._pending:
             while self._pending:
                 self._run_block(heapq.heappop(self._pending))
+                if until and until <= self.accesses.keys():
+                    return
             # Barriers come last, when it is known who else gets to them.
             for index in list(self._standing):
                 self._open(index)
             for index in list(self._trying):
                 self._try_wait(index)
             self._signals_seen = self._arrivals.signals
-        held = self._held_later()
-        unheld = (
-            index
-            for index, (block, threads) in self._accesses.items()
-            if (threads & ~held.get(block, _NOBODY)).any()
+
+    def reach(self) -> Reach:
+        barring = {}
+        for index, threads in self._stopped.items():
+            self._trusted |= {"barrier"} if threads.any() else set()
+            # A ring's loader gets through its first turn, whoever holds up the later ones.
+            barring[index] = threads & ~self._admitted.get(_mbarrier(self._code[index]), _NOBODY)
+            self._hold(self._block_of[index], barring[index])
+        held, loading = self._leading_to(self._held), self._leading_to(self._signalling)
+        behind = self._behind(barring)
+        unheld = {
+            index: threads & ~held.get(block, _NOBODY)
+            for index, (block, threads) in self.accesses.items()
+        }
+        return Reach(
+            frozenset(self.accesses),
+            frozenset(index for index, threads in unheld.items() if threads.any()),
+            frozenset(
+                index
+                for index, (block, _) in self.accesses.items()
+                if not (unheld[index] & ~values.whole_warps(loading.get(block, _NOBODY))).any()
+            ),
+            frozenset(
+                index
+                for index, (_, threads) in self.accesses.items()
+                if not (threads & ~behind.get(index, _NOBODY)).any()
+            ),
+            frozenset(self._trusted),
         )
-        return Reach(frozenset(self._accesses), frozenset(unheld), frozenset(self._trusted))
 
     def _go(self, block: int, target: int, state: _State) -> None:
         if target >= len(self._code) or not state.threads.any():
@@ -173,10 +214,12 @@ class _Walk:
             instruction = self._code[index]
             if kind_of(instruction, self._listing):
                 if (threads := _where(state, instruction.guard)).any():
-                    self._accesses[index] = block, threads
+                    self.accesses[index] = block, threads
             elif instruction.opcode.startswith(_ARRIVALS):
                 at = address(state.registers, instruction.operands)
                 self._arrivals.signal(at, _where(state, instruction.guard))
+            if instruction.opcode.startswith(_COMPLETIONS):
+                self._signalling[block] = state.threads
             if instruction.mnemonic in _CONTROL or instruction.opcode.startswith(_TRY_WAIT):
                 self._block_of[index] = block
                 return self._control(block, index, state)
@@ -243,7 +286,7 @@ class _Walk:
     def _trusts(
         self, block: int, index: int, taken: _State, skipped: _State, scope: int | None
     ) -> bool:
-        """Whether it has dealt with a branch or wait that may hold more threads than it seems to."""
+        """Whether it has dealt with a branch or wait that may hold other threads too."""
         instruction = self._code[index]
         if instruction.mnemonic == WAIT:
             if scope == LAUNCH:
@@ -335,16 +378,19 @@ class _Walk:
             passing = ~values.whole_warps(self._waiters & ~state.threads)
         elif not self._trusting:
             passing = self._arrivals.opens(meeting, self._needed, exited)
-        elif not self._waiters.any() and not self._held:
-            passing = self._everyone
-        elif self._some_wait_is_scattered or meeting.barrier is None or self._trusted - {"barrier"}:
+        elif self._some_wait_is_scattered or self._trusted - {"barrier"}:
             passing = _NOBODY
         else:
-            stuck = np.logical_or.reduce([_NOBODY, *self._held.values()])
+            stuck = np.logical_or.reduce([_NOBODY, *self._held.values(), *self._tries_stopped()])
             passing = self._arrivals.opens(meeting, self._needed, exited & ~stuck)
+            if meeting.barrier is None or not stuck.any():
+                passing = _NOBODY if stuck.any() else self._everyone
         self._release(index, state, passing)
         if not (state.threads & ~passing).any():
             del self._standing[index]
+
+    def _tries_stopped(self) -> list[Mask]:
+        return [self._stopped[index] for index in self._tried if index in self._stopped]
 
     def _try_wait(self, index: int) -> None:
         """A new mbarrier lets a wait for parity 1 through, and one for 0 after enough arrivals."""
@@ -359,7 +405,7 @@ class _Walk:
             may_pass = (
                 self._arrivals.may_be_signalled(at) | (parity.bits != 0) | (parity.known == 0)
             )
-        elif any(opcode.startswith(_COMPLETIONS) for opcode in self._late) or self._held:
+        elif self._signals_late or (self._held and self._standing):
             may_pass = values.spread(parity.bits != 0)
         else:
             may_pass = self._everyone
@@ -367,8 +413,8 @@ class _Walk:
         passed = Value(0, ~may_pass * ONES, THREAD)
         for name in decoded.written:
             write(after.registers, name, passed, instruction.guard)
-        if (trying & ~may_pass).any():
-            self._trusted.add("barrier")
+        name = _mbarrier(instruction)
+        self._admitted[name] = self._admitted.get(name, _NOBODY) | trying & may_pass
         if not (trying & ~may_pass).any() or self._trusting:
             del self._trying[index]
         self._stopped[index] = trying & ~may_pass
@@ -386,11 +432,19 @@ class _Walk:
             self._held[block] = self._held.get(block, _NOBODY) | threads
             self._trusted |= {trusting} if trusting else set()
 
-    def _held_later(self) -> dict[int, Mask]:
-        """For each block, the threads that may go on from it to something that holds them."""
-        for index, threads in self._stopped.items():
-            self._hold(self._block_of[index], threads, "barrier")
-        held, pending = dict(self._held), list(self._held)
+    def _behind(self, barriers: dict[int, Mask]) -> dict[int, Mask]:
+        """For each instruction, the threads that would come to it from these, going forwards."""
+        behind = {index: threads for index, threads in barriers.items() if threads.any()}
+        for index in range(min(behind, default=len(self._code)), len(self._code)):
+            if (threads := behind.get(index)) is not None and self._code[index].mnemonic != WAIT:
+                for target in control_flow.successors(self._listing, index):
+                    if target > index:
+                        behind[target] = behind[target] | threads if target in behind else threads
+        return behind
+
+    def _leading_to(self, ends: dict[int, Mask]) -> dict[int, Mask]:
+        """For each block, the threads that may go on from it to one of these."""
+        held, pending = dict(ends), list(ends)
         while pending:
             block = pending.pop()
             for source, threads in self._edges.get(block, {}).items():
@@ -404,6 +458,11 @@ class _Walk:
 def _turns(barrier: int) -> str:
     """The name under which a thread's arrivals at a barrier are counted, beside its registers."""
     return f"turns at {barrier}"
+
+
+def _mbarrier(instruction: Instruction) -> str:
+    """Its offset, which tells a kernel's mbarriers apart whichever register holds their base."""
+    return instruction.operands.partition("]")[0].rpartition("+")[2]
 
 
 def _where(state: _State, guard: str | None) -> Mask:
