@@ -140,6 +140,15 @@ class _Walker:
             yield index + 1, _forgetting(facts, instruction.operands)
 
 
+def jumps_out(listing: Listing) -> bool:
+    """Whether a branch names a place that is not in this code, where no walk can follow it."""
+    try:
+        jumps = (each for each in listing.instructions if each.mnemonic in JUMPS)
+        return not all(jump_targets(listing, jump) for jump in jumps)
+    except KeyError:
+        return True
+
+
 def jump_targets(listing: Listing, jump: Instruction) -> list[int]:
     labels = listing.labels
     if table := _TABLE.search(jump.operands):

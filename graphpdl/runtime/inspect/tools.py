@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -25,10 +26,11 @@ _BYTES_PER_SECOND = 10_000
 def find(name: str) -> str:
     if name == "nvdisasm":
         return find_nvdisasm()
-    # pathfinder does not know ptxas, which comes with nvcc.
-    known = [find_nvdisasm(), *map(pathfinder.find_nvidia_binary_utility, ("cuobjdump", "nvcc"))]
-    folders = os.pathsep.join(os.path.dirname(each) for each in known if each)
-    if found := shutil.which(name, path=folders) or shutil.which(name):
+    wheels = [os.path.join(folder, "nvidia", "cu13", "bin") for folder in sys.path]
+    # pathfinder does not know ptxas, which lies beside nvcc.
+    others = [find_nvdisasm(), pathfinder.find_nvidia_binary_utility("nvcc")]
+    folders = [*wheels, *os.get_exec_path(), *(os.path.dirname(each) for each in others if each)]
+    if found := shutil.which(name, path=os.pathsep.join(folders)):
         return os.path.abspath(found)
     raise CompileError(f"{name} was not found: pip install '{_WHEELS[name]}>=13,<14'")
 

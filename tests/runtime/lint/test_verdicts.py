@@ -1,5 +1,7 @@
 """What lint says of kernels whose faults are known, or that have none."""
 
+import re
+
 import pytest
 from support import foreign
 from support.foreign import FAULTS, SOUND
@@ -55,6 +57,7 @@ CASES = {
     "switchable": ("if (n) WAIT; COPY;", OPEN),
     "chosen_thread": ("if (t == n) WAIT; __syncthreads(); COPY;", OPEN),
     "waiter_may_leave": ("if (i < n) return; if (!t) WAIT; __syncthreads(); COPY;", OPEN),
+    "one_cta_of_a_cluster": ("if (blockIdx.x % 2) WAIT; CLUSTER; COPY;", OPEN),
     "one_lane": ("if (t % 32 == 0) WAIT; __syncwarp(); COPY;", OPEN),
     "flag": (SPIN + "if (!t) { WAIT; *f = 1; } else { while (*f == 0); COPY; }", OPEN),
     "may_not_loop": (
@@ -91,6 +94,18 @@ def test_without_launch_bounds_only_the_first_thread_is_sure_to_exist(tmp_path, 
     assert said == {"thread_0": set(), "last_warp": OPEN}
 
 
+def test_source_lines_tell_a_hoisted_load_from_one_that_was_written_early(tmp_path):
+    kernels = {
+        "moved": (FAULTS["hoisted_load"][0].replace("WAIT;", "WAIT;\n"), None),
+        "written": ("float a = __ldg(w + i);\n WAIT; y[i] = a;", None),
+    }
+    report = lint_bytes(tmp_path, foreign.cubin(kernels))
+    assert sorted(remark.message for _, remark in report.notes) == [
+        "a read-only load was hoisted above the wait",
+        "reads before the wait",
+    ]
+
+
 def test_a_walk_that_is_given_up_is_undecided(tmp_path, monkeypatch):
     monkeypatch.setattr(walk, "_STEPS_PER_INSTRUCTION", 0)
     said = foreign.said(lint_bytes(tmp_path, foreign.cubin({"thread_0": CASES["thread_0"]})))
@@ -120,7 +135,9 @@ def flow_of(listing):
 
 def test_the_five_faults_in_ptx(tmp_path):
     foreign.require_tool("ptxas")
-    report = lint_bytes(tmp_path, foreign.cubin(FAULTS | SOUND, "compute_90a"), "planted.ptx")
+    ptx = foreign.cubin(FAULTS | SOUND, "compute_90a")
+    ptx = re.sub(rb"\.version \S+", b".version 9.0", ptx)  # ptxas may be older than NVRTC.
+    report = lint_bytes(tmp_path, ptx, "planted.ptx")
     assert foreign.said(report) == foreign.expected(FAULTS | SOUND)
     assert {kernel.architecture for kernel in report.kernels} == {"compute_90"}
 

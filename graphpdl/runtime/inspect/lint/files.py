@@ -57,7 +57,8 @@ def files_in(folder: Path, errors: list[OSError]) -> Iterator[Path]:
         seen.add(real)
         folders.sort()
         compiled = {name.removesuffix(".cubin") + ".ptx" for name in names if name[-6:] == ".cubin"}
-        yield from (Path(parent, name) for name in sorted(names) if name not in compiled)
+        paths = (Path(parent, name) for name in sorted(names) if name not in compiled)
+        yield from (path for path in paths if path.suffix in _SUFFIXES or os.path.exists(path))
 
 
 def unpack(path: Path, scratch: Path) -> tuple[list[Module], list[str]]:
@@ -119,7 +120,7 @@ def _members(path: Path, folder: Path) -> tuple[list[Module], list[str]]:
                     continue
                 module = _from_ptx(member, ptx, folder, member.name)
             modules.append(module)
-        except ArgumentError as error:
+        except (ArgumentError, CompileError) as error:
             errors.append(f"{member.name}: {error}")
     if not errors and not any(module.cubin.functions for module in modules):
         raise NoDeviceCode("it has no device code")
@@ -151,5 +152,10 @@ def _from_ptx(path: Path, ptx: Ptx, scratch: Path, member: str | None = None) ->
         return Module(elf.Cubin(ptx.capability, kernels, False), None, member, is_from_ptx=True)
     _require_known(ptx.capability)
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    tools.run("ptxas", [f"-arch={ptx.target}", "-lineinfo", "-o", "ptx.cubin"], path, folder)
+    try:
+        tools.run("ptxas", [f"-arch={ptx.target}", "-lineinfo", "-o", "ptx.cubin"], path, folder)
+    except ArgumentError as error:
+        is_old = "Unsupported .version" in str(error)
+        cure = "; pip install --upgrade nvidia-cuda-nvcc" if is_old else ""
+        raise ArgumentError(f"{error}{cure}") from None
     return _cubin(folder / "ptx.cubin", member, is_from_ptx=True)

@@ -5,11 +5,12 @@ from typing import Literal
 
 from graphpdl.runtime.inspect import control_flow
 from graphpdl.runtime.inspect.accesses import is_generic, is_read_only_load, kind_of
-from graphpdl.runtime.inspect.listing import INSTRUCTION_BYTES, Listing
+from graphpdl.runtime.inspect.listing import INSTRUCTION_BYTES, Listing, Place
 from graphpdl.runtime.inspect.threads import walk
 from graphpdl.runtime.inspect.threads.walk import Launch, Reach, TooLong
 
 Level = Literal["finding", "undecided", "note", "accepted"]
+Places = tuple[Place, ...]
 
 _DOUBTS = {
     "parameter": "a parameter may switch the wait off",
@@ -49,6 +50,8 @@ def suspects(listing: Listing) -> list[int]:
 def judge(listing: Listing, launch: Launch) -> tuple[Remark, ...]:
     """Accesses with the same verdict, opcode and source line make one remark."""
     code = listing.instructions
+    if control_flow.jumps_out(listing):
+        return (Remark("undecided", "unknown-call", "branches out of the kernel", "", (), ()),)
     if not (early := suspects(listing)):
         return ()
     try:
@@ -59,15 +62,26 @@ def judge(listing: Listing, launch: Launch) -> tuple[Remark, ...]:
     except TooLong:
         message = "its threads' paths are too many to follow"
         return (Remark("undecided", "too-complex", message, "", (), ()),)
+    waits = {each.places for each in code if each.mnemonic == control_flow.WAIT}
     offsets: dict[tuple[Level, str, str, str, tuple[str, ...]], list[int]] = {}
     for at in early:
         source = tuple(f"{place.file}:{place.line}" for place in code[at].places)
-        key = (*_verdict(listing, at, likely), code[at].opcode, source)
+        key = (*_verdict(listing, at, likely, waits), code[at].opcode, source)
         offsets.setdefault(key, []).append(at * INSTRUCTION_BYTES)
     return tuple(Remark(*key[:4], tuple(found), key[4]) for key, found in offsets.items())
 
 
-def _verdict(listing: Listing, index: int, likely: Reach) -> tuple[Level, str, str]:
+def _follows(load: Places, wait: Places) -> bool | None:
+    """Whether the source has the load after the wait, if their lines tell."""
+    for one, other in zip(reversed(load), reversed(wait), strict=False):
+        if one != other:
+            return one.line > other.line if one.file == other.file else None
+    return None
+
+
+def _verdict(
+    listing: Listing, index: int, likely: Reach, waits: set[Places]
+) -> tuple[Level, str, str]:
     instruction = listing.instructions[index]
     kind = kind_of(instruction, listing)
     if kind == "unknown":
@@ -91,5 +105,9 @@ def _verdict(listing: Listing, index: int, likely: Reach) -> tuple[Level, str, s
     if kind == "write":
         return "finding", "early-write", "writes before the wait"
     if is_read_only_load(instruction.opcode):
-        return "note", "hoisted-load", "a read-only load before the wait, perhaps hoisted there"
+        order = {_follows(instruction.places, wait) for wait in waits}
+        if order == {True}:
+            return "note", "hoisted-load", "a read-only load was hoisted above the wait"
+        if order != {False}:
+            return "note", "hoisted-load", "a read-only load before the wait, perhaps hoisted there"
     return "note", "early-read", "reads before the wait"

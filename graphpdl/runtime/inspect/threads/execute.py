@@ -51,9 +51,11 @@ _PURE = re.compile(
 )
 """Their results vary between threads no more than their sources do."""
 _SIZED = re.compile(
-    r"(LD[SL]?|ATOM[SG]?|SHFL|VOTEU?|ELECT|U?P2U?R|REDUX|MATCH|SYNCS|CS2U?R|D[A-Z]+)$"
+    r"(LD[SL]?|ATOM[SG]?|SHFL|VOTEU?|ELECT|U?P2U?R|C?REDUX|MATCH|SYNCS|CS2U?R|D[A-Z]+|B2R|LEPC|IDP"
+    r"|HMNMX2|HSET2|FSET|UTCATOMSWS)$"
 )
 """These and the pure ones say in their opcodes how many registers they write."""
+_WIDE_TYPES = frozenset({"F64", "S64", "U64"})
 _NO_RESULT = {"WARPSYNC", "BAR", "NANOSLEEP", "BRA", "BRX", "BRXU", "RET", "CALL", "EXIT", "BREAK"}
 
 
@@ -118,11 +120,9 @@ def _decode(opcode: str, text: str) -> Decoded:
     is_pure = bool(_PURE.match(mnemonic))
     name = mnemonic.removeprefix("U") if is_pure else mnemonic
     count = 0 if mnemonic in _NO_RESULT else _count_results(name, modifiers, operands)
-    if is_pure or _SIZED.match(mnemonic):
-        doubles = "64" in opcode or "WIDE" in modifiers or name.startswith(("D", "CS2"))
-        width = 8 if "256" in modifiers else 4 if "128" in modifiers else 2 if doubles else 1
-    else:
-        width = 4 if mnemonic == "LDSM" else 256 if "MMA" in opcode or "LDT" in opcode else 8
+    width = _width(mnemonic, modifiers, is_sized=is_pure or bool(_SIZED.match(mnemonic)))
+    # Of a conversion, either side may be the wide one.
+    is_pure = is_pure and (name == "SHF" or _WIDE_TYPES.isdisjoint(modifiers))
     written = list(_PREDICATES) if operands[0] in ("PR", "UPR") else []
     for result in operands[:count]:
         if (register := _REGISTER.match(result)) and register[2] != "Z":
@@ -142,6 +142,17 @@ def _decode(opcode: str, text: str) -> Decoded:
         width > 1,
         inputs,
     )
+
+
+def _width(mnemonic: str, modifiers: list[str], is_sized: bool) -> int:
+    if not is_sized:
+        return 256 if mnemonic.endswith(("GMMA", "LDTM", "LDT")) else 8
+    if mnemonic.endswith("SHF"):
+        return 1
+    if "128" in modifiers or "256" in modifiers:
+        return 4 if "128" in modifiers else 8
+    is_double = not {"64", "WIDE", *_WIDE_TYPES}.isdisjoint(modifiers)
+    return 2 if is_double or mnemonic.startswith(("D", "CS2", "SYNCS", "LEPC")) else 1
 
 
 def _count_results(name: str, modifiers: list[str], operands: list[str]) -> int:

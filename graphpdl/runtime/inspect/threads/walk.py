@@ -137,7 +137,7 @@ class _Walk:
         self._held: dict[int, Mask] = {}
         self._block_of: dict[int, int] = {}
         self._stopped: dict[int, Mask] = {}
-        self._admitted: dict[str, Mask] = {}
+        self._admitted: dict[str | int, Mask] = {}
         self._signalling: dict[int, Mask] = {}
         self._trusted: set[str] = set()
 
@@ -149,19 +149,23 @@ class _Walk:
                 self._run_block(heapq.heappop(self._pending))
                 if until and until <= self.accesses.keys():
                     return
-            # Barriers come last, when it is known who else gets to them.
-            for index in list(self._standing):
+            for index in [at for at, (_, meeting) in self._standing.items() if meeting is None]:
                 self._open(index)
             for index in list(self._trying):
                 self._try_wait(index)
             self._signals_seen = self._arrivals.signals
+            # A CTA's barriers come last, when it is known who else gets to them.
+            for index in sorted(self._standing):
+                if not self._pending:
+                    self._open(index)
 
     def reach(self) -> Reach:
         barring = {}
         for index, threads in self._stopped.items():
             self._trusted |= {"barrier"} if threads.any() else set()
             # A ring's loader gets through its first turn, whoever holds up the later ones.
-            barring[index] = threads & ~self._admitted.get(_mbarrier(self._code[index]), _NOBODY)
+            name = _mbarrier(self._code[index]) if index in self._tried else index
+            barring[index] = threads & ~self._admitted.get(name, _NOBODY)
             self._hold(self._block_of[index], barring[index])
         held, loading = self._leading_to(self._held), self._leading_to(self._signalling)
         behind = self._behind(barring)
@@ -383,7 +387,8 @@ class _Walk:
         else:
             stuck = np.logical_or.reduce([_NOBODY, *self._held.values(), *self._tries_stopped()])
             passing = self._arrivals.opens(meeting, self._needed, exited & ~stuck)
-            if meeting.barrier is None or not stuck.any():
+            # Of a cluster, other CTAs may wait where this one does not.
+            if meeting.barrier in (None, CLUSTER) or not stuck.any():
                 passing = _NOBODY if stuck.any() else self._everyone
         self._release(index, state, passing)
         if not (state.threads & ~passing).any():
@@ -421,11 +426,12 @@ class _Walk:
         self._go(self._block_of[index], index + 1, after)
 
     def _release(self, index: int, state: _State, passing: Mask) -> None:
-        self._stopped[index] = state.threads & ~passing
         passed, before = state.threads & passing, self._released.get(index)
         if before is None or before[0] is not state or (before[1] != passed).any():
             self._released[index] = state, passed
+            self._admitted[index] = self._admitted.get(index, _NOBODY) | passed
             self._go(self._block_of[index], index + 1, state.of(passed))
+        self._stopped[index] = state.threads & ~passing
 
     def _hold(self, block: int, threads: Mask, trusting: str | None = None) -> None:
         if threads.any():
