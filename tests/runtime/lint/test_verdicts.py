@@ -97,7 +97,7 @@ def test_without_launch_bounds_only_the_first_thread_is_sure_to_exist(tmp_path, 
 def test_source_lines_tell_a_hoisted_load_from_one_that_was_written_early(tmp_path):
     kernels = {
         "moved": (FAULTS["hoisted_load"][0].replace("WAIT;", "WAIT;\n"), None),
-        "written": ("float a = __ldg(w + i);\n WAIT; y[i] = a;", None),
+        "written": ("s[t] = __ldg(w + i); __syncthreads();\n WAIT; y[i] = s[t ^ 1];", None),
     }
     report = lint_bytes(tmp_path, foreign.cubin(kernels))
     assert sorted(remark.message for _, remark in report.notes) == [

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphpdl.errors import ArgumentError
+from graphpdl.errors import ArgumentError, CompileError
 from graphpdl.runtime.inspect import elf, tools
 
 FIRST_WITH_PDL = 90
