@@ -53,6 +53,10 @@ CASES = {
     "wrong_parity": (ROLES.format("WAIT; if (!t) SIGNAL(0);", "AWAIT(0, 1); COPY;"), RACE),
     "early_return": ("if (n) { while (n--) y[i + n] = 0; return; } WAIT; COPY;", RACE),
     "atomic": ("atomicAdd(y, 1.f); WAIT; COPY;", {"finding: early-write"}),
+    "rows_of_threads": (
+        "if (t >= 32) return; SYNC(1, 128); if (threadIdx.y) y[i] = 0; WAIT;",
+        {"finding: early-write"},
+    ),
     # What the code alone does not settle.
     "switchable": ("if (n) WAIT; COPY;", OPEN),
     "chosen_thread": ("if (t == n) WAIT; __syncthreads(); COPY;", OPEN),

@@ -19,7 +19,6 @@ from graphpdl.runtime.inspect.listing import Instruction, Listing
 from graphpdl.runtime.inspect.threads import values
 from graphpdl.runtime.inspect.threads.barriers import CLUSTER, Arrivals, Meeting
 from graphpdl.runtime.inspect.threads.execute import (
-    Registers,
     address,
     decode,
     execute,
@@ -27,10 +26,23 @@ from graphpdl.runtime.inspect.threads.execute import (
     special_registers,
     write,
 )
+from graphpdl.runtime.inspect.threads.idioms import (
+    ARRIVALS,
+    COMPLETIONS,
+    CONTROL,
+    MEETINGS,
+    TRY_WAIT,
+    WARP_MEETINGS,
+    barrier_of,
+    condition,
+    mbarrier,
+    only_waits,
+    polls,
+)
+from graphpdl.runtime.inspect.threads.state import State, join, where
 from graphpdl.runtime.inspect.threads.values import (
     LAUNCH,
     ONES,
-    OPAQUE,
     THREAD,
     THREADS,
     UNKNOWN,
@@ -39,13 +51,6 @@ from graphpdl.runtime.inspect.threads.values import (
     constant,
 )
 
-_MEETINGS = {"BAR", "UCGABAR_ARV", "UCGABAR_WAIT"}
-_WARP_MEETINGS = {"WARPSYNC", "BSYNC"}
-_CONTROL = {*JUMPS, *_MEETINGS, *_WARP_MEETINGS, WAIT, "CALL", "EXIT", "RET", "BPT"}
-_ARRIVALS = ("SYNCS.ARRIVE", "ARRIVES", "UTCBAR")
-_COMPLETIONS = (*_ARRIVALS, "UTMALDG", "UBLKCP", "UBLKRED", "STAS", "REDAS")
-_TRY_WAIT = "SYNCS.PHASECHK"
-_LONGEST_POLL = 16
 _PATIENCE = 4
 """Visits to a block after which a register that still changes is given up, not lost bit by bit."""
 _STEPS_PER_INSTRUCTION = 200
@@ -79,17 +84,6 @@ class Reach:
     """The kinds of thing that were taken to hold a thread."""
 
 
-@dataclass
-class _State:
-    threads: Mask
-    registers: Registers
-    scattered: bool = False
-    """Whether an unknown condition may have parted threads of one CTA."""
-
-    def of(self, threads: Mask, scattered: bool = False) -> "_State":
-        return _State(threads, dict(self.registers), self.scattered or scattered)
-
-
 def likely(listing: Listing, launch: Launch) -> Reach:
     """The trusting walk."""
     walk = _Walk(listing, launch, trusting=True)
@@ -98,10 +92,10 @@ def likely(listing: Listing, launch: Launch) -> Reach:
 
 
 def possible(listing: Listing, launch: Launch, accesses: set[int]) -> set[int]:
-    """Those of `accesses` that the doubting walk reaches."""
+    """Those of `accesses` that the doubting walk reaches. One that met no wait shows nothing."""
     walk = _Walk(listing, launch, trusting=False)
     walk.run(until=accesses)
-    return accesses & walk.accesses.keys()
+    return accesses & walk.accesses.keys() if walk.waiters.any() else accesses
 
 
 class _Walk:
@@ -116,19 +110,19 @@ class _Walk:
         is_sized = launch.threads is not None and self._is_flat
         self._needed = self._everyone if trusting or is_sized else np.arange(THREADS) == 0
         late = control_flow.after_wait(listing) if trusting else ()
-        self._signals_late = any(self._code[at].opcode.startswith(_COMPLETIONS) for at in late)
+        self._signals_late = any(self._code[at].opcode.startswith(COMPLETIONS) for at in late)
 
-        self._states: dict[int, _State] = {}
+        self._states: dict[int, State] = {}
         self._visits: dict[int, int] = defaultdict(int)
         self._pending: list[int] = []
         self._steps = _STEPS_PER_INSTRUCTION * len(self._code)
         self._arrivals = Arrivals()
-        self._waiters = _NOBODY
+        self.waiters = _NOBODY
         self._some_wait_is_scattered = False
-        self._standing: dict[int, tuple[_State, Meeting | None]] = {}
-        self._trying: dict[int, _State] = {}
-        self._tried: dict[int, _State] = {}
-        self._released: dict[int, tuple[_State, Mask]] = {}
+        self._standing: dict[int, tuple[State, Meeting | None]] = {}
+        self._trying: dict[int, State] = {}
+        self._tried: dict[int, State] = {}
+        self._released: dict[int, tuple[State, Mask]] = {}
         self._signals_seen = 0
         self._calls: dict[int, tuple[set[int], bool]] = {}
 
@@ -143,7 +137,7 @@ class _Walk:
 
     def run(self, until: set[int] | None = None) -> None:
         turns = {_turns(barrier): constant(0) for barrier in range(CLUSTER + 1)}
-        self._go(-1, 0, _State(self._everyone, special_registers(self._is_flat) | turns))
+        self._go(-1, 0, State(self._everyone, special_registers(self._is_flat) | turns))
         while self._pending:
             while self._pending:
                 self._run_block(heapq.heappop(self._pending))
@@ -164,7 +158,7 @@ class _Walk:
         for index, threads in self._stopped.items():
             self._trusted |= {"barrier"} if threads.any() else set()
             # A ring's loader gets through its first turn, whoever holds up the later ones.
-            name = _mbarrier(self._code[index]) if index in self._tried else index
+            name = mbarrier(self._code[index]) if index in self._tried else index
             barring[index] = threads & ~self._admitted.get(name, _NOBODY)
             self._hold(self._block_of[index], barring[index])
         held, loading = self._leading_to(self._held), self._leading_to(self._signalling)
@@ -189,13 +183,13 @@ class _Walk:
             frozenset(self._trusted),
         )
 
-    def _go(self, block: int, target: int, state: _State) -> None:
+    def _go(self, block: int, target: int, state: State) -> None:
         if target >= len(self._code) or not state.threads.any():
             return
         self._spend(1)
         self._edges[target][block] = self._edges[target].get(block, _NOBODY) | state.threads
         if (old := self._states.get(target)) is not None:
-            joined = _join(old, state, widen=self._visits[target] > _PATIENCE)
+            joined = join(old, state, widen=self._visits[target] > _PATIENCE)
             if joined is None:
                 return
             state = joined
@@ -217,22 +211,22 @@ class _Walk:
             self._spend(1)
             instruction = self._code[index]
             if kind_of(instruction, self._listing):
-                if (threads := _where(state, instruction.guard)).any():
+                if (threads := where(state, instruction.guard)).any():
                     self.accesses[index] = block, threads
-            elif instruction.opcode.startswith(_ARRIVALS):
+            elif instruction.opcode.startswith(ARRIVALS):
                 at = address(state.registers, instruction.operands)
-                self._arrivals.signal(at, _where(state, instruction.guard))
-            if instruction.opcode.startswith(_COMPLETIONS):
+                self._arrivals.signal(at, where(state, instruction.guard))
+            if instruction.opcode.startswith(COMPLETIONS):
                 self._signalling[block] = state.threads
-            if instruction.mnemonic in _CONTROL or instruction.opcode.startswith(_TRY_WAIT):
+            if instruction.mnemonic in CONTROL or instruction.opcode.startswith(TRY_WAIT):
                 self._block_of[index] = block
                 return self._control(block, index, state)
             execute(instruction, state.registers, state.threads)
 
-    def _control(self, block: int, index: int, state: _State) -> None:
+    def _control(self, block: int, index: int, state: State) -> None:
         instruction = self._code[index]
         mnemonic = instruction.mnemonic
-        if instruction.opcode.startswith(_TRY_WAIT):
+        if instruction.opcode.startswith(TRY_WAIT):
             self._trying[index] = state
             return
         taken, skipped, scope = self._split(state, instruction)
@@ -243,19 +237,19 @@ class _Walk:
             return
         if mnemonic == WAIT:
             self._hold(block, taken.threads)
-            self._waiters = self._waiters | taken.threads
+            self.waiters = self.waiters | taken.threads
             self._some_wait_is_scattered |= taken.scattered
         elif mnemonic in JUMPS:
             targets = control_flow.jump_targets(self._listing, instruction)
             for target in targets:
                 self._go(block, target, taken.of(taken.threads, len(targets) > 1))
-            if control_flow.may_fall_through(instruction) and _condition(instruction) is None:
+            if control_flow.may_fall_through(instruction) and condition(instruction) is None:
                 self._go(block, index + 1, taken)
         elif mnemonic == "CALL":
             self._call(block, index, taken)
-        elif mnemonic in _MEETINGS:
+        elif mnemonic in MEETINGS:
             self._meet(block, index, taken)
-        elif mnemonic in _WARP_MEETINGS and self._trusting:
+        elif mnemonic in WARP_MEETINGS and self._trusting:
             self._standing[index] = taken, None
         else:
             # A CTA that leaves as one opens no barrier.
@@ -266,14 +260,14 @@ class _Walk:
             if not control_flow.ends_path(instruction):
                 self._go(block, index + 1, taken)
 
-    def _is_everyone(self, state: _State) -> bool:
+    def _is_everyone(self, state: State) -> bool:
         return bool((state.threads == self._everyone).all())
 
-    def _split(self, state: _State, instruction: Instruction) -> tuple[_State, _State, int | None]:
+    def _split(self, state: State, instruction: Instruction) -> tuple[State, State, int | None]:
         """Who may run it, who may skip it, and its condition's scope if some may do either."""
-        conditions = [each for each in (instruction.guard, _condition(instruction)) if each]
+        conditions = [each for each in (instruction.guard, condition(instruction)) if each]
         if not conditions:
-            return state, _State(_NOBODY, {}), None
+            return state, State(_NOBODY, {}), None
         first, last = (read(state.registers, each) for each in (conditions[0], conditions[-1]))
         holds = first if len(conditions) == 1 else values.lookup(0xC0, first, last, constant(0))
         undecided = state.threads & (holds.known == 0)
@@ -288,7 +282,7 @@ class _Walk:
         return taken, skipped, holds.scope if is_open else None
 
     def _trusts(
-        self, block: int, index: int, taken: _State, skipped: _State, scope: int | None
+        self, block: int, index: int, taken: State, skipped: State, scope: int | None
     ) -> bool:
         """Whether it has dealt with a branch or wait that may hold other threads too."""
         instruction = self._code[index]
@@ -302,41 +296,22 @@ class _Walk:
                 skipped.threads = skipped.threads & ~beside
         elif instruction.mnemonic == "BRA" and scope is not None:
             target = control_flow.jump_targets(self._listing, instruction)[0]
-            if scope == LAUNCH and self._only_waits(index + 1, target):
+            if scope == LAUNCH and only_waits(self._listing, index + 1, target):
                 self._hold(block, taken.threads, "parameter")
                 self._go(block, index + 1, skipped)
                 return True
-            if self._polls(target, index):
+            if polls(self._listing, target, index):
                 self._hold(block, taken.threads, "flag")
                 return True
         return False
 
-    def _only_waits(self, start: int, end: int) -> bool:
-        if not 0 < end - start <= _LONGEST_POLL:
-            return False
-        skipped = self._code[start:end]
-        control = [each.mnemonic for each in skipped if each.mnemonic in _CONTROL]
-        return control == [WAIT] and not any(kind_of(each, self._listing) for each in skipped)
-
-    def _polls(self, start: int, end: int) -> bool:
-        """Whether this is a loop that reads one address until another thread changes it."""
-        if not 0 <= end - start <= _LONGEST_POLL:
-            return False
-        loop = self._code[start:end]
-        loads = [each for each in loop if each.mnemonic == "LDS" or ".STRONG" in each.opcode]
-        if len(loads) != 1 or not loads[0].mnemonic.startswith(("LD", "ATOM")):
-            return False
-        moved = {name for each in loop if each.mnemonic != "MOV" for name in decode(each).written}
-        terms = loads[0].operands.rpartition("[")[2].partition("]")[0].replace(".64", "")
-        return "CAS" not in loads[0].opcode and moved.isdisjoint(terms.split("+"))
-
-    def _call(self, block: int, index: int, state: _State) -> None:
+    def _call(self, block: int, index: int, state: State) -> None:
         entries = control_flow.callees(self._listing, self._code[index])
         if not entries and self._trusting and self._launch.calls_may_wait:
             return self._hold(block, state.threads, "call")
         returns, after = not entries, state.of(state.threads)
         if not entries:
-            after.registers = {k: v for k, v in state.registers.items() if k.startswith("SR_")}
+            after.forget()
             if self._launch.calls_may_wait:
                 self._arrivals.arrive(Meeting(None, None, UNKNOWN), state.threads)
                 self._arrivals.signal(UNKNOWN, state.threads)
@@ -350,7 +325,9 @@ class _Walk:
             for each in (self._code[at] for at in inside):
                 for name in decode(each).written:
                     after.registers.pop(name, None)
-                if each.mnemonic in _MEETINGS or each.opcode.startswith((_TRY_WAIT, WAIT)):
+                if each.mnemonic == "CALL" and not control_flow.callees(self._listing, each):
+                    after.forget()
+                if each.mnemonic in MEETINGS or each.opcode.startswith((TRY_WAIT, WAIT)):
                     if self._trusting:
                         return self._hold(block, state.threads, "call")
                     for barrier in range(CLUSTER + 1):
@@ -358,9 +335,11 @@ class _Walk:
         if returns:
             self._go(block, index + 1, after)
 
-    def _meet(self, block: int, index: int, state: _State) -> None:
+    def _meet(self, block: int, index: int, state: State) -> None:
         instruction, registers = self._code[index], state.registers
-        barrier, size = _barrier_of(instruction, state)
+        barrier, size = barrier_of(instruction, state)
+        if size and not self._is_flat:  # It is not known which threads make a warp.
+            barrier = size = None
         turn = UNKNOWN if barrier is None else registers.get(_turns(barrier), UNKNOWN)
         arrives = instruction.mnemonic != "UCGABAR_WAIT"
         if arrives:
@@ -379,7 +358,7 @@ class _Walk:
         state, meeting = self._standing[index]
         exited = self._arrivals.exited
         if meeting is None:
-            passing = ~values.whole_warps(self._waiters & ~state.threads)
+            passing = ~values.whole_warps(self.waiters & ~state.threads)
         elif not self._trusting:
             passing = self._arrivals.opens(meeting, self._needed, exited)
         elif self._some_wait_is_scattered or self._trusted - {"barrier"}:
@@ -414,18 +393,18 @@ class _Walk:
             may_pass = values.spread(parity.bits != 0)
         else:
             may_pass = self._everyone
-        trying, after = _where(state, instruction.guard), state.of(state.threads)
+        trying, after = where(state, instruction.guard), state.of(state.threads)
         passed = Value(0, ~may_pass * ONES, THREAD)
         for name in decoded.written:
             write(after.registers, name, passed, instruction.guard)
-        name = _mbarrier(instruction)
+        name = mbarrier(instruction)
         self._admitted[name] = self._admitted.get(name, _NOBODY) | trying & may_pass
         if not (trying & ~may_pass).any() or self._trusting:
             del self._trying[index]
         self._stopped[index] = trying & ~may_pass
         self._go(self._block_of[index], index + 1, after)
 
-    def _release(self, index: int, state: _State, passing: Mask) -> None:
+    def _release(self, index: int, state: State, passing: Mask) -> None:
         passed, before = state.threads & passing, self._released.get(index)
         if before is None or before[0] is not state or (before[1] != passed).any():
             self._released[index] = state, passed
@@ -464,69 +443,3 @@ class _Walk:
 def _turns(barrier: int) -> str:
     """The name under which a thread's arrivals at a barrier are counted, beside its registers."""
     return f"turns at {barrier}"
-
-
-def _mbarrier(instruction: Instruction) -> str:
-    """Its offset, which tells a kernel's mbarriers apart whichever register holds their base."""
-    return instruction.operands.partition("]")[0].rpartition("+")[2]
-
-
-def _where(state: _State, guard: str | None) -> Mask:
-    if guard is None:
-        return state.threads
-    holds = read(state.registers, guard)
-    return state.threads & ((holds.bits != 0) | (holds.known == 0))
-
-
-def _condition(instruction: Instruction) -> str | None:
-    """The predicate that `BRA !P1, target` has beside its guard."""
-    first = instruction.operands.partition(",")[0]
-    is_plain = instruction.opcode in ("BRA", "BRA.U")
-    return first if is_plain and first.lstrip("!U").startswith("P") else None
-
-
-def _barrier_of(instruction: Instruction, state: _State) -> tuple[int | None, int | None]:
-    """Its number and size, or no number unless both are known and the same in every thread."""
-    if instruction.mnemonic != "BAR":
-        return CLUSTER, None
-    numbers = []
-    for operand in decode(instruction).sources:
-        if "P" not in operand:
-            value = read(state.registers, operand)
-            bits = values.spread(np.where(value.known == ONES, value.bits, -1))[state.threads]
-            numbers.append(int(bits[0]) if (bits == bits[0]).all() else -1)
-    if not numbers or min(numbers) < 0 or numbers[0] >= CLUSTER:
-        return None, None
-    return numbers[0], (numbers[1] or None) if numbers[1:] else None
-
-
-def _join(old: _State, new: _State, widen: bool) -> _State | None:
-    """What holds in both, or None if that is `old`."""
-    threads, both = old.threads | new.threads, old.threads & new.threads
-    scattered = old.scattered or new.scattered
-    is_same_crowd = bool((old.threads == new.threads).all())
-    changed = scattered != old.scattered or bool((threads != old.threads).any())
-    registers: Registers = {}
-    for name, a in old.registers.items():
-        b = new.registers.get(name, UNKNOWN)
-        if a is b:
-            registers[name] = a
-            continue
-        if b is UNKNOWN and is_same_crowd:
-            changed = True
-            continue
-        scope = max(a.scope, b.scope) if is_same_crowd and not scattered else THREAD
-        agreed = a.known & b.known & ~(a.bits ^ b.bits)
-        if isinstance(agreed, int) and (is_same_crowd or agreed == a.known == b.known):
-            has_lost, value = agreed != a.known, values.partly(a.bits, agreed, OPAQUE[scope])
-        else:
-            has_lost = bool(((agreed != a.known) & both).any())
-            known = np.where(both, agreed, np.where(old.threads, a.known, b.known)) * threads
-            bits = np.where(old.threads, a.bits, b.bits)
-            value = values.partly(bits, known if known.any() else 0, OPAQUE[scope])
-        if has_lost and widen:
-            value = OPAQUE[scope]
-        changed |= has_lost or scope != a.scope
-        if value is not UNKNOWN:
-            registers[name] = value
-    return _State(threads, registers, scattered) if changed else None
