@@ -1,5 +1,6 @@
 """Files that are damaged, foreign or many, and the parsers under seeded mutations."""
 
+import io
 import os
 import random
 import struct
@@ -16,6 +17,7 @@ from graphpdl.runtime.inspect.listing import listings
 from graphpdl.runtime.inspect.threads.walk import Launch
 
 KERNELS = FAULTS | SOUND
+ARCHIVE = b"!<arch>\n" + 2 * (b"a.o/".ljust(48) + b"3".ljust(10) + b"`\nabc\n")
 
 
 @pytest.fixture
@@ -41,6 +43,7 @@ def test_each_bad_file_gets_one_message_and_the_others_are_read(cubin, tmp_path)
         "future.cubin": (for_capability(cubin, 99), "sm_99, which this nvdisasm does not know"),
         "cut.ptx": (b".version 8.0\n.target sm_90\n.entry k() {\n", "truncated"),
         "cut.fatbin": (struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 999), "truncated"),
+        "cut.a": (ARCHIVE[:-3], "truncated"),
         "illegal.cubin": (with_illegal_code(cubin), "nvdisasm cannot read it"),
     }
     for name, (content, _) in bad.items():
@@ -165,6 +168,12 @@ def test_a_mutated_cubin_is_read_or_refused(cubin):
 
 def test_mutated_ptx_is_read_or_refused():
     read_some_and_refuse_others(files.read_ptx, mutants(foreign.cubin(KERNELS, "compute_90a"), 500))
+
+
+def test_a_mutated_archive_is_read_or_refused():
+    read_some_and_refuse_others(
+        files.require_whole_archive, map(io.BytesIO, mutants(ARCHIVE, 2000))
+    )
 
 
 def test_a_mutated_baseline_is_read_or_refused(cubin, tmp_path):

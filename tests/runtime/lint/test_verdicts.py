@@ -57,6 +57,10 @@ CASES = {
         "if (t >= 32) return; SYNC(1, 128); if (threadIdx.y) y[i] = 0; WAIT;",
         {"finding: early-write"},
     ),
+    "only_loader": (
+        ROLES.format("s[t] = x[i]; if (!t) SIGNAL(0);", "WAIT; AWAIT(0, 0); y[i] = s[0];"),
+        RACE,
+    ),
     # What the code alone does not settle.
     "switchable": ("if (n) WAIT; COPY;", OPEN),
     "chosen_thread": ("if (t == n) WAIT; __syncthreads(); COPY;", OPEN),
@@ -71,7 +75,7 @@ CASES = {
         OPEN,
     ),
     "loader": (
-        ROLES.format("s[t] = w[i]; if (!t) SIGNAL(0);", "WAIT; AWAIT(0, 0); y[i] = s[t % 32];"),
+        ROLES.format("s[t] = w[i]; if (!t) SIGNAL(0);", "WAIT; AWAIT(0, 0); y[i] = x[i] + s[0];"),
         {"undecided: unwaited-producer"},
     ),
     "prints": ('printf("%d", i); WAIT; COPY;', {"undecided: unknown-call"}),

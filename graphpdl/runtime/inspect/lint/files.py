@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from graphpdl.errors import ArgumentError, CompileError
 from graphpdl.runtime.inspect import elf, tools
@@ -17,6 +18,7 @@ FIRST_WITH_PDL = 90
 _LAST = 129
 _FAT_BINARY = struct.pack("<I", 0xBA55ED50)
 _ARCHIVE = b"!<arch>\n"
+_MEMBER_HEADER = 60
 _SUFFIXES = (".cubin", ".fatbin", ".ptx")
 _START = 4096
 _PTX_START = re.compile(rb"^[ \t]*\.version\s+\d", re.MULTILINE)
@@ -75,7 +77,10 @@ def unpack(path: Path, scratch: Path) -> tuple[list[Module], list[str]]:
         _require_whole_fat_binary(start, status.st_size)
     elif path.suffix == ".ptx" or (path.suffix in ("", ".txt") and _PTX_START.search(start)):
         return [_from_ptx(path, read_ptx(path.read_bytes()), scratch)], []
-    elif not start.startswith(_ARCHIVE):
+    elif start.startswith(_ARCHIVE):
+        with path.open("rb") as file:
+            require_whole_archive(file)
+    else:
         error = ArgumentError if path.suffix in _SUFFIXES else NoDeviceCode
         raise error("it has no device code; expected a cubin, PTX, a fat binary or a library")
     return _members(path, Path(tempfile.mkdtemp(dir=scratch)))
@@ -95,6 +100,19 @@ def _require_whole_fat_binary(start: bytes, size: int) -> None:
     needed = sum(struct.unpack("<6xHQ", start[:16])) if size >= 16 else 16
     if needed > size:
         raise elf.truncated(size, needed)
+
+
+def require_whole_archive(file: BinaryIO) -> None:
+    """cuobjdump would skip what is cut off."""
+    size, end = file.seek(0, os.SEEK_END), len(_ARCHIVE)
+    while end + end % 2 < size:
+        end = file.seek(end + end % 2) + _MEMBER_HEADER
+        if end <= size:
+            if not (length := file.read(_MEMBER_HEADER)[48:58].strip()).isdigit():
+                raise ArgumentError("it is damaged: a member of the archive has no size")
+            end += int(length)
+    if end > size:
+        raise elf.truncated(size, end)
 
 
 def _members(path: Path, folder: Path) -> tuple[list[Module], list[str]]:

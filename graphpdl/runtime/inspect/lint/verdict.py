@@ -1,6 +1,6 @@
 """What there is to say about one kernel's listing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from graphpdl.runtime.inspect import control_flow
@@ -62,6 +62,9 @@ def judge(listing: Listing, launch: Launch) -> tuple[Remark, ...]:
     except TooLong:
         message = "its threads' paths are too many to follow"
         return (Remark("undecided", "too-complex", message, "", (), ()),)
+    reads = {at for at, each in enumerate(code) if kind_of(each, listing) == "read"}
+    if reads <= likely.accesses:  # A producer cannot be loading only weights if nothing else loads.
+        likely = replace(likely, loading=frozenset())
     waits = {each.places for each in code if each.mnemonic == control_flow.WAIT}
     offsets: dict[tuple[Level, str, str, str, tuple[str, ...]], list[int]] = {}
     for at in early:
