@@ -61,6 +61,13 @@ CASES = {
         ROLES.format("s[t] = x[i]; if (!t) SIGNAL(0);", "WAIT; AWAIT(0, 0); y[i] = s[0];"),
         RACE,
     ),
+    "unrolled_ring": (
+        ROLES.format(
+            "AWAIT(1, 1); s[t] = x[i]; if (!t) SIGNAL(0); AWAIT(1, 0); s[t] = x[i + n]; SIGNAL(0);",
+            "WAIT; AWAIT(0, 0); y[i] = s[0]; SIGNAL(1);",
+        ),
+        RACE,
+    ),
     # What the code alone does not settle.
     "switchable": ("if (n) WAIT; COPY;", OPEN),
     "chosen_thread": ("if (t == n) WAIT; __syncthreads(); COPY;", OPEN),

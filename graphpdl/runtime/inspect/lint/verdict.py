@@ -63,7 +63,8 @@ def judge(listing: Listing, launch: Launch) -> tuple[Remark, ...]:
         message = "its threads' paths are too many to follow"
         return (Remark("undecided", "too-complex", message, "", (), ()),)
     reads = {at for at, each in enumerate(code) if kind_of(each, listing) == "read"}
-    if reads <= likely.accesses:  # A producer cannot be loading only weights if nothing else loads.
+    # A producer cannot be loading only weights if nothing else loads.
+    if reads <= likely.accesses | likely.refills:
         likely = replace(likely, loading=frozenset())
     waits = {each.places for each in code if each.mnemonic == control_flow.WAIT}
     offsets: dict[tuple[Level, str, str, str, tuple[str, ...]], list[int]] = {}

@@ -80,6 +80,8 @@ class Reach:
     """Those after which each such thread hands data to others, through an mbarrier."""
     bypassing: frozenset[int]
     """Those reached around a barrier that holds their threads, as by a loop of no turns."""
+    refills: frozenset[int]
+    """The instructions of a ring's later turns, where its loop is unrolled."""
     trusted: frozenset[str]
     """The kinds of thing that were taken to hold a thread."""
 
@@ -154,12 +156,13 @@ class _Walk:
                     self._open(index)
 
     def reach(self) -> Reach:
-        barring = {}
+        barring, refilling = {}, {}
         for index, threads in self._stopped.items():
             self._trusted |= {"barrier"} if threads.any() else set()
             # A ring's loader gets through its first turn, whoever holds up the later ones.
             name = mbarrier(self._code[index]) if index in self._tried else index
             barring[index] = threads & ~self._admitted.get(name, _NOBODY)
+            refilling[index] = threads & ~barring[index] & ~self._admitted.get(index, _NOBODY)
             self._hold(self._block_of[index], barring[index])
         held, loading = self._leading_to(self._held), self._leading_to(self._signalling)
         behind = self._behind(barring)
@@ -180,6 +183,7 @@ class _Walk:
                 for index, (_, threads) in self.accesses.items()
                 if not (threads & ~behind.get(index, _NOBODY)).any()
             ),
+            frozenset(self._behind(refilling)),
             frozenset(self._trusted),
         )
 
@@ -397,8 +401,8 @@ class _Walk:
         passed = Value(0, ~may_pass * ONES, THREAD)
         for name in decoded.written:
             write(after.registers, name, passed, instruction.guard)
-        name = mbarrier(instruction)
-        self._admitted[name] = self._admitted.get(name, _NOBODY) | trying & may_pass
+        for key in (index, mbarrier(instruction)):
+            self._admitted[key] = self._admitted.get(key, _NOBODY) | trying & may_pass
         if not (trying & ~may_pass).any() or self._trusting:
             del self._trying[index]
         self._stopped[index] = trying & ~may_pass
