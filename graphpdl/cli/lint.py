@@ -14,10 +14,9 @@ _RACE_FOUND = 1
 _BAD_INPUT = 2
 
 FilesArgument = Annotated[
-    list[Path],
+    list[str],  # A Path would turn an empty name into the current folder.
     typer.Argument(
         metavar="FILE...",
-        readable=False,  # Or one such file would keep the others from being read.
         help="Cubins, PTX, fat binaries, libraries, or folders of them.",
     ),
 ]

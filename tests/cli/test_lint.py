@@ -65,6 +65,12 @@ def test_only_a_baseline_is_read_as_one_or_replaced_by_one(cli, build, tmp_path)
     assert other.read_text() == '{"mine": 1}'
 
 
+def test_an_empty_name_is_not_the_current_folder(cli, build, tmp_path, monkeypatch):
+    build(SOUND)
+    monkeypatch.chdir(tmp_path)
+    assert cli("lint", "")[0] == 2
+
+
 def test_lint_starts_without_torch(build):
     program = f"import sys, graphpdl; graphpdl.lint({str(build(SOUND))!r}); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)

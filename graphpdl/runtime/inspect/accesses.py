@@ -15,6 +15,8 @@ _WRITES = {
     "ATOMG",
     "RED",
     "REDG",
+    "USTGR",
+    "UREDGR",
     "UTMASTG",
     "UTMAREDG",
     "SUST",
@@ -40,7 +42,7 @@ def kind_of(instruction: Instruction, listing: Listing) -> Kind | None:
         return None if callees(listing, instruction) else "unknown"
     if mnemonic == "CCTL":  # A line prefetched into L1 can go stale; RML2 discards one.
         return "read" if "PF1" in modifiers else "write" if "RML2" in modifiers else None
-    if mnemonic in ("LD", "ST") and "desc[" not in instruction.operands:
+    if mnemonic in ("LD", "ST") and "desc[" not in instruction.operands and "MMIO" not in modifiers:
         return None  # How `shared::cluster` is spelt: without global memory's descriptor.
     return "write" if mnemonic in _WRITES else "read" if mnemonic in _READS else None
 
@@ -52,4 +54,4 @@ def is_read_only_load(opcode: str) -> bool:
 
 def is_generic(opcode: str) -> bool:
     """Whether its address might turn out to be in shared memory."""
-    return opcode.partition(".")[0] in ("LD", "ST", "ATOM")
+    return opcode.partition(".")[0] in ("LD", "ST", "ATOM") and ".MMIO" not in opcode

@@ -17,6 +17,7 @@ from graphpdl.errors import ArgumentError, CompileError
 from graphpdl.runtime.jit.toolchain import find_nvdisasm
 
 _WHEELS = {"cuobjdump": "nvidia-cuda-cuobjdump", "ptxas": "nvidia-cuda-nvcc"}
+_STATIC = re.compile(r"__nv_static_(\d{1,5})_")
 _LEAST_SECONDS = 300
 _BYTES_PER_SECOND = 10_000
 """Far slower than any of them works, so that only one that hangs is stopped."""
@@ -66,6 +67,19 @@ def known_capabilities() -> frozenset[int]:
 
 
 def demangled(symbols: Sequence[str]) -> dict[str, str]:
+    """Their names in the source, as far as those can be had."""
+    plain = {symbol: _without_module(symbol) for symbol in symbols}
+    names = _demangled([*plain.values()])
+    return {symbol: names.get(name, name) for symbol, name in plain.items()}
+
+
+def _without_module(symbol: str) -> str:
+    """`-rdc` puts an identifier before a static kernel's name, which may differ in each build."""
+    prefix = _STATIC.match(symbol)
+    return (symbol[prefix.end() + int(prefix[1]) + 1 :] if prefix else "") or symbol
+
+
+def _demangled(symbols: Sequence[str]) -> dict[str, str]:
     """Those that are C++ names. libstdc++ gives up on the longest, so c++filt comes first."""
     mangled = sorted({symbol for symbol in symbols if re.fullmatch(r"_Z[\w.$]+", symbol, re.ASCII)})
     if mangled and (tool := shutil.which("c++filt")):

@@ -42,6 +42,7 @@ def test_each_bad_file_gets_one_message_and_the_others_are_read(cubin, tmp_path)
         "notes.txt": (b"hello", "no device code"),
         "future.cubin": (for_capability(cubin, 99), "sm_99, which this nvdisasm does not know"),
         "cut.ptx": (b".version 8.0\n.target sm_90\n.entry k() {\n", "truncated"),
+        "heading.ptx": (b".version 8.0\n.target sm_90\n", "no device code"),
         "cut.fatbin": (struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 999), "truncated"),
         "cut.a": (ARCHIVE[:-3], "truncated"),
         "illegal.cubin": (with_illegal_code(cubin), "nvdisasm cannot read it"),
@@ -122,9 +123,10 @@ def test_many_cubins_share_a_run_of_nvdisasm(tmp_path, monkeypatch):
 def test_names_are_demangled_with_or_without_binutils(has_filter, monkeypatch):
     if not has_filter:
         monkeypatch.setenv("PATH", "")
-    names = tools.demangled(["_ZN3ops4copyIfEEvPT_", "_Zz", "plain"])
+    static = "__nv_static_30__66f5eaa4_4_m_cu_f27ae12a_9896__Z1kPf"
+    names = tools.demangled(["_ZN3ops4copyIfEEvPT_", "_Zz", "plain", static])
     assert names.pop("_ZN3ops4copyIfEEvPT_") == "void ops::copy<float>(float*)"
-    assert names == {"_Zz": "_Zz"}
+    assert names == {"_Zz": "_Zz", "plain": "plain", static: "k(float*)"}
 
 
 @pytest.mark.parametrize("paths", [(), (3,), (["a.cubin"],), ("",)])

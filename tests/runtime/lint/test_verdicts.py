@@ -102,6 +102,18 @@ def test_a_barrier_excuses_only_the_threads_that_it_holds(architecture, tmp_path
     assert foreign.said(report) == foreign.expected(CASES)
 
 
+def test_rare_spellings_of_a_write_are_writes(tmp_path):
+    stores = {
+        "store": "st.async.release.gpu.global.u32",
+        "reduction": "red.async.release.gpu.global.add.u32",
+        "mmio": "st.mmio.relaxed.sys.u32",
+    }
+    body = 'asm volatile("{} [%0], %1;" :: "l"(y + i), "r"(n) : "memory"); WAIT; COPY;'
+    kernels = {name: (body.format(each), {"finding: early-write"}) for name, each in stores.items()}
+    report = lint_bytes(tmp_path, foreign.cubin(kernels, "sm_100a"))
+    assert foreign.said(report) == foreign.expected(kernels)
+
+
 def test_without_launch_bounds_only_the_first_thread_is_sure_to_exist(tmp_path, monkeypatch):
     monkeypatch.setattr(elf, "_bounds", lambda table: (None, False))
     cases = {name: CASES[name] for name in ("thread_0", "last_warp")}
@@ -155,6 +167,35 @@ def test_the_five_faults_in_ptx(tmp_path):
     report = lint_bytes(tmp_path, ptx, "planted.ptx")
     assert foreign.said(report) == foreign.expected(FAULTS | SOUND)
     assert {kernel.architecture for kernel in report.kernels} == {"compute_90"}
+
+
+def test_ptx_may_have_spaces_in_its_wait_and_end_as_a_c_string(tmp_path):
+    foreign.require_tool("ptxas")
+    ptx = b""".version 8.0\n.target sm_90\n.address_size 64\n.entry k(.param .u64 y) {
+        .reg .u64 a; ld.param.u64 a, [y]; st.global.u32 [a], 1; griddepcontrol .wait; ret; }\n\0"""
+    assert foreign.said(lint_bytes(tmp_path, ptx, "k.ptx")) == {"k": {"finding: early-write"}}
+
+
+@pytest.mark.slow
+def test_a_cubin_stands_in_only_for_its_own_ptx(tmp_path):
+    foreign.require_tool("cuobjdump")
+    (tmp_path / "k.cu").write_text(
+        "__global__ void k(float* y) {\n#if !defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(SOUND)"
+        '\n*y = 1;\n#endif\nasm volatile("griddepcontrol.wait;" ::: "memory"); y[1] = 2; }'
+    )
+
+    def built(*options):
+        foreign.nvcc(*options, "-fatbin", tmp_path / "k.cu", "-o", tmp_path / "k.fatbin")
+        return (tmp_path / "k.fatbin").read_bytes()
+
+    def verdicts(code):
+        kernels = lint_bytes(tmp_path, code, "all.fatbin").kernels
+        return sorted((kernel.architecture, kernel.verdict) for kernel in kernels)
+
+    assert verdicts(built("-arch=sm_90a")) == [("compute_90", "finding"), ("sm_90", "clean")]
+    assert [each for each, _ in verdicts(built("-arch=sm_100f"))] == ["compute_100", "sm_100"]
+    namesakes = built("-gencode=arch=compute_90,code=compute_90") + built("-arch=sm_90", "-DSOUND")
+    assert ("compute_90", "finding") in verdicts(namesakes)
 
 
 @pytest.mark.slow

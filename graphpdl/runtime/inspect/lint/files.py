@@ -5,6 +5,7 @@ import re
 import stat
 import struct
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ _PTX_START = re.compile(rb"^[ \t]*\.version\s+\d", re.MULTILINE)
 _NOT_CODE = re.compile(r'"[^"\n]*"?|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _TARGET = re.compile(r"\.target\s+(sm_(\d{2,3})[af]?)\b")
 _ENTRY = re.compile(r"\.entry\s+([\w$%]+)")
+_WAIT = re.compile(r"griddepcontrol\s*\.wait")
 
 
 class NoDeviceCode(ArgumentError):
@@ -47,6 +49,7 @@ class Ptx:
     capability: int
     entries: tuple[str, ...]
     has_wait: bool
+    has_code: bool
 
 
 def files_in(folder: Path, errors: list[OSError]) -> Iterator[Path]:
@@ -70,13 +73,17 @@ def unpack(path: Path, scratch: Path) -> tuple[list[Module], list[str]]:
     with path.open("rb") as file:
         start = file.read(_START)
     if elf.is_cubin(start):
-        return [_cubin(path)], []
+        if not (module := _cubin(path)).cubin.functions:
+            raise NoDeviceCode("it has no device code")
+        return [module], []
     if start.startswith(elf.MAGIC):
         elf.require_whole(start, status.st_size)
     elif start.startswith(_FAT_BINARY):
         _require_whole_fat_binary(start, status.st_size)
     elif path.suffix == ".ptx" or (path.suffix in ("", ".txt") and _PTX_START.search(start)):
-        return [_from_ptx(path, read_ptx(path.read_bytes()), scratch)], []
+        if not (ptx := read_ptx(path.read_bytes())).has_code:
+            raise NoDeviceCode("it has no device code")
+        return [_from_ptx(path, ptx, scratch)], []
     elif start.startswith(_ARCHIVE):
         with path.open("rb") as file:
             require_whole_archive(file)
@@ -93,7 +100,8 @@ def read_ptx(data: bytes) -> Ptx:
     entries = tuple(_ENTRY.findall(code))
     if code.count("{") != code.count("}") or code.rfind(".entry") > max(map(code.rfind, "};")):
         raise ArgumentError("it is truncated: a function does not end")
-    return Ptx(target[1], int(target[2]), entries, "griddepcontrol.wait" in code)
+    has_code = bool(entries) or ".func" in code
+    return Ptx(target[1], int(target[2]), entries, bool(_WAIT.search(code)), has_code)
 
 
 def _require_whole_fat_binary(start: bytes, size: int) -> None:
@@ -124,25 +132,36 @@ def _members(path: Path, folder: Path) -> tuple[list[Module], list[str]]:
                 raise NoDeviceCode("it has no device code") from None
             raise
     modules, errors = [], []
-    compiled: set[tuple[int, str]] = set()
-    for member in sorted(folder.iterdir(), key=lambda each: (each.suffix == ".ptx", each.name)):
+    sources: dict[Path, Ptx] = {}
+    # A cubin stands in for one copy of a kernel's PTX: static kernels may share a name.
+    uncompiled: Counter[tuple[str, str]] = Counter()
+    for member in sorted(folder.iterdir(), key=lambda each: (each.suffix != ".ptx", each.name)):
         try:
-            if member.suffix != ".ptx":
-                module = _cubin(member, member.name)
-                compiled |= {
-                    (module.cubin.capability, each.symbol) for each in module.cubin.functions
-                }
+            if member.suffix == ".ptx":
+                sources[member] = ptx = read_ptx(member.read_bytes())
+                uncompiled.update((_target_of(member), entry) for entry in ptx.entries)
             else:
-                ptx = read_ptx(member.read_bytes())
-                if all((ptx.capability, entry) in compiled for entry in ptx.entries):
-                    continue
-                module = _from_ptx(member, ptx, folder, member.name)
-            modules.append(module)
+                modules.append(module := _cubin(member, member.name))
+                target = _target_of(member)
+                for symbol in (each.symbol for each in module.cubin.functions):
+                    is_family = uncompiled[f"{target}f", symbol] > 0  # No cubin is named so.
+                    uncompiled[f"{target}f" if is_family else target, symbol] -= 1
+        except ArgumentError as error:
+            errors.append(f"{member.name}: {error}")
+    for member, ptx in sources.items():
+        try:
+            if any(uncompiled[_target_of(member), entry] > 0 for entry in ptx.entries):
+                modules.append(_from_ptx(member, ptx, folder, member.name))
         except (ArgumentError, CompileError) as error:
             errors.append(f"{member.name}: {error}")
     if not errors and not any(module.cubin.functions for module in modules):
         raise NoDeviceCode("it has no device code")
     return modules, errors
+
+
+def _target_of(member: Path) -> str:
+    """From cuobjdump's name for it. sm_90a and sm_90 may be different code."""
+    return member.stem.rpartition(".")[2]
 
 
 def _cubin(path: Path, member: str | None = None, is_from_ptx: bool = False) -> Module:
@@ -170,6 +189,8 @@ def _from_ptx(path: Path, ptx: Ptx, scratch: Path, member: str | None = None) ->
         return Module(elf.Cubin(ptx.capability, kernels, False), None, member, is_from_ptx=True)
     _require_known(ptx.capability)
     folder = Path(tempfile.mkdtemp(dir=scratch))
+    if (text := path.read_bytes()).endswith(b"\0"):  # As NVRTC gives it, and ptxas refuses it.
+        (path := folder / "text.ptx").write_bytes(text.rstrip(b"\0"))
     try:
         tools.run("ptxas", [f"-arch={ptx.target}", "-lineinfo", "-o", "ptx.cubin"], path, folder)
     except ArgumentError as error:

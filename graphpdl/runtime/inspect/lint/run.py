@@ -61,7 +61,7 @@ def lint(
             errors.setdefault(kernel.file, []).append(message)
             continue
         remarks = [dataclasses.replace(r, level="finding") if strict else r for r in outcome or ()]
-        name, waits = names.get(kernel.symbol, kernel.symbol), outcome is not None
+        name, waits = names[kernel.symbol], outcome is not None
         kernel = dataclasses.replace(kernel, name=name, waits=waits, remarks=tuple(remarks))
         kernels.append(baselines.apply(accepted, kernel))
     return Report(tuple(kernels), tuple(_one_error(*each) for each in errors.items()))
