@@ -28,6 +28,7 @@ from graphpdl.measure.ceiling import read_ceiling
 from graphpdl.measure.traffic import Traffic
 from graphpdl.models.forward import Forward
 from graphpdl.models.sampling import Sampling
+from graphpdl.models.steps import DecodeStep
 from graphpdl.models.token_loop import TokenLoop
 from graphpdl.runtime.launches import noting_choices
 
@@ -129,16 +130,21 @@ def lossless() -> None:
     print(f"  lossless is {bf16 / packed:.2f}× as fast")
 
 
-def time_step(title: str, loop: TokenLoop, context: int) -> float:
-    """Returns the microseconds with programmatic edges."""
+def timed_step(loop: TokenLoop, context: int) -> tuple[DecodeStep, float, float]:
+    """With its microseconds on plain edges, and on programmatic ones."""
     batch = loop.batch.rows
     step = loop.steps.get(batch, Sampling())
     loop.batch.place(range(batch), [context - 1] * batch)
     loop.batch.strides.zero_()  # The same kernels run, but the context stays as stated.
     with gp.pdl(False):
         plain = replay_us(step.run)
-    programmatic = replay_us(step.run)
-    nbytes = step.bytes_read([context] * batch)
+    return step, plain, replay_us(step.run)
+
+
+def time_step(title: str, loop: TokenLoop, context: int) -> float:
+    """Returns the microseconds with programmatic edges."""
+    step, plain, programmatic = timed_step(loop, context)
+    nbytes = step.bytes_read([context] * loop.batch.rows)
     print(
         f"{title:<42}{nbytes / 1e6:6.0f} MB   plain {plain:7.1f} µs   PDL {programmatic:7.1f} µs   "
         f"{nbytes / programmatic * 1e6 / ceiling():.1%} of the ceiling",
@@ -227,6 +233,18 @@ def transformers() -> None:
         f"transformers, torch.compile and a CUDA graph, bf16: {replay_us(graph.replay):.1f} µs "
         f"({seconds:.0f} s to compile)"
     )
+
+
+def chosen_sections(usage: str | None, *sections: Callable[[], None]) -> list[Callable[[], None]]:
+    """Those that an op's benchmark is asked for, or all. It names the card, and turns PDL on."""
+    by_name = {section.__name__: section for section in sections}
+    if not {*sys.argv[1:]} <= {*by_name}:
+        sys.exit(usage)
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a CUDA GPU")
+    print(f"{torch.cuda.get_device_name()}, ceiling {ceiling() / 1e9:,.0f} GB/s")
+    gp.set_pdl(True)
+    return [by_name[name] for name in sys.argv[1:] or by_name]
 
 
 SECTIONS: dict[str, Callable[[], None]] = {

@@ -4,11 +4,10 @@ Usage: gated_delta.py [decode] [layer] [prefill]
 With no name, all run.
 """
 
-import sys
 from collections.abc import Callable
 
 import torch
-from decode import ceiling
+from decode import ceiling, chosen_sections
 from timing import graph_us
 
 import graphpdl as gp
@@ -86,16 +85,9 @@ def prefill() -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (decode, layer, prefill)}
-    if not {*sys.argv[1:]} <= {*sections}:
-        sys.exit(__doc__)
-    if not torch.cuda.is_available():
-        sys.exit("this benchmark needs a CUDA GPU")
-    print(f"{torch.cuda.get_device_name()}, ceiling {ceiling() / 1e9:,.0f} GB/s")
-    gp.set_pdl(True)
-    for name in sys.argv[1:] or sections:
+    for section in chosen_sections(__doc__, decode, layer, prefill):
         with torch.device("cuda"):
-            sections[name]()
+            section()
 
 
 if __name__ == "__main__":

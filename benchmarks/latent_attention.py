@@ -5,16 +5,14 @@ Usage: latent_attention.py [decode] [prefill] [one_rank]
 """
 
 import statistics
-import sys
 from unittest import mock
 
 import torch
-from decode import CACHE, CONTEXT, ceiling
+from decode import CACHE, CONTEXT, ceiling, chosen_sections, timed_step
 from published import DEEPSEEK_V3
-from timing import graph_us, replay_us
+from timing import graph_us
 
 import graphpdl as gp
-from graphpdl.models.sampling import Sampling
 from graphpdl.models.token_loop import TokenLoop
 from graphpdl.ops.declaration import noise
 from graphpdl.runtime.ranks import Ranks
@@ -97,12 +95,7 @@ def one_rank() -> None:
 def time_rank(pipe: gp.Pipeline) -> None:
     """A rank holds none or several of a token's experts, so the bytes are a mean over steps."""
     loop = TokenLoop(pipe)
-    step = loop.steps.get(1, Sampling())
-    loop.batch.place([0], [CONTEXT - 1])
-    loop.batch.strides.zero_()
-    with gp.pdl(False):
-        plain = replay_us(step.run)
-    us = replay_us(step.run)
+    step, plain, us = timed_step(loop, CONTEXT)
     nbytes = statistics.mean(
         (step.run(), step.bytes_read([CONTEXT]))[1] for _ in range(ROUTED_STEPS)
     )
@@ -115,15 +108,8 @@ def time_rank(pipe: gp.Pipeline) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (decode, prefill, one_rank)}
-    if not {*sys.argv[1:]} <= {*sections}:
-        sys.exit(__doc__)
-    if not torch.cuda.is_available():
-        sys.exit("this benchmark needs a CUDA GPU")
-    print(f"{torch.cuda.get_device_name()}, ceiling {ceiling() / 1e9:,.0f} GB/s")
-    gp.set_pdl(True)
-    for name in sys.argv[1:] or sections:
-        sections[name]()
+    for section in chosen_sections(__doc__, decode, prefill, one_rank):
+        section()
 
 
 if __name__ == "__main__":
