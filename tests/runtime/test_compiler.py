@@ -211,6 +211,6 @@ def test_a_missing_nvrtc_names_the_wheel(monkeypatch):
         raise toolchain.pathfinder.DynamicLibNotFoundError(name)
 
     monkeypatch.setattr(toolchain.pathfinder, "load_nvidia_dynamic_lib", not_found)
-    monkeypatch.setattr(toolchain, "_in_wheel", lambda name: None)
+    monkeypatch.setattr(toolchain, "in_wheel", lambda name: None)
     with pytest.raises(CompileError, match="pip install 'nvidia-cuda-nvrtc"):
         toolchain.find_nvrtc.__wrapped__()

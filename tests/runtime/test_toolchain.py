@@ -17,7 +17,7 @@ gp.Kernel(source + "__global__ void idle() { graphpdl::wait(); }", "idle", waits
 
 @pytest.mark.slow
 def test_wheels_are_found_anywhere_on_the_python_path(tmp_path):
-    if not toolchain._in_wheel("bin/nvdisasm"):
+    if not toolchain.in_wheel("bin/nvdisasm"):
         pytest.skip("the tools here are not from wheels")
     done = subprocess.run(
         [sys.executable, "-c", WITHOUT_SITE_PACKAGES],

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -14,7 +13,7 @@ from typing import IO
 from cuda import pathfinder
 
 from graphpdl.errors import ArgumentError, CompileError
-from graphpdl.runtime.jit.toolchain import find_nvdisasm
+from graphpdl.runtime.jit.toolchain import find_nvdisasm, in_wheel
 
 _WHEELS = {"cuobjdump": "nvidia-cuda-cuobjdump", "ptxas": "nvidia-cuda-nvcc"}
 _STATIC = re.compile(r"__nv_static_(\d{1,5})_")
@@ -27,10 +26,11 @@ _BYTES_PER_SECOND = 10_000
 def find(name: str) -> str:
     if name == "nvdisasm":
         return find_nvdisasm()
-    wheels = [os.path.join(folder, "nvidia", "cu13", "bin") for folder in sys.path]
+    if own := in_wheel(f"bin/{name}"):
+        return os.path.abspath(own)
     # pathfinder does not know ptxas, which lies beside nvcc.
     others = [find_nvdisasm(), pathfinder.find_nvidia_binary_utility("nvcc")]
-    folders = [*wheels, *os.get_exec_path(), *(os.path.dirname(each) for each in others if each)]
+    folders = [*os.get_exec_path(), *(os.path.dirname(each) for each in others if each)]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return os.path.abspath(found)
     raise CompileError(f"{name} was not found: pip install '{_WHEELS[name]}>=13,<14'")

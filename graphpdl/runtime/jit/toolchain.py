@@ -69,7 +69,7 @@ def _load_nvrtc() -> str:
     try:
         return pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or ""
     except pathfinder.DynamicLibNotFoundError:
-        if (path := _in_wheel("lib/libnvrtc.so.13")) is None:
+        if (path := in_wheel("lib/libnvrtc.so.13")) is None:
             raise
     # NVRTC asks for its builtins, and cuda-bindings for NVRTC, by name: each finds what is loaded.
     for library in (*Path(path).parent.glob("libnvrtc-builtins.so.*"), path):
@@ -79,10 +79,10 @@ def _load_nvrtc() -> str:
 
 def _nvdisasm() -> str | None:
     found = pathfinder.find_nvidia_binary_utility("nvdisasm") or shutil.which("nvdisasm")
-    return found or _in_wheel("bin/nvdisasm")
+    return found or in_wheel("bin/nvdisasm")
 
 
-def _in_wheel(name: str) -> str | None:
+def in_wheel(name: str) -> str | None:
     """pathfinder looks in site-packages, and not along PYTHONPATH or where a .pth file points."""
     paths = (os.path.join(folder, "nvidia", "cu13", name) for folder in sys.path)
     return next(filter(os.path.isfile, paths), None)
