@@ -33,10 +33,10 @@ def as_dense(value: Weight | torch.Tensor) -> Weight | torch.Tensor:
     return value.clone(memory_format=torch.contiguous_format)
 
 
-def apart_from(value: _Input, a: torch.Tensor, b: torch.Tensor) -> _Input | torch.Tensor:
-    """An input that the op's own writes to `a` and `b` cannot change: a copy, if they could."""
-    if value is not None and (overlap(tensor := data_of(value), a) or overlap(tensor, b)):
-        return tensor.clone()
+def apart_from(value: _Input, *written: torch.Tensor) -> _Input | torch.Tensor:
+    """An input that the op's own writes to those cannot change: a copy, if they could."""
+    if value is not None and any(overlap(data_of(value), each) for each in written):
+        return data_of(value).clone()
     return value
 
 

@@ -92,7 +92,7 @@ def latent_attention(
         q.device,
         out,
         check.scheduling(pdl, overlap_ratio),
-        **{name: apart_from(each, kv_cache, kv_cache) for name, each in inputs.items()},
+        **{name: apart_from(each, kv_cache) for name, each in inputs.items()},
         **numbers,
         kv_cache=kv_cache,
         heads=heads,
