@@ -20,10 +20,9 @@ class Batch:
         self._forward, dims = forward, forward.plan.spec.dims
         self.rows = rows = dims.buckets[-1]
         inputs = forward.plan.spec.inputs
-        tables = (name for name in (TABLES, WINDOW_TABLES) if name in inputs)
-        self._pages = {name: Pages.of(forward.plan, name) for name in tables}
-        self.most_chunk = min(filter(None, (p.most_chunk for p in self._pages.values())), default=0)
-        """The rows that the windowed layers' cache holds beside the windows; 0 for no limit."""
+        self._windows = Pages.of(forward.plan, WINDOW_TABLES) if WINDOW_TABLES in inputs else None
+        self.most_chunk = self._windows.most_chunk if self._windows else None
+        """The rows that the windowed layers' cache holds beside the windows, if it has a limit."""
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=forward.device)
         with torch.inference_mode(False):
             self.ids, self._seed = zeros(rows), zeros(1)
@@ -31,7 +30,9 @@ class Batch:
             self._counters, self.strides = zeros(rows + 1), zeros(rows + 1)
             self.history = zeros(dims.fixed["context"], rows)
             """The ids that each step since `place` sampled."""
-            places = {name: pages.tables() for name, pages in self._pages.items()}
+            places = {TABLES: Pages.of(forward.plan, TABLES).tables()}
+            if self._windows:
+                places[WINDOW_TABLES] = self._windows.tables()
             if SLOTS in inputs:
                 places[SLOTS] = torch.arange(rows)
             self._places = {name: entries.to(forward.device) for name, entries in places.items()}
@@ -43,9 +44,8 @@ class Batch:
 
     def make_room(self, lengths: Sequence[int]) -> None:
         """Give pages to prompts of those lengths, and to the tokens that follow them."""
-        for name, pages in self._pages.items():
-            if pages.most_chunk:
-                self._places[name].copy_(pages.tables(lengths))
+        if self._windows and self.most_chunk:
+            self._places[WINDOW_TABLES].copy_(self._windows.tables(lengths))
 
     def place(self, ids: Sequence[int], positions: Sequence[int], seed: int = 0) -> None:
         """Set the token that each row reads next. Rows beyond these are padding."""

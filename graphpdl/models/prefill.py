@@ -91,14 +91,14 @@ class Prefill:
         self._forward.fill(Chunk.of(packed, rows), self._batch.places(self._batch.rows))
 
 
-def chunk_sizes(forward: Forward, limit: int = 0) -> list[int]:
+def chunk_sizes(forward: Forward, limit: int | None = None) -> list[int]:
     """Powers of two, up to the first that holds every prompt. All ranks get the same."""
     spec, sizes = forward.plan.spec, [_LEAST_ROWS]
     most = _MOST_ROWS if forward.shares_reads else SAFE_ROWS
     most = _LEAST_ROWS if forward.has_slow_attention else most
     while sizes[-1] < min(most, forward.sequences * spec.dims.fixed["context"]):
         sizes.append(2 * sizes[-1])
-    sizes = [size for size in sizes if size <= (limit or size)]
+    sizes = [size for size in sizes if limit is None or size <= limit]
     while sizes[-1] > SAFE_ROWS and spec.ranks.any(not _can_take(forward, sizes[-1])):
         sizes.pop()
     return sizes
