@@ -20,6 +20,7 @@ PRECISIONS = pytest.mark.parametrize("precision", ["fp8", "bf16"])
 FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 64},
     "mixtral": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4},
     "gpt2": {},
 }
 
@@ -54,6 +55,29 @@ class Mixture(nn.Module):
         return torch.einsum("tkhw,tkw,tk->th", self.down_proj[chosen], inner, shares)
 
 
+class Reordered(nn.Module):
+    """As gpt-oss's experts are, with a limit that ordinary values reach."""
+
+    def __init__(self, experts=4):
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(bf16(experts, 128, 64) / 11)
+        self.gate_up_proj_bias = nn.Parameter(bf16(experts, 64))
+        self.down_proj = nn.Parameter(bf16(experts, 32, 128) / 6)
+        self.down_proj_bias = nn.Parameter(bf16(experts, 128) / 2)
+        self.slope, self.most, self.floor = 1.702, 1.5, None
+
+    def forward(self, rows, chosen, shares):
+        y = torch.einsum("tkhw,th->tkw", self.gate_up_proj[chosen], rows)
+        y = y + self.gate_up_proj_bias[chosen]
+        gate, up = (
+            y[..., ::2].clamp(self.floor, self.most),
+            y[..., 1::2].clamp(-self.most, self.most),
+        )
+        inner = gate * (self.slope * gate).sigmoid() * (up + 1)
+        y = torch.einsum("tkwh,tkw->tkh", self.down_proj[chosen], inner)
+        return ((y + self.down_proj_bias[chosen]) * shares[..., None]).sum(1)
+
+
 def routed(device="cpu"):
     shares, chosen = torch.rand(3, 4).softmax(-1).topk(2)
     return bf16(3, 128).to(device), chosen.to(device), shares.to(device, torch.bfloat16)
@@ -75,11 +99,12 @@ def test_a_model_keeps_its_logits_and_saves_as_a_plain_one(family, precision, tm
 
 
 @PRECISIONS
-def test_experts_compute_what_they_did(device, precision):
-    layer, (x, ids, weights) = Mixture().to(device), routed(device)
+@pytest.mark.parametrize(("make", "more"), [(Mixture, ""), (Reordered, ", reordered")])
+def test_experts_compute_what_they_did(device, make, more, precision):
+    layer, (x, ids, weights) = make().to(device), routed(device)
     expected = copy.deepcopy(layer).float()(x.float(), ids, weights.float())
     assert gp.accelerate(layer, precision).swapped == {
-        "": f"{precision.replace('fp', 'FP')} experts"
+        "": f"{precision.replace('fp', 'FP')} experts{more}"
     }
     assert error(layer(x, shares=weights, chosen=ids), expected) < ERROR[precision]
 
@@ -88,8 +113,16 @@ def gated(function):
     return lambda y: function(*y.chunk(2, -1))
 
 
-def test_geglu_experts_are_recognised():
-    layer, inputs = Mixture(gated(lambda g, u: F.gelu(g, approximate="tanh") * u)), routed()
+@pytest.mark.parametrize(
+    "gating",
+    [
+        gated(lambda gate, up: F.gelu(gate, approximate="tanh") * up),
+        lambda y: F.silu(y[..., ::2]) * y[..., 1::2],
+    ],
+    ids=["GeGLU", "interleaved"],
+)
+def test_other_gatings_are_recognised(gating):
+    layer, inputs = Mixture(gating), routed()
     expected = layer(*inputs)
     assert gp.accelerate(layer, "bf16").swapped
     assert error(layer(*inputs), expected) < ERROR["bf16"]
@@ -101,15 +134,56 @@ def test_geglu_experts_are_recognised():
         gated(lambda up, gate: F.silu(gate) * up),
         gated(lambda gate, up: F.gelu(gate) * up),
         gated(lambda gate, up: F.silu(gate.clamp(max=50)) * up),
-        lambda y: F.silu(y[..., ::2]) * y[..., 1::2],
+        lambda y: F.silu(y[..., 1::2]) * y[..., ::2],
         lambda y: swiglu(y) * 1.001,
     ],
-    ids=["halves swapped", "exact GELU", "clamped", "interleaved", "scaled"],
+    ids=["halves swapped", "exact GELU", "clamped", "pairs swapped", "scaled"],
 )
 def test_experts_that_compute_something_else_are_left(gating):
     layer = Mixture(gating)
     assert "not just" in gp.accelerate(layer).skipped[""]
     assert type(layer) is Mixture
+
+
+@pytest.mark.parametrize(("experts", "limit"), [(32, 7.0), (128, 7), (4, 0.1)])
+def test_a_clamp_is_recognised_whatever_its_limit(experts, limit):
+    layer = Reordered(experts)
+    layer.most = limit
+    assert gp.accelerate(layer, "bf16").swapped
+
+
+@pytest.mark.parametrize("change", [{"most": 0.5}, {"slope": 0.3}, {"slope": -1.0}, {"floor": 0.0}])
+def test_a_later_change_to_the_activation_is_followed(change):
+    layer, inputs = Reordered(), routed()
+    plain, before = copy.deepcopy(layer), layer(*inputs)
+    gp.accelerate(layer, "bf16")
+    for each in layer, plain:
+        setattr(each, *next(iter(change.items())))
+    assert error(layer(*inputs), plain(*inputs)) < ERROR["bf16"] < error(before, plain(*inputs)) / 3
+
+
+def test_reordered_bf16_experts_keep_their_bits_in_one_copy_and_follow_writes():
+    layer, inputs = Reordered(), routed()
+    plain, originals = copy.deepcopy(layer), [weakref.ref(each) for each in layer.parameters()]
+    gp.accelerate(layer, "bf16")
+    assert not any(each() is not None for each in originals)
+    assert sum(each.nbytes for each in layer.buffers()) == sum(p.nbytes for p in plain.parameters())
+    for name in plain.state_dict():
+        change = bf16(*getattr(plain, name).shape) / 8
+        for each in layer, plain:
+            getattr(each, name).data += change
+            getattr(each, name).data[1, 2] = 1
+        assert layer.state_dict()[name].equal(getattr(plain, name))
+    assert error(layer(*inputs), plain(*inputs)) < ERROR["bf16"]
+    assert gp.accelerate(layer, "fp8").skipped == {"": "it is accelerated already"}
+    with pytest.raises(gp.errors.ArgumentError, match=r"\[4, 64, 128\]; expected \[4, 128, 64\]"):
+        layer.gate_up_proj = bf16(4, 64, 128)
+
+
+def test_tied_experts_are_not_reordered():
+    pair = nn.ModuleList([Reordered(), Reordered()])
+    pair[1].down_proj_bias = pair[0].down_proj_bias
+    assert ["tied" in reason for reason in gp.accelerate(pair).skipped.values()] == [True, True]
 
 
 def test_a_stack_that_cannot_be_quantised_leaves_the_layer_whole():
@@ -127,8 +201,12 @@ def conv1d():
 
 LAYERS = pytest.mark.parametrize(
     ("make", "inputs", "name"),
-    [(Mixture, routed, "down_proj"), (conv1d, lambda: [bf16(2, 3, 128)], "weight")],
-    ids=["experts", "conv1d"],
+    [
+        (Mixture, routed, "down_proj"),
+        (Reordered, routed, "gate_up_proj"),
+        (conv1d, lambda: [bf16(2, 3, 128)], "weight"),
+    ],
+    ids=["experts", "reordered experts", "conv1d"],
 )
 
 

@@ -12,7 +12,8 @@ from torch import nn
 from graphpdl.errors import ArgumentError
 from graphpdl.formats import FORMATS, fp8
 from graphpdl.formats.weight import Weight, packed_of
-from graphpdl.integrations.accelerate import experts, layers, transposed
+from graphpdl.integrations.accelerate import experts, layers, mixtures, transposed
+from graphpdl.integrations.accelerate.layout import Layout
 from graphpdl.integrations.accelerate.norms import may_be_norm, rms_epsilon
 from graphpdl.ops.linear import COLUMN_MULTIPLE
 from graphpdl.ops.moe.routing import MOST_EXPERTS
@@ -112,7 +113,7 @@ def accelerate(module: nn.Module, precision: str = "fp8", compile: bool = False)
                 swapped[name] = _swap_linear(layer, precision, holders)
             elif transposed.is_conv1d(layer):
                 swapped[name] = _swap_conv1d(layer, precision, holders)
-            elif experts.may_be_experts(layer):
+            elif isinstance(layer, experts.Experts) or mixtures.may_be_experts(layer):
                 swapped[name] = _swap_experts(layer, precision, holders)
             elif may_be_norm(layer):
                 swapped[name] = _swap_norm(layer)
@@ -179,7 +180,7 @@ def _swap_conv1d(layer: nn.Module, precision: str, holders: Counter[object]) -> 
         raise _Skip("its weight is tied, and would have to be transposed")
     if precision != "bf16":
         with suppress(layers.IncompressibleError):
-            transposed.QuantizedConv1D.swap(layer, precision)
+            layers.QuantizedLinear.swap(layer, precision, Layout(transposed=True))
             return f"{_shown(precision)} linear, transposed"
     transposed.Bf16Conv1D.swap(layer)
     why = "" if precision == "bf16" else ", since its weight does not compress"
@@ -187,26 +188,36 @@ def _swap_conv1d(layer: nn.Module, precision: str, holders: Counter[object]) -> 
 
 
 def _swap_experts(layer: nn.Module, precision: str, holders: Counter[object]) -> str:
-    stacks = [_plain_weight(layer, name) for name in experts.STACKS]
-    for stack in stacks:
-        _require_bf16(stack)
-        _require_columns(stack.shape[-1])
-    if len(stacks[0]) > MOST_EXPERTS:
+    if isinstance(layer, experts.PackedExperts):
+        raise _Skip("it is accelerated already")
+    table = parameter_table(layer)
+    biases = [name for name in mixtures.BIASES if table.get(name) is not None]
+    tensors = [_plain_weight(layer, name) for name in (*mixtures.STACKS, *biases)]
+    for tensor in tensors:
+        _require_bf16(tensor)
+    count, *sizes = table[mixtures.DOWN].shape
+    for size in sizes:
+        _require_columns(size)
+    if count > MOST_EXPERTS:
         raise _Skip(f"it has more than {MOST_EXPERTS} experts")
-    activation = experts.activation_of(layer)
-    if activation is None:
+    form = mixtures.mixture_of(layer)
+    if form is None:
         name = layers.original_class(layer).__name__
         raise _Skip(f"{name} is not just a weighted sum of SwiGLU or GeGLU experts")
-    are_tied = any(holders[_place(stack)] > 1 for stack in stacks)
+    are_tied = any(holders[_place(tensor)] > 1 for tensor in tensors)
+    if are_tied and not form.fits_kernels:
+        raise _Skip("its weights are tied, and would have to be reordered")
+    what = "experts" if form.fits_kernels else "experts, reordered"
     if precision != "bf16" and not are_tied:
         with suppress(layers.IncompressibleError):
-            experts.QuantizedExperts.swap(layer, activation, precision)
-            return f"{_shown(precision)} experts"
-    for stack in stacks:
-        _require_shareable(stack)
-    experts.Experts.swap(layer, activation)
+            experts.PackedExperts.swap(layer, form, precision)
+            return f"{_shown(precision)} {what}"
+    if form.fits_kernels:
+        for tensor in tensors:
+            _require_shareable(tensor)
+    (experts.Experts if form.fits_kernels else experts.PackedExperts).swap(layer, form)
     why = "their weights are tied" if are_tied else "their weights do not compress"
-    return "bf16 experts" if precision == "bf16" else f"bf16 experts, since {why}"
+    return f"bf16 {what}" if precision == "bf16" else f"bf16 {what}, since {why}"
 
 
 def _swap_norm(layer: nn.Module) -> str:

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from graphpdl import ops
 from graphpdl.formats import FORMATS
 from graphpdl.formats.weight import Weight, packed_of
+from graphpdl.integrations.accelerate.layout import AS_IT_IS, Layout
 from graphpdl.integrations.accelerate.mirror import LostWriteError, Mirror, mirror
 from graphpdl.integrations.accelerate.norms import rms_epsilon
 from graphpdl.ops.library import as_weight, forget
@@ -134,16 +135,17 @@ class QuantizedLinear(_ScaledLinear):
     """A layer whose weight was quantised. `weight` and `state_dict` still show bf16."""
 
     _names: tuple[str, ...] = ("_values", "_scales")
+    _layout = AS_IT_IS
     _dtype_witness: torch.Tensor
     """Empty, and cast along with the model."""
 
     @classmethod
-    def swap(cls, layer: Any, format: str) -> None:
-        packed = packed_of(Weight.quantize(layer.weight, format))
+    def swap(cls, layer: Any, format: str, layout: Layout = AS_IT_IS) -> None:
+        packed = packed_of(Weight.quantize(layout.for_kernels(layer.weight.detach()), format))
         if packed.name != format:
             raise IncompressibleError
         tensors = {f"_{name}": each for name, each in vars(packed).items() if each is not None}
-        layer._format, layer._names = format, tuple(tensors)
+        layer._format, layer._names, layer._layout = format, tuple(tensors), layout
         for name, tensor in tensors.items():
             layer.register_buffer(name, tensor, persistent=False)
         layer.register_buffer("_dtype_witness", layer.weight.new_empty(0), persistent=False)
@@ -162,7 +164,8 @@ class QuantizedLinear(_ScaledLinear):
         return as_weight(*self._operands(), format=self._format)
 
     def _dequantized(self) -> torch.Tensor:
-        return FORMATS[self._format](*self._operands()).unpacked(self._dtype_witness.dtype)
+        values = FORMATS[self._format](*self._operands()).unpacked(self._dtype_witness.dtype)
+        return self._layout.for_layer(values).contiguous()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -174,17 +177,21 @@ class QuantizedLinear(_ScaledLinear):
         return ("weight",)
 
     def computed_state(self) -> dict[str, torch.Tensor]:
+        return {"weight": self.writable_copy()}
+
+    def writable_copy(self) -> torch.Tensor:
         if torch.compiler.is_dynamo_compiling():
-            return {"weight": self.weight}
+            return self.weight
         with torch.inference_mode(False):
             values = self._dequantized()
-            return {"weight": mirror(values, _WriteBack(self, values.detach()))}
+            return mirror(values, _WriteBack(self, values.detach()))
 
     def load_computed(self, name: str, tensor: torch.Tensor, assign: bool) -> None:
         if assign and self._dtype_witness.is_meta and isinstance(tensor, torch.Tensor):
             for key in (*self._names, "_dtype_witness"):
                 setattr(self, key, torch.empty_like(getattr(self, key), device=tensor.device))
-        self._as_weight().copy_(tensor)
+        weight = self._as_weight()
+        weight.copy_(self._layout.checked_for_kernels(tensor, weight.shape))
         current = _current.setdefault(self, weakref.WeakSet())
         current.clear()
         if isinstance(tensor, Mirror) and isinstance(tensor.written, _WriteBack):

@@ -1,4 +1,4 @@
-"""What GPT-2's `Conv1D` becomes. Its weight is [K, N], and the kernels read [N, K].
+"""What GPT-2's `Conv1D` becomes in bf16. Its weight is [K, N], and the kernels read [N, K].
 
 The only copy is kept as [N, K], in a buffer. `weight` and `state_dict` show it as before.
 """
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from graphpdl import ops
 from graphpdl.formats.weight import Weight
-from graphpdl.integrations.accelerate.layers import QuantizedLinear, Swapped, original_class
+from graphpdl.integrations.accelerate.layers import Swapped, original_class
 from graphpdl.integrations.accelerate.mirror import mirror
 from graphpdl.ops.library import as_weight
 
@@ -57,24 +57,6 @@ class Bf16Conv1D(Swapped):
         if assign and self._rows.is_meta:
             self._rows = torch.empty_like(self._rows, device=tensor.device)
         Weight(self._rows, copy=False).copy_(tensor.T)
-
-
-class QuantizedConv1D(QuantizedLinear):
-    @classmethod
-    def swap(cls, layer: Any, format: str) -> None:
-        original = layer.weight
-        layer.weight = nn.Parameter(original.T, requires_grad=False)
-        try:
-            super().swap(layer, format)
-        finally:
-            if not isinstance(layer, cls):
-                layer.weight = original
-
-    def _dequantized(self) -> Tensor:
-        return super()._dequantized().T.contiguous()
-
-    def load_computed(self, name: str, tensor: Tensor, assign: bool) -> None:
-        super().load_computed(name, tensor.T, assign)
 
 
 def _pass() -> None:

@@ -105,6 +105,8 @@ def moe(
     router: Matrix | None = None,
     gain: Tensor | None = None,
     residual: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
     **others: Any,
 ) -> Tensor:
     first = _matrix(gate_up)
@@ -118,6 +120,8 @@ def moe(
         _matrix(down),
         norm=_vector(gain),
         residual=None if residual is None else residual.reshape(rows.shape),
+        gate_up_bias=_vector(gate_up_bias),
+        down_bias=_vector(down_bias),
         **others,
     )
 

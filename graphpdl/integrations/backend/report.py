@@ -35,6 +35,7 @@ _PARTS = {
     "sinks": "sinks",
     "gated": "gate",
     "router": "router",
+    "router_bias": "router bias",
 }
 
 
@@ -143,9 +144,11 @@ def _op_and_parts(node: Node) -> tuple[str, tuple[str, ...]]:
     parts = [part for key, part in _PARTS.items() if key in given]
     if len(given.get("matrices", ())) > 1:
         parts.append(f"{len(given['matrices'])} weights")
-    if any(each is not None for each in given.get("biases", ())):
+    biases = (*given.get("biases", ()), given.get("gate_up_bias"), given.get("down_bias"))
+    if any(each is not None for each in biases):
         parts.append("bias")
-    parts += [given["activation"]] if "activation" in given else []
+    if "activation" in given:
+        parts.append(("clamped " if "swiglu_limit" in given else "") + given["activation"])
     parts += ["residual"] if "residual" in given and node.target is not calls.add else []
     return name_of(node), tuple(parts)
 

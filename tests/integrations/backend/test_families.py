@@ -1,9 +1,22 @@
 """Families with sinks, gates, soft caps, latent attention and recurrent layers."""
 
+import copy
+
 import pytest
+import torch
 import transformers
 from packaging.version import Version
-from support.backend import compare, compiled, fusions, reasons, seeded
+from support.backend import (
+    PROMPT,
+    STEPS,
+    compare,
+    compiled,
+    decoded,
+    fusions,
+    reasons,
+    seeded,
+    typical_error,
+)
 
 import graphpdl as gp
 
@@ -40,6 +53,10 @@ FAMILIES = {
         "attention_k_eq_v": True,
         "hidden_size_per_layer_input": 0,
         "final_logit_softcapping": 3.0,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 64,
     },
     "gpt_oss": FULL | {"num_local_experts": 8, "num_experts_per_tok": 2},
     "glm4_moe": DENSE_FIRST | {"use_qk_norm": True, "attention_bias": True},
@@ -71,21 +88,29 @@ ATTENTIONS = {
     "qwen3_5_moe_text": {f"q norm k norm {ROTATED} gate"},
     "phi3": {ROTATED},
 }
+EXPERTS = {
+    "gemma4_text": {"norm geglu"},
+    "glm4_moe": {"swiglu"},
+    "deepseek_v3": {"swiglu"},
+    "qwen3_5_moe_text": {"router swiglu residual"},
+}
 QUICK = ("gpt_oss", "qwen3_5_text")
 
 
-def attentions(explanation):
+def parts_of(wanted, explanation):
     names = (name.partition(" ") for name in fusions(explanation))
-    return {parts for op, _, parts in names if op == "attention"}
+    return {parts for op, _, parts in names if op == wanted}
 
 
 @pytest.mark.skipif(IS_OLD, reason="on a CPU, Dynamo cannot trace this transformers' experts")
 @pytest.mark.parametrize(
     "kind", [pytest.param(k, marks=() if k in QUICK else pytest.mark.slow) for k in FAMILIES]
 )
-def test_results_are_right_and_attention_is_fused(kind, without_inductor):
+def test_results_are_right_and_attention_and_experts_are_fused(kind, without_inductor):
     explanation = compare(model_of(kind, "cpu"), 2)
-    assert attentions(explanation) == ATTENTIONS[kind], explanation
+    assert parts_of("attention", explanation) == ATTENTIONS[kind], explanation
+    assert parts_of("moe", explanation) == EXPERTS.get(kind, set()), explanation
+    assert ("[experts, outputs, inputs]" in reasons(explanation)) == (kind == "gpt_oss")
     assert "whole graph" not in reasons(explanation)
 
 
@@ -94,4 +119,37 @@ def test_results_are_right_and_attention_is_fused(kind, without_inductor):
 def test_they_replay_on_a_gpu(kind):
     with gp.pdl(True):
         explanation = compare(model_of(kind, "cuda"), 2, lambda step: gp.wrap(compiled(step)))
-    assert attentions(explanation) == ATTENTIONS[kind], explanation
+    assert parts_of("attention", explanation) == ATTENTIONS[kind], explanation
+
+
+def check_gpt_oss_after_accelerate(device, precision, prepare):
+    """Its float32 twin is an unmodified model, which gets the weights as they were rounded."""
+    model = model_of("gpt_oss", "cpu")
+    for layer in model.model.layers:
+        layer.mlp.experts.limit = 1.0  # Which these small weights reach.
+        for bias in layer.mlp.experts.gate_up_proj_bias, layer.mlp.experts.down_proj_bias:
+            bias.data.normal_(std=0.5)
+    tokens, plain = (
+        torch.randint(400, (2, PROMPT + STEPS)).to(device),
+        copy.deepcopy(model.to(device)),
+    )
+    assert not gp.accelerate(model, precision).skipped
+    plain.load_state_dict(model.state_dict())
+    eager, exact = decoded(plain, tokens), decoded(plain.float(), tokens)
+    with gp.explain() as explanation:
+        found = decoded(model, tokens, prepare)
+    assert typical_error(found, exact) < 1.5 * typical_error(eager, exact) < 0.2
+    assert parts_of("moe", explanation) == {"norm router router bias bias clamped swiglu residual"}
+    assert len(explanation.fused) == 2 + 4 * len(model.model.layers), explanation
+
+
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("mxfp4", marks=pytest.mark.slow)])
+def test_gpt_oss_is_four_calls_a_layer_after_accelerate(precision, without_inductor):
+    check_gpt_oss_after_accelerate("cpu", precision, compiled)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "mxfp4"])
+def test_gpt_oss_replays_after_accelerate(precision):
+    with gp.pdl(True):
+        check_gpt_oss_after_accelerate("cuda", precision, lambda step: gp.wrap(compiled(step)))

@@ -265,6 +265,15 @@ def test_a_square_stack_is_read_in_the_order_that_it_lies_in(by_rows):
     assert fusions(explanation) == ({"moe swiglu": 1} if by_rows else {})
 
 
+def test_experts_whose_bias_the_step_writes_are_not_read_early():
+    def step(x, weights, gate_up, down, bias):
+        ids = torch.arange(2).expand(2, 2)
+        return gp.ops.moe(x, None, gate_up, down, ids=ids, weights=weights, down_bias=bias.mul_(2))
+
+    stacks = matrix(4, 2 * K, K), matrix(4, K, K)
+    assert not fusions(explained(step, noise(2, K), torch.rand(2, 2), *stacks, noise(4, K)))
+
+
 def test_an_argument_of_our_own_op_is_never_dropped():
     def step(x, gain):
         return gp.ops.rmsnorm(x, gain, start=16)

@@ -32,7 +32,9 @@ from graphpdl.ops.epilogue import ACTIVATIONS
 from graphpdl.runtime.torch_private import tree_leaves
 
 _RANK = 4
-_ADOPTED = ("x", "router", "gate_up", "down", "activation", "ids", "weights")
+_BIASES = ("gate_up_bias", "down_bias")
+_CLAMPING = {"swiglu_alpha": 1.0, "swiglu_beta": 0.0, "swiglu_limit": None}
+_ADOPTED = ("x", "router", "gate_up", "down", "activation", "ids", "weights", *_BIASES, *_CLAMPING)
 _BLANKS = frozenset({"empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros"})
 _PLACING = _BLANKS | frozenset(
     {"index", "index_select", "gather", "index_copy", "index_put", "index_add", "scatter"}
@@ -85,10 +87,12 @@ def find(fuser: Fuser) -> None:
 def _adopt(fuser: Fuser, node: Node, given: dict[str, Any]) -> None:
     traced = fuser.traced
     gate_up, down = (matrix_of(traced, given, name) for name in ("gate_up", "down"))
-    if gate_up and down and given["router"] is None:
+    biases = {key: given[key] for key in _BIASES if given.get(key) is not None}
+    clamping = {key: given[key] for key, off in _CLAMPING.items() if given.get(key, off) != off}
+    if gate_up and down and given["router"] is None and all(map(traced.is_stable, biases.values())):
         operands = {key: traced.origin(given[key]) for key in ("x", "ids", "weights")}
         stacks = {"gate_up": gate_up, "down": down, "activation": given["activation"]}
-        fuser.fuse(node, calls.moe, **operands, **stacks)
+        fuser.fuse(node, calls.moe, **operands, **stacks, **biases, **clamping)
 
 
 def _product(traced: Traced, node: Node) -> _Product | None:
@@ -102,6 +106,8 @@ def _product(traced: Traced, node: Node) -> _Product | None:
 def _grouped_product(traced: Traced, node: Node) -> _Product | None:
     given = bound(node, "input", "mat2", "offs", "bias")
     stack, x = _stack(traced, given.get("mat2"), transposed=True), traced.tensor(given.get("input"))
+    if stack is None and _stack(traced, given.get("mat2"), transposed=False) is not None:
+        traced.refuse(node, "its weights do not lie in memory as [experts, outputs, inputs]")
     if stack is None or x is None or x.dim() != 2 or given.get("bias") is not None:
         return None
     return _Product(node, given["input"], stack, given["offs"], True)

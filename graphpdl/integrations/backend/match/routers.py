@@ -24,7 +24,7 @@ def fold(fuser: Fuser) -> None:
         choices = [given.pop("ids"), given.pop("weights")]
         region = Region.of(traced, choices, functools.partial(_is_routing, traced))
         logits, *others = region.leaves
-        if others or not is_bare(fuser, logits) or logits.kwargs["biases"] != [None]:
+        if others or not is_bare(fuser, logits):
             continue
         router: Any = logits.kwargs["matrices"]
         experts, x = len(traced.value(given["gate_up"][0])), traced.origin(given["x"])
@@ -37,6 +37,9 @@ def fold(fuser: Fuser) -> None:
         if rule is not None and router[0][1] is None:
             scoring = "sigmoid" if rule.sigmoid else "softmax"
             ranking = {"top_k": rule.top_k, "renormalize": rule.renormalize, "scoring": scoring}
+            bias: Any = logits.kwargs["biases"]
+            if bias != [None]:  # Widened at the step's start, and not between two of our kernels.
+                given["router_bias"] = traced.emit(node, torch.Tensor.float, *bias)
             fuser.fuse(node, calls.moe, **given, router=router[0], **ranking)
 
 
