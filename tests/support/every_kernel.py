@@ -243,6 +243,7 @@ GROUPS = {
         partial(latent_attention, 1, 75),
         partial(latent_attention, 2, 12, heads=2, rank=512, rope=64),
         partial(latent_attention, 7, 20, heads=40),
+        partial(latent_attention, 140, 14, heads=40, rank=512, rope=64),
         partial(latent_attention, 9, 20, [0, 5, 2, *WILD]),
         partial(latent_attention, 300, 12, [1, 280, 280, 281, 298]),
         partial(latent_attention, 150, 12, [0, 150], pages=12),

@@ -14,7 +14,6 @@ from graphpdl.runtime.arithmetic import ceil_div
 from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit.program import Argument, Geometry
 
-_HEADERS = "latent_attention/absorbed"
 _TILE_ROWS = 16
 _BLIND_PARTIALS = 8  # What `latent_project` reads of a lone row, however few it has.
 
@@ -90,7 +89,7 @@ class _Launches:
         absorbers = call.heads * self._slices
         copies = heuristics.copies_of(absorbers, ceil_div(count, _TILE_ROWS), 4, gpu)
         self._launch(
-            "absorb",
+            "absorbed/absorb",
             AbsorbConfig(**call.shape, ragged=self._ragged, writes=writes),
             Geometry((absorbers + ceil_div(count, copies), copies, 1), (ROW_THREADS, 1, 1)),
             self._bytes_of(call.nope),
@@ -98,23 +97,23 @@ class _Launches:
 
         attend = self._config
         grid = attend.teams, self._workers, 1
-        self._launch(
-            "attend", attend, Geometry(grid, (32 * attend.warps, 1, 1), attend.shared_bytes)
-        )
+        geometry = Geometry(grid, (32 * attend.warps, 1, 1), attend.shared_bytes)
+        self._launch("sm90/attend_wide" if attend.is_wide else "absorbed/attend", attend, geometry)
 
         project = heuristics.project_config(call.sizes, self._ragged, count, gpu)
         turns = ceil_div(count, project.turn_rows)
         copies = heuristics.copies_of(project.head_ctas * call.heads, turns, 2, gpu)
         grid = project.head_ctas, call.heads, copies
         geometry = Geometry(grid, (32 * self._slices, 1, 1), project.shared_bytes)
-        self._launch("project", project, geometry, self._bytes_of(call.value))
+        self._launch("absorbed/project", project, geometry, self._bytes_of(call.value))
 
     def _bytes_of(self, head_rows: int) -> int:
         """Of those rows of each head in `kv_up`, if it counts as a weight."""
         call = self._call
         return call.kv_up.nbytes * head_rows // (call.nope + call.value) * self._config.early
 
-    def _launch(self, name: str, config: Shape, geometry: Geometry, weight_bytes: int = 0) -> None:
-        program = specialised(f"latent_{name}", f"{_HEADERS}/{name}.cuh", config)
+    def _launch(self, path: str, config: Shape, geometry: Geometry, weight_bytes: int = 0) -> None:
+        name = path.rpartition("/")[2]
+        program = specialised(f"latent_{name}", f"latent_attention/{path}.cuh", config)
         arguments = {key: self._offered[key] for key in program.parameter_names}
         program.launch(self._y.device, geometry, arguments, self._scheduling.pdl, weight_bytes)

@@ -23,6 +23,10 @@ _MOST_WORKERS = 144
 _STAGE_BYTES, _SCORE_BYTES, _SHARE_BYTES = 4096, 2048, 1152
 _FEW_REGISTERS, _MOST_REGISTERS = 112, 168
 """Of nine warps. The first leave room on the SM for a CTA of `latent_project`."""
+_WIDE_TILES, _WIDE_WARPS, _WIDE_STAGES = 4, 12, 5
+_WIDE_SHARE_BYTES, _WIDE_QUERY_BYTES = 4624, 16384
+_WIDE_SIZES = 512, 64
+"""The only latent and RoPE key that `latent_attend_wide` takes."""
 _ENOUGH_SMS = 0.9
 """The share of the SMs that reaches the full bandwidth."""
 _FEW_ROWS, _DRAFT_ROWS = 128, 8
@@ -44,6 +48,13 @@ class AttendConfig(Shape):
     registers: int = 0
     shared_bytes: int = 0
     most_rows: int = _MOST_ROWS
+    beyond: int = 0
+    bulk: int = 0
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is for Hopper's `latent_attend_wide`."""
+        return self.head_tiles == _WIDE_TILES
 
     @property
     def teams(self) -> int:
@@ -70,11 +81,12 @@ def rows_of_a_launch(context: int) -> int:
 
 def attend_config(shape: dict[str, Any], ragged: bool, rows: int, gpu: Gpu) -> AttendConfig:
     """The most heads to a CTA that fit the card, since each team reads every key."""
-    tiles = (2, 1) if shape["heads"] > 16 else (1,)
+    tilings = [(2, 3), (2, 2)] * (shape["heads"] > 16) + [(1, 3), (1, 2)]
+    if gpu.is_hopper and shape["heads"] > 32 and (shape["rank"], shape["rope"]) == _WIDE_SIZES:
+        tilings.insert(0, (_WIDE_TILES, _WIDE_STAGES))
     options = (
-        _sized(AttendConfig(**shape, **_common(ragged, rows), head_tiles=count, stages=stages))
-        for count in tiles
-        for stages in (3, 2)
+        _sized(AttendConfig(**shape, **_common(ragged, rows), head_tiles=tiles, stages=stages))
+        for tiles, stages in tilings
     )
     config = next(each for each in options if each.shared_bytes <= gpu.shared_bytes)
     makes_room = gpu.is_hopper and config.warps > 8 and config.head_tiles == 1
@@ -135,8 +147,11 @@ def _common(ragged: bool, rows: int) -> dict[str, Any]:
 def _sized(config: AttendConfig) -> AttendConfig:
     """With the size of `Shared`, which the kernel asserts."""
     slices, tiles = ceil_div(config.size, SLICE_COLUMNS), config.head_tiles
+    schedule = 4 * (2 * config.most_rows + _MOST_WORKERS) + 32
+    if config.is_wide:
+        ring = config.stages * (slices * _STAGE_BYTES + _WIDE_SHARE_BYTES)
+        return replace(config, warps=_WIDE_WARPS, shared_bytes=ring + _WIDE_QUERY_BYTES + schedule)
     warps = max(slices, 4 * tiles)
     rings = warps * config.stages * _STAGE_BYTES
-    schedule = 4 * (2 * config.most_rows + _MOST_WORKERS) + 32
     shared_bytes = rings + tiles * (slices * _SCORE_BYTES + _SHARE_BYTES) + schedule
     return replace(config, warps=warps, shared_bytes=shared_bytes)

@@ -15,6 +15,7 @@ from support.ops import (
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
+from graphpdl.runtime.device import gpu_of
 
 MIXES = {
     "one brief": [127],
@@ -23,11 +24,16 @@ MIXES = {
     "more rows than workers": [(37 * row * row) % 300 for row in range(150)],
     "more rows than a launch takes": [row % 41 for row in range(600)],
 }
+MANY_HEADS = DEEPSEEK | {"heads": 72, "key": 32, "value": 16}
+"""Hopper has a kernel of its own for them."""
 OPTIONS = {
     "NeoX": lambda: {"rope_theta": 500.0},
     "interleaved": lambda: {"rope_interleaved": True, "kv_norm": bf16(SMALL["rank"]), "scale": 0.1},
     "table": lambda: {"rope_frequencies": torch.rand(8), "rope_magnitude": 1.3},
 }
+FEW_AND_MANY_HEADS = pytest.mark.parametrize(
+    "sizes", [SMALL, MANY_HEADS], ids=["few heads", "many heads"]
+)
 
 
 def padded(lengths):
@@ -56,6 +62,13 @@ def test_deepseeks_sizes_agree(heads, lengths):
     scene.assert_agrees(list(range(len(lengths))), padded(lengths), **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", MIXES.values(), ids=MIXES)
+def test_many_heads_agree_beside_any_neighbours(lengths):
+    scene = Scene("cuda", lengths, MANY_HEADS, page=7)
+    scene.assert_agrees(list(range(len(lengths))), padded(lengths), scale=-0.1)
+
+
 @pytest.mark.parametrize("page", [1, 7, 256])
 def test_any_page_size_agrees(device, page):
     sizes = {"heads": 5, "rank": 128, "rope": 48, "key": 16, "value": 80}
@@ -74,11 +87,13 @@ def test_a_position_past_the_table_is_padding(device):
     assert torch.equal(cache.view(torch.int16), scene.cache.view(torch.int16))
 
 
-def test_a_nan_stays_in_its_row(device):
-    scene = Scene(device, [100, 100, 100])
+@FEW_AND_MANY_HEADS
+def test_a_nan_stays_in_its_row(device, sizes):
+    scene = Scene(device, [40] * 150, sizes)  # So many that rows share a CTA.
     scene.cache[scene.tables[1, 2], 3, 5] = math.nan
-    y, _ = scene.run(*scene.rows(3), [0, 1, 2], [100] * 3)
-    assert y.isnan().all(1).tolist() == y.isnan().any(1).tolist() == [False, True, False]
+    y, _ = scene.run(*scene.rows(150), list(range(150)), [40] * 150)
+    assert y[1].isnan().all()
+    assert y.isnan().any(1).nonzero().tolist() == [[1]]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -96,8 +111,9 @@ def test_strides_change_nothing_and_nothing_else_is_written(device, layout):
 
 
 @pytest.mark.gpu
-def test_one_graph_follows_the_lengths_and_repeats_its_bits():
-    scene = Scene("cuda", [4000] * 6)
+@FEW_AND_MANY_HEADS
+def test_one_graph_follows_the_lengths_and_repeats_its_bits(sizes):
+    scene = Scene("cuda", [4000] * 6, sizes)
     arguments = scene.arguments(*scene.rows(6), list(range(6)), [0] * 6)
 
     def attend(positions):
@@ -111,15 +127,17 @@ def test_one_graph_follows_the_lengths_and_repeats_its_bits():
 
 
 @pytest.mark.gpu
-def test_the_kernels_are_safe_to_start_early():
-    scene = Scene("cuda", [700, 40], DEEPSEEK)
+@pytest.mark.parametrize("sizes", [DEEPSEEK, MANY_HEADS], ids=["few heads", "many heads"])
+def test_the_kernels_are_safe_to_start_early(sizes):
+    scene = Scene("cuda", [700, 40], sizes)
     arguments = scene.arguments(*scene.rows(2), [0, 1], [700, 40], kv_norm=bf16(512))
 
     def attend(q):
         return gp.ops.latent_attention(**arguments | {"q": gp.ops.add(q, q)})
 
     assert_edges_keep_the_bits(attend, arguments["q"])
-    names = "scaled_add latent_absorb latent_attend latent_project"
+    is_wide = sizes is MANY_HEADS and gpu_of(arguments["q"].device).is_hopper
+    names = f"scaled_add latent_absorb latent_attend{'_wide' * is_wide} latent_project"
     assert_safe_behind_a_slow_producer(names, attend, arguments["q"])
 
 

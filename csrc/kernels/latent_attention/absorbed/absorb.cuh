@@ -31,19 +31,17 @@ __global__ void __launch_bounds__(kRowThreads, 2)
   };
 
   if (blockIdx.x < kAbsorbers) {
-    const int column = blockIdx.x % W::kLatentSlices * kSliceColumns + threadIdx.x / 32 * 16;
-    if (C::kRank % kSliceColumns && column >= C::kRank) return;
     if constexpr (!C::kEarly) wait();
     const int head = blockIdx.x / W::kLatentSlices;
-    const KeyColumns<C> columns(kv_up, head, column);
+    const KeyColumns<C> columns(kv_up, head, blockIdx.x % W::kLatentSlices);
     wait();
 #pragma unroll 1
     for (int first = 16 * blockIdx.y; first < slots; first += 16 * gridDim.y) {
       const int own = first + threadIdx.x % 32 / 4;
       columns.multiply(columns.load(q, q_stride, {row_of(own), row_of(own + 8)}),
-                       [&](int i, int word, u32 pair) {
+                       [&](int i, int place, uint2 words) {
                          if (first + i < slots)
-                           queries[W::query_offset(first + i, head) + place_of_word(word)] = pair;
+                           *reinterpret_cast<uint2*>(queries + W::query_offset(first + i, head) + place) = words;
                        });
     }
     return;

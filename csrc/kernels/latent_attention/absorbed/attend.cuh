@@ -23,7 +23,6 @@ __global__ void __maxnreg__(Config::kRegisters)
                   int split_cost, int enough_workers, u32* partials, float* log_totals,
                   Split* splits, bool triggers) {
   using S = AttendShape<Config>;
-  constexpr int kNoWindow = 1 << 30;
   extern __shared__ __align__(128) u8 memory[];
   auto& shared =
       *static_cast<typename S::Shared*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
@@ -31,46 +30,18 @@ __global__ void __maxnreg__(Config::kRegisters)
   const int warp = uniform(threadIdx.x / 32);
   const Pages<S> pages{kv_cache, nullptr, page_count,   page_stride, token_stride,
                        0,        tables,  table_stride, table_length};
-  RowSchedule<S> schedule(shared, pages, positions, position_stride, slots, kNoWindow,
+  RowSchedule<S> schedule(shared, pages, positions, position_stride, slots, S::kNoWindow,
                           {least_share, split_cost, enough_workers}, {});
-  SliceLoader<S> loader(schedule, pages, slot_tables, shared.rings[warp], warp);
+  SliceLoader<S> loader(schedule, pages, slot_tables, shared, warp);
   SliceSoftmax<S> softmax(shared, warp);
-  Segment segment;
-  const auto start = [&] {
-    if (segment.row != schedule.kNoRow) softmax.start(queries, segment.row);
+  Segment segment = schedule_and_wait(schedule, loader, [&](const Segment& first) {
+    if (first.row != schedule.kNoRow) softmax.start(queries, first.row);
     loader.start();
-  };
-
-  bool is_stale = true;
-  if constexpr (S::kRagged) {
-    wait();
-  } else {
-    schedule.template make<true>();
-    loader.template aim<true>();
-    segment = schedule.segment_of(schedule.first_row());
-    loader.prefetch();
-    wait();
-    const auto its_positions = schedule.read_again();
-    const auto its_pages = loader.read_again();
-    start();
-    is_stale = __syncthreads_or(schedule.is_stale(its_positions) | loader.is_stale(its_pages));
-  }
-  if (uniform(is_stale)) {
-    await_copies<0>();
-    schedule.template make<false>();
-    loader.template aim<false>();
-    segment = schedule.segment_of(schedule.first_row());
-    start();
-  }
+  });
 
 #pragma unroll 1
   while (segment.row != schedule.kNoRow) {
-    // Rows and workers both ascend, so their sum gives each segment a number of its own.
-    const Split workers =
-        schedule.keeps_rows_whole() ? Split{S::worker(), 1} : schedule.split_of(segment.row);
-    const int first = S::kOneRow ? 0 : segment.row + workers.first;
-    if (threadIdx.x == 0 && blockIdx.x == 0 && S::worker() == workers.first)
-      splits[segment.row] = {first, workers.count};
+    const int partial = number_partial(schedule, segment.row, splits);
 #pragma unroll 1
     for (int key = segment.begin; key < segment.end; key += kStepKeys) {
       const u32 stage = loader.await();
@@ -81,7 +52,7 @@ __global__ void __maxnreg__(Config::kRegisters)
       softmax.add(stage);
       loader.refill();
     }
-    softmax.store(partials, log_totals, first + S::worker() - workers.first);
+    softmax.store(partials, log_totals, partial);
     segment = schedule.segment_of(schedule.row_after(segment.row));
     if (segment.row != schedule.kNoRow) softmax.start(queries, segment.row);
   }

@@ -5,7 +5,7 @@
 
 namespace graphpdl {
 
-// Each step is one group of copies, also past the last. What a row must not read becomes zeros.
+// What a row must not read becomes zeros.
 template <class S>
 class SliceLoader {
   using Id = typename Pages<S>::Id;
@@ -18,11 +18,11 @@ class SliceLoader {
 
  public:
   __device__ __forceinline__ SliceLoader(const RowSchedule<S>& schedule, const Pages<S>& pages,
-                                         const int* slot_tables, StepSlice* ring, int warp)
+                                         const int* slot_tables, typename S::Shared& shared, int warp)
       : schedule_(schedule),
         pages_(pages),
         slot_tables_(slot_tables),
-        ring_(shared_address(ring)),
+        ring_(shared, warp),
         warp_(warp) {}
 
   // Finds the steps that first fill the ring.
@@ -36,9 +36,13 @@ class SliceLoader {
 
   __device__ __forceinline__ void prefetch() const {
 #pragma unroll
-    for (const Fetch& fetch : first_)
-      if (S::lane() < fetch.count && warp_ < S::kSlices)
-        early_prefetch(pages_.keys + slot_of(fetch));
+    for (const Fetch& fetch : first_) prefetch(fetch);
+    SliceLoader scout = *this;
+    Fetch beyond[S::kBeyond + 1];
+#pragma unroll
+    for (int i = 0; i < S::kBeyond; ++i) beyond[i] = scout.template take<true>();
+#pragma unroll
+    for (int i = 0; i < S::kBeyond; ++i) prefetch(beyond[i]);
   }
 
   struct Reading {
@@ -68,10 +72,7 @@ class SliceLoader {
   }
 
   // The shared address of the oldest step in the ring, once it has landed.
-  __device__ __forceinline__ u32 await() const {
-    await_copies<S::kStages - 1>();
-    return address_of(stage_);
-  }
+  __device__ __forceinline__ u32 await() const { return ring_.await(stage_); }
 
   // Gives that step's place to another. The pages of the one after are asked for first, since
   // loads return in order.
@@ -84,8 +85,12 @@ class SliceLoader {
   }
 
  private:
-  __device__ __forceinline__ u32 address_of(int stage) const {
-    return ring_ + stage * sizeof(StepSlice);
+  __device__ __forceinline__ void prefetch(const Fetch& fetch) const {
+    if constexpr (S::kBulk == 1) {
+      if (S::lane() < fetch.count && S::lane() % 8 == warp_ && blockIdx.x == 0)
+        early_prefetch_bytes(pages_.keys + slot_of(fetch), 2 * S::kSize, evict_normal_policy());
+    } else if (S::kBulk == 0 && S::lane() < fetch.count && warp_ < S::kSlices)
+      early_prefetch(pages_.keys + (slot_of(fetch) + warp_ * kSliceVectors));
   }
 
   __device__ __forceinline__ void enter(int row) {
@@ -107,21 +112,17 @@ class SliceLoader {
   }
 
   __device__ __forceinline__ u32 slot_of(const Fetch& fetch) const {
-    return pages_.slot_in(fetch.page, fetch.key, 0) + warp_ * (kSliceColumns / 8);
+    return pages_.slot_in(fetch.page, fetch.key, 0);
   }
 
   __device__ __forceinline__ void copy(int stage, const Fetch& fetch) const {
-    const int column = warp_ * kSliceColumns + S::lane() % 8 * 8;
-    if (fetch.count)
-      copy_slice<S::kStreams>(address_of(stage), pages_.keys, slot_of(fetch), fetch.count,
-                              S::kWarps * kSliceColumns == S::kSize || column < S::kSize);
-    close_copies();
+    ring_.fill(stage, pages_.keys, slot_of(fetch), fetch.count);
   }
 
   const RowSchedule<S>& schedule_;
   const Pages<S>& pages_;
   const int* const slot_tables_;
-  const u32 ring_;
+  const typename S::Ring ring_;
   const int warp_;
   int stage_ = 0;
   Segment segment_;
@@ -129,5 +130,35 @@ class SliceLoader {
   Fetch first_[S::kStages], next_;
   const Id* entries_[S::kStages];
 };
+
+// Makes the schedule and aims the loader, from guesses if it can, and waits. It calls `start` with
+// the first segment, and again if the guesses were wrong. The whole CTA calls it.
+template <class S, class Start>
+__device__ __forceinline__ Segment schedule_and_wait(RowSchedule<S>& schedule,
+                                                     SliceLoader<S>& loader, Start start) {
+  Segment segment;
+  bool is_stale = true;
+  if constexpr (S::kRagged) {
+    wait();
+  } else {
+    schedule.template make<true>();
+    loader.template aim<true>();
+    segment = schedule.segment_of(schedule.first_row());
+    loader.prefetch();
+    wait();
+    const auto its_positions = schedule.read_again();
+    const auto its_pages = loader.read_again();
+    start(segment);
+    is_stale = __syncthreads_or(schedule.is_stale(its_positions) | loader.is_stale(its_pages));
+  }
+  if (uniform(is_stale)) {
+    await_copies<0>();
+    schedule.template make<false>();
+    loader.template aim<false>();
+    segment = schedule.segment_of(schedule.first_row());
+    start(segment);
+  }
+  return segment;
+}
 
 }  // namespace graphpdl

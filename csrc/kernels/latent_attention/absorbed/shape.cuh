@@ -1,8 +1,8 @@
-// How `latent_attend` cuts up its work, and the shared memory that its warps meet in.
+// How `latent_attend` cuts up its work.
 //
 // Rows are shared among *workers* as in attention/decode/shape.cuh. A worker has a CTA for each
 // *team* of kHeadTiles × 16 heads, and goes through its segments in steps of 32 keys. A cache
-// entry is both key and value, so each warp streams one slice of the columns and uses it twice.
+// entry is both key and value, so each warp streams one slice of the columns, which is used twice.
 #pragma once
 
 #include <graphpdl/attention/decode/schedule.cuh>
@@ -11,19 +11,29 @@
 namespace graphpdl {
 
 template <class C>
-struct AttendShape : C, Workspace<C> {
+struct WorkerShape : C, Workspace<C> {
   static constexpr int kThreads = 32 * C::kWarps;
-  // The threads that turn a tile of heads' scores into shares: each has two heads and two keys.
-  static constexpr int kWeighers = 128;
-  static_assert(C::kWarps >= Workspace<C>::kSlices && kThreads >= C::kHeadTiles * kWeighers);
 
   // What RowSchedule asks for. It weighs reading a Chunk against merging a Slice.
   using Position = Index<C::kWidePositions>;
   using WritePosition = int;
   using Chunk = bf16[kChunkKeys][C::kSize];
   using Slice = bf16[C::kRank];
-  static constexpr int kCluster = 1;
+  static constexpr int kCluster = 1, kNoWindow = 1 << 30;
   static constexpr bool kSplits = true, kWritesApart = false;
+
+  static __device__ __forceinline__ int worker() { return blockIdx.y; }
+  static __device__ __forceinline__ int workers() { return gridDim.y; }
+  static __device__ __forceinline__ int first_head() { return blockIdx.x * C::kHeadTiles * 16; }
+  static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+};
+
+// With the shared memory that the warps of the portable kernel meet in.
+template <class C>
+struct AttendShape : WorkerShape<C> {
+  // The threads that turn a tile of heads' scores into shares: each has two heads and two keys.
+  static constexpr int kWeighers = 128;
+  static_assert(C::kWarps >= Workspace<C>::kSlices && 32 * C::kWarps >= C::kHeadTiles * kWeighers);
 
   // A lane's part of 16 heads' shares of 16 keys, which two threads write.
   union alignas(16) Shares {
@@ -40,15 +50,52 @@ struct AttendShape : C, Workspace<C> {
   };
   static_assert(sizeof(Shared) <= C::kSharedBytes);
 
-  static __device__ __forceinline__ int worker() { return blockIdx.y; }
-  static __device__ __forceinline__ int workers() { return gridDim.y; }
-  static __device__ __forceinline__ int first_head() { return blockIdx.x * C::kHeadTiles * 16; }
-  static __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+  // A warp's own ring. Each step is one group of copies, also past the last.
+  class Ring {
+   public:
+    __device__ __forceinline__ Ring(Shared& shared, int warp)
+        : address_(shared_address(shared.rings[warp])), warp_(warp) {}
+
+    __device__ __forceinline__ void fill(int stage, const uint4* cache, u32 slot, int count) const {
+      const int column = warp_ * kSliceColumns + threadIdx.x % 8 * 8;
+      if (count)
+        copy_slice<C::kStreams>(address_of(stage), cache, slot + warp_ * kSliceVectors, count,
+                                C::kWarps * kSliceColumns == C::kSize || column < C::kSize);
+      close_copies();
+    }
+
+    // The shared address of the oldest step, once it has landed.
+    __device__ __forceinline__ u32 await(int stage) const {
+      await_copies<C::kStages - 1>();
+      return address_of(stage);
+    }
+
+   private:
+    __device__ __forceinline__ u32 address_of(int stage) const {
+      return address_ + stage * sizeof(StepSlice);
+    }
+
+    const u32 address_;
+    const int warp_;
+  };
 };
 
 // How many of a segment's keys from `key` on its row attends to.
 __device__ __forceinline__ int keys_left(const Segment& segment, int key) {
   return min(segment.end, segment.position + 1) - key;
+}
+
+// The number of this worker's partial of a row. A whole warp calls it, and the first thread of the
+// row's first CTA tells `splits`.
+template <class S>
+__device__ __forceinline__ int number_partial(const RowSchedule<S>& schedule, int row,
+                                              Split* splits) {
+  const Split workers = schedule.keeps_rows_whole() ? Split{S::worker(), 1} : schedule.split_of(row);
+  // Rows and workers both ascend, so their sum gives each segment a number of its own.
+  const int first = S::kOneRow ? 0 : row + workers.first;
+  if (threadIdx.x == 0 && blockIdx.x == 0 && S::worker() == workers.first)
+    splits[row] = {first, workers.count};
+  return first + S::worker() - workers.first;
 }
 
 }  // namespace graphpdl

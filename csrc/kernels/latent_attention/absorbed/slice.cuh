@@ -5,9 +5,9 @@
 
 namespace graphpdl {
 
-constexpr int kStepKeys = 32;
+constexpr int kStepKeys = 32, kSliceVectors = kSliceColumns / 8;
 
-using StepSlice = uint4[kStepKeys][kSliceColumns / 8];  // Swizzled by the key's low three bits.
+using StepSlice = uint4[kStepKeys][kSliceVectors];  // Swizzled by the key's low three bits.
 
 // Each lane gives the slot of its own key's slice, and eight lanes copy one. Keys from `count` on,
 // and a lane's columns unless it `holds` them, become zeros. kStreams is for what is read once.
