@@ -147,11 +147,17 @@ __global__ void __maxnreg__(80)
   if constexpr (!C::kEarly) wait();
   weights.load(kv_up + (head * (C::kNope + C::kValue) + C::kNope + first_value) * C::kRank);
 
+  const auto split_of = [&](int first) {
+    const int slot = first + threadIdx.x % 32 / 4 / kWays;
+    return slot < slots ? __ldcg(reinterpret_cast<const int2*>(splits + slot)) : int2{};
+  };
+
   wait();
+  int2 next = split_of(blockIdx.z * C::kTurnRows);
 #pragma unroll 1
   for (int first = blockIdx.z * C::kTurnRows; first < slots; first += gridDim.z * C::kTurnRows) {
-    const int slot = first + threadIdx.x % 32 / 4 / kWays;
-    const int2 split = slot < slots ? __ldcg(reinterpret_cast<const int2*>(splits + slot)) : int2{};
+    const int2 split = next;
+    if constexpr (C::kTurnRows == 8) next = split_of(first + gridDim.z * C::kTurnRows);
     weights.multiply(
         MergedLatent<C>(partials, log_totals, head, {split.x, split.y}).finish(),
         [&](int column, int value, float sum) { shared.sums[warp][column][value] = sum; });
