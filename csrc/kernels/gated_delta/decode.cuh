@@ -2,6 +2,7 @@
 // in registers: each warp some of its rows, and each lane four columns.
 //
 // Before its wait it loads the weights, and prefetches the states of the slot that it guesses.
+// After the wait it loads those at once, and again if the guess was wrong.
 // Config has what layer.cuh lists, and:
 //   kHidden   if not 0, `ab` is the layer's input, of so many columns, and a and b are its products
 //             with two rows of `ab_weight`;
@@ -245,14 +246,20 @@ __global__ void __maxnreg__(112)
   if (!C::kEarly) load_weights();
   projection.load(ab + row * ab_stride);
   pair.load_token(qkvz + row * qkvz_stride);
-  move_to(place_of(__ldcg(slots), __ldcg(positions)));
-  if (place.slot < 0) return store_result({});
-  pair.load_earlier(ring, place.phase);
-  float4 memory[kRows] = {};
-  if (place.phase > 0) {
+  const auto slot = __ldcg(slots);
+  const auto position = __ldcg(positions);
+  float4 memory[kRows];
+  const auto load_states = [&] {
+    pair.load_earlier(ring, place.phase);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) memory[i] = __ldcg(stored + i * C::kValueSize / 4);
-  }
+    for (int i = 0; i < kRows; ++i)
+      memory[i] = place.phase > 0 ? __ldcg(stored + i * C::kValueSize / 4) : float4{};
+  };
+  load_states();
+  if (const Place stated = place_of(slot, position);
+      stated.slot != place.slot || stated.phase != place.phase)
+    move_to(stated), load_states();
+  if (place.slot < 0) return store_result({});
 
   projection.multiply();
   token[threadIdx.x] = pair.activated();

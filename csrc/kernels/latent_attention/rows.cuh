@@ -81,7 +81,7 @@ class Rotation {
 template <class C>
 class TurnedQueries {
   static constexpr int kAtOnce = kRowThreads / Rotation<C>::kLanes;
-  static constexpr int kBatch = least(ceil_div(C::kHeads, kAtOnce), 4);  // Loads in flight.
+  static constexpr int kBatch = least(ceil_div(C::kHeads, kAtOnce), 8);  // Loads in flight.
 
  public:
   // Starts the first loads.

@@ -14,7 +14,6 @@ from graphpdl.runtime.arithmetic import ceil_div
 from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit.program import Argument, Geometry
 
-_TILE_ROWS = 16
 _BLIND_PARTIALS = 8  # What `latent_project` reads of a lone row, however few it has.
 
 
@@ -24,6 +23,7 @@ class AbsorbConfig(Shape):
 
     ragged: bool
     writes: bool
+    turn_rows: int
 
 
 def launch_rows(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
@@ -87,10 +87,11 @@ class _Launches:
     def run(self, writes: bool) -> None:
         call, count, gpu = self._call, self._count, self._gpu
         absorbers = call.heads * self._slices
-        copies = heuristics.copies_of(absorbers, ceil_div(count, _TILE_ROWS), 4, gpu)
+        turn_rows = heuristics.absorbed_rows(count)
+        copies = heuristics.copies_of(absorbers, ceil_div(count, turn_rows), 4, gpu)
         self._launch(
             "absorbed/absorb",
-            AbsorbConfig(**call.shape, ragged=self._ragged, writes=writes),
+            AbsorbConfig(**call.shape, ragged=self._ragged, writes=writes, turn_rows=turn_rows),
             Geometry((absorbers + ceil_div(count, copies), copies, 1), (ROW_THREADS, 1, 1)),
             self._bytes_of(call.nope),
         )

@@ -79,6 +79,11 @@ def rows_of_a_launch(context: int) -> int:
     return min(_MOST_ROWS, MOST_CONTEXT // ceil_div(context, CHUNK_KEYS))
 
 
+def absorbed_rows(rows: int) -> int:
+    """That a CTA of `latent_absorb` loads at once."""
+    return 16 if rows <= 16 else 64
+
+
 def attend_config(shape: dict[str, Any], ragged: bool, rows: int, gpu: Gpu) -> AttendConfig:
     """The most heads to a CTA that fit the card, since each team reads every key."""
     tilings = [(2, 3), (2, 2)] * (shape["heads"] > 16) + [(1, 3), (1, 2)]

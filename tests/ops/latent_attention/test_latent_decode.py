@@ -66,7 +66,7 @@ def test_deepseeks_sizes_agree(heads, lengths):
 @pytest.mark.parametrize("lengths", MIXES.values(), ids=MIXES)
 def test_many_heads_agree_beside_any_neighbours(lengths):
     scene = Scene("cuda", lengths, MANY_HEADS, page=7)
-    scene.assert_agrees(list(range(len(lengths))), padded(lengths), scale=-0.1)
+    scene.assert_agrees(list(range(len(lengths))), padded(lengths))
 
 
 @pytest.mark.parametrize("page", [1, 7, 256])

@@ -1,7 +1,7 @@
 // The first launch of the absorbed form: the queries, and the cache write of a few rows.
 //
-// A CTA takes a slice of one head's W_UK into its registers before the wait, and then multiplies
-// 16 rows at a time. After those CTAs comes one for each row, for RoPE and the cache write.
+// First comes a CTA for each row, for RoPE and the cache write. Each of the others takes a slice of
+// one head's W_UK into its registers before the wait, and then multiplies kTurnRows rows at a time.
 // Config, from ops/latent_attention/absorbed.py, also has:
 //   kWrites   the launch writes the cache;
 //   kRagged   its rows are the slots of latent_attention/plan.cuh.
@@ -14,7 +14,7 @@
 namespace graphpdl {
 
 template <class Config>
-__global__ void __launch_bounds__(kRowThreads, 2)
+__global__ void __launch_bounds__(kRowThreads, Config::kNope > 128 ? 4 : 8)
     latent_absorb(const bf16* q, i64 q_stride, const bf16* kv, i64 kv_stride,
                   const Index<Config::kWidePositions>* positions, i64 position_stride,
                   const bf16* gain, float eps, Rope rope, const float* rope_table, float magnitude,
@@ -26,28 +26,34 @@ __global__ void __launch_bounds__(kRowThreads, 2)
   using W = Workspace<C>;
   constexpr int kAbsorbers = C::kHeads * W::kLatentSlices;
   if (triggers) trigger();
-  const auto row_of = [&](int slot) {
-    return slot >= slots ? -1 : C::kRagged ? __ldcg(slot_rows + slot) : slot;
-  };
+  const auto row_of = [&](int slot) { return C::kRagged ? __ldcg(slot_rows + slot) : slot; };
 
-  if (blockIdx.x < kAbsorbers) {
+  if (const int number = blockIdx.x - (gridDim.x - kAbsorbers); number >= 0) {
+    __shared__ TurnQueries<C> turn;
     if constexpr (!C::kEarly) wait();
-    const int head = blockIdx.x / W::kLatentSlices;
-    const KeyColumns<C> columns(kv_up, head, blockIdx.x % W::kLatentSlices);
+    const int head = number / W::kLatentSlices;
+    const KeyColumns<C> columns(kv_up, head, number % W::kLatentSlices);
     wait();
 #pragma unroll 1
-    for (int first = 16 * blockIdx.y; first < slots; first += 16 * gridDim.y) {
-      const int own = first + threadIdx.x % 32 / 4;
-      columns.multiply(columns.load(q, q_stride, {row_of(own), row_of(own + 8)}),
-                       [&](int i, int place, uint2 words) {
-                         if (first + i < slots)
-                           *reinterpret_cast<uint2*>(queries + W::query_offset(first + i, head) + place) = words;
-                       });
+    for (int first = C::kTurnRows * blockIdx.y; first < slots; first += C::kTurnRows * gridDim.y) {
+      const int count = least(C::kTurnRows, slots - first);
+      turn.load(count, q, [&](int i) {
+        const int row = row_of(first + i);
+        return C::kRagged && row < 0 ? nullptr : q + row * q_stride + head * (C::kNope + C::kRope);
+      });
+      __syncthreads();
+#pragma unroll 1
+      for (int tile = 0; tile < count; tile += 16)
+        columns.multiply(turn, tile, [&](int i, int place, uint2 words) {
+          if (i < count)
+            *reinterpret_cast<uint2*>(queries + W::query_offset(first + i, head) + place) = words;
+        });
+      __syncthreads();
     }
     return;
   }
 
-  const int slot = (blockIdx.x - kAbsorbers) * gridDim.y + blockIdx.y;
+  const int slot = blockIdx.x * gridDim.y + blockIdx.y;
   if (slot >= slots) return;
   const Pages<C> pages{kv_cache, nullptr, page_count,   page_stride, token_stride,
                        0,        tables,  table_stride, table_length};

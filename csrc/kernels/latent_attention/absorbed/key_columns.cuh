@@ -1,4 +1,4 @@
-// How a warp multiplies queries by W_UK, which it reads before the wait if that is a Weight.
+// How a CTA multiplies queries by a slice of W_UK, which it reads early if that is a Weight.
 #pragma once
 
 #include <graphpdl/common/warp_mma.cuh>
@@ -6,24 +6,49 @@
 
 namespace graphpdl {
 
-// A warp's 16 columns of a slice of W_UK: every fourth word, since those are adjacent in the
-// workspace. They are two operands, the even columns and the odd ones. Of each 16 rows a lane has
-// four adjacent ones, and so it reads the same four columns of a query.
+// One head's queries of kTurnRows rows, without their RoPE columns. All four warps read them.
+template <class C>
+struct TurnQueries {
+  static constexpr int kVectors = C::kNope / 8;
+  uint4 rows[C::kTurnRows][kVectors + 1];  // Padded, to spread rows over the banks.
+
+  // The CTA copies the first `count`. `head_of(i)` is null for padding, which becomes zeros.
+  template <class HeadOf>
+  __device__ __forceinline__ void load(int count, const bf16* any, HeadOf head_of) {
+#pragma unroll
+    for (int first = 0; first < C::kTurnRows * kVectors; first += 128) {
+      const u32 at = first + threadIdx.x, row = at / kVectors, vector = at % kVectors;
+      if (row >= count) break;
+      const bf16* head = head_of(row);
+      copy_vector_or_zeros(&rows[row][vector], head ? head + 8 * vector : any, head != nullptr);
+    }
+    close_copies(), await_copies<0>();
+  }
+
+  // Of 16 rows from `first`.
+  __device__ __forceinline__ Tile tile(int first, int number) const {
+    return load_tile(shared_address(&rows[first + threadIdx.x % 16][2 * number + threadIdx.x / 16 % 2]));
+  }
+};
+
+// A warp's 16 columns of the slice: those of eight adjacent places in the workspace. They are two
+// operands, the even columns and the odd ones.
 template <class C>
 class KeyColumns {
   static constexpr int kTiles = C::kNope / 16;
 
  public:
   __device__ __forceinline__ KeyColumns(const bf16* kv_up, int head, int slice)
-      : head_(head), first_word_(slice * kSliceWords + threadIdx.x / 32) {
-    const int word = first_word_ + threadIdx.x % 32 / 4 * 4;
-    const bf16* own = kv_up + (head * (C::kNope + C::kValue) + quarter() * 4) * C::kRank +
+      : first_place_(slice * kSliceWords + threadIdx.x / 32 * 8) {
+    const int word = place_of_word(first_place_ + threadIdx.x % 32 / 4);
+    const bf16* own = kv_up + (head * (C::kNope + C::kValue) + quarter() * 2) * C::kRank +
                       (is_inside(word) ? 2 * word : 0);
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
       u32 rows[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) rows[i] = load_pair(own + (16 * t + i) * C::kRank);
+      for (int i = 0; i < 4; ++i)
+        rows[i] = load_pair(own + (16 * t + i / 2 * 8 + i % 2) * C::kRank);
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
         const u32 halves = odd ? 0x7632 : 0x5410;
@@ -33,41 +58,23 @@ class KeyColumns {
     }
   }
 
-  // This lane's part of 16 rows' queries.
-  struct Queries {
-    uint2 halves[2][kTiles];
-  };
-
-  // `rows` are those of q for the product's rows lane / 4 and that + 8, or -1 for none.
-  __device__ __forceinline__ Queries load(const bf16* q, i64 q_stride, int2 rows) const {
-    Queries queries;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = half ? rows.y : rows.x;
-      const auto* head =
-          reinterpret_cast<const uint2*>(q + row * q_stride + head_ * (C::kNope + C::kRope));
-#pragma unroll
-      for (int t = 0; t < kTiles; ++t)
-        queries.halves[half][t] = row < 0 ? uint2{} : __ldcg(head + 4 * t + quarter());
-    }
-    return queries;
-  }
-
-  // Calls `store(row of the product, place in its query, two words)`.
+  // For 16 rows from `first`, it calls `store(row, place in its query, two words)`.
   template <class Store>
-  __device__ __forceinline__ void multiply(const Queries& queries, Store store) const {
+  __device__ __forceinline__ void multiply(const TurnQueries<C>& queries, int first,
+                                           Store store) const {
     float sums[2][4] = {};
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
-      const uint2 top = queries.halves[0][t], bottom = queries.halves[1][t];
-      const Tile tile{top.x, bottom.x, top.y, bottom.y};
+      const Tile tile = queries.tile(first, t);
       multiply_tile(sums[0], tile, weights_[t][0]), multiply_tile(sums[1], tile, weights_[t][1]);
     }
+    const int place = first_place_ + 2 * quarter();
+    if (!is_inside(place_of_word(place))) return;
 #pragma unroll
     for (int i = 0; i < 4; i += 2)
-      if (const int word = first_word_ + 8 * quarter(); is_inside(word))
-        store(threadIdx.x % 32 / 4 + 4 * i, place_of_word(word),
-              uint2{to_bf16_pair(sums[0][i], sums[1][i]), to_bf16_pair(sums[0][i + 1], sums[1][i + 1])});
+      store(first + threadIdx.x % 32 / 4 + 4 * i, place,
+            uint2{to_bf16_pair(sums[0][i], sums[1][i]),
+                  to_bf16_pair(sums[0][i + 1], sums[1][i + 1])});
   }
 
  private:
@@ -81,7 +88,7 @@ class KeyColumns {
     return C::kEarly ? early_load(word) : __ldcg(word);
   }
 
-  const int head_, first_word_;
+  const int first_place_;
   uint2 weights_[kTiles][2];
 };
 

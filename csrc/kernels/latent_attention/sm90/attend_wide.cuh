@@ -48,10 +48,10 @@ __global__ void __maxnreg__(Config::kRegisters)
     Scorer<S> scorer(shared);
 #pragma unroll 1
     for (; segment.row != schedule.kNoRow; advance()) {
-      scorer.start(queries, segment);
+      scorer.start(queries, segment, scale);
 #pragma unroll 1
       for (int key = segment.begin; key < segment.end; key += kStepKeys)
-        scorer.step(key, key + kStepKeys >= segment.end, scale);
+        scorer.step(key, key + kStepKeys >= segment.end);
       scorer.store(log_totals, number_partial(schedule, segment.row, splits));
     }
   }

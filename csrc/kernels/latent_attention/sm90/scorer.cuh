@@ -14,7 +14,7 @@ class Scorer {
       : shared_(shared), keys_(swizzled_rows(shared.stages)), stored_(swizzled_rows(shared.queries)) {}
 
   // A last team with too few heads repeats one.
-  __device__ __forceinline__ void start(const u32* queries, const Segment& segment) {
+  __device__ __forceinline__ void start(const u32* queries, const Segment& segment, float scale) {
     sync_if<128>(true, 3);
     const auto load = [&](int row, int slice) {
       const int head = least(S::head_of(row), S::kHeads - 1);
@@ -33,15 +33,13 @@ class Scorer {
         queries_[i / 2 * 4 + w / 2].quarters[w % 2 * 2 + i % 2] = words.at[w];
     }
     const int last = keys_left(segment, 0) - 1;
-    softmax_.start({last, last}, S::kNoWindow, 1, 0);
+    softmax_.start({last, last}, S::kNoWindow, scale + 1e-30f, 0);
     pin(queries_);
   }
 
-  __device__ __forceinline__ void step(int key, bool is_last, float scale) {
+  __device__ __forceinline__ void step(int key, bool is_last) {
     typename Softmax<S>::Scores scores;
     score(scores);
-#pragma unroll
-    for (float& score : scores) score *= scale;
     softmax_.finish_scores(scores, key);
     const float2 fades = softmax_.raise_peaks(scores);
     typename Softmax<S>::Shares shares;

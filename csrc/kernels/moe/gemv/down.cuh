@@ -10,38 +10,45 @@
 
 namespace graphpdl {
 
-// A barrier of the working warps, which tells whether any of their threads gave true.
+// A barrier of the streaming warps, which tells whether any of their threads gave true.
 template <class C>
 __device__ __forceinline__ bool any_thread(bool vote) {
   u32 any;
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, 3, %2, p; selp.b32 %0, 1, 0, p; }"
       : "=r"(any)
-      : "r"(u32{vote}), "n"(32 * C::kWarps + 32)
+      : "r"(u32{vote}), "n"(32 * C::kWarps)
       : "memory");
   return uniform(any);
 }
 
-// By the clerk: the runs' weights, and for each output its residual and weighted biases.
+// By the clerk: the runs' weights, and for each output its residual and weighted biases. Only the
+// biases' loads wait for the ids.
 template <class C>
-__device__ __forceinline__ void fetch_addends(GemvMemory<C>& memory, const Runs<C>& runs,
-                                              const float* weights, const bf16* biases,
-                                              const bf16* residual) {
+__device__ __forceinline__ Runs<C> fetch_addends(GemvMemory<C>& memory, int id, float ranks_weight,
+                                                 const bf16* biases, const bf16* residual) {
   using M = typename C::Stack;
-  const u32 lane = threadIdx.x % 32, rank = runs.rank(lane);
-  const float weight = memory.weights[lane] = lane < runs.count() ? __ldcg(weights + rank) : 0;
+  const u32 lane = threadIdx.x % 32;
 #pragma unroll 2
-  for (int first = 0; first < M::kCtaOutputs; first += 32) {
+  for (int output = lane; output < M::kCtaOutputs; output += 32) {
+    const u32 row = least(M::first_output() + output, M::kRows - 1);
+    memory.addends[output] = residual ? widen(load_value(residual + row)) : 0;
+  }
+  const Runs<C> runs(id);
+  const float weight = memory.weights[lane] = __shfl_sync(~0u, ranks_weight, runs.rank(lane));
+#pragma unroll 2
+  for (int first = 0; M::kBias && first < M::kCtaOutputs; first += 32) {
     const u32 row = least(M::first_output() + first + lane, M::kRows - 1);
     const bool is_own = first + lane < M::kCtaOutputs;
-    float sum = residual && is_own ? widen(load_value(residual + row)) : 0;
+    float sum = is_own ? memory.addends[first + lane] : 0;
 #pragma unroll 4
-    for (int run = 0; M::kBias && run < runs.count(); ++run) {
+    for (int run = 0; run < runs.count(); ++run) {
       const bf16 bias = load_value(biases + u64{runs.expert(run)} * M::kRows + row);
       sum = fmaf(__shfl_sync(~0u, weight, run), widen(bias), sum);
     }
     if (is_own) memory.addends[first + lane] = sum;
   }
+  return runs;
 }
 
 template <class C>
@@ -60,35 +67,38 @@ __global__ void __maxnreg__(C::kRegisters)
   const GemvTensors stack{values, scales, zeros},
       common{shared_values, shared_scales, shared_zeros};
   memory.clear_blank();
-  const bool is_clerk = warp == C::kWarps, is_choice = lane < C::kTopK;
+  const bool is_choice = lane < C::kTopK;
   const u32 first_pair = token * C::kTopK;
+  const auto load_choice = [&] {
+    return is_choice ? load_id<C::kWideIds>(ids, first_pair + lane) : -1;
+  };
 
-  if (pacing.early_tasks == 0) wait();
-  int guess = is_choice ? early_guess_id<C::kWideIds>(ids, first_pair + lane) : -1;
-  Runs<C> runs(guess);
-  GemvStream<C, C::kHasShared, true> stream(memory, warp, runs, stack, common);
-#pragma unroll 1
-  for (int early = pacing.early_tasks;; early = C::kDepth) {
-    if (!is_clerk) stream.start(early);
+  Runs<C> runs(-1);
+  if (warp == C::kWarps) {
     wait();
-    const int id = is_choice ? load_id<C::kWideIds>(ids, first_pair + lane) : -1;
-    if (!is_clerk) {
+    runs = fetch_addends(memory, load_choice(), is_choice ? __ldcg(weights + first_pair + lane) : 0,
+                         biases, residual ? residual + token * residual_stride : nullptr);
+  } else {
+    if (pacing.early_tasks == 0) wait();
+    int guess = is_choice ? early_guess_id<C::kWideIds>(ids, first_pair + lane) : -1;
+    runs = Runs<C>(guess);
+    GemvStream<C, C::kHasShared, true> stream(memory, warp, runs, stack, common);
+#pragma unroll 1
+    for (int early = pacing.early_tasks;; early = C::kDepth) {
+      stream.start(early);
+      wait();
+      stream.trigger_if_due(pacing);
+      const int id = load_choice();
       if constexpr (C::kHasShared)
         memory.own_operand.template fill<C::kWarps>(
             1, [&](int) { return shared_inner + token * C::Shared::kColumns; });
       memory.operand.template fill<C::kWarps>(runs.count(), [&](int run) {
         return inner + u64{first_pair + runs.rank(run)} * M::kColumns;
       });
+      if (!any_thread<C>(id != guess)) break;
+      await_copies<0>();
+      runs = Runs<C>(guess = id);
     }
-    if (!any_thread<C>(id != guess)) break;
-    await_copies<0>();
-    runs = Runs<C>(guess = id);
-  }
-
-  if (is_clerk) {
-    fetch_addends(memory, runs, weights + first_pair, biases,
-                  residual ? residual + token * residual_stride : nullptr);
-  } else {
     stream.run(pacing);
   }
   WorkingWarps<C>::sync();

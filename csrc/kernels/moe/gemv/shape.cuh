@@ -1,8 +1,8 @@
 // How moe_gemv_gate_up and moe_gemv_down cut up their work. They multiply one token at a time, by
 // its routed experts and by a shared one. C has the constants of ops/moe/gemv/heuristics.py.
 //
-// A CTA takes one token, and the same few *tiles* of eight outputs from each of its experts. A
-// *unit* is a tile's eight rows, or when gated their gate rows or their up rows. A *task* is 256
+// A CTA takes one token, and the same few *units* from each of its experts. A unit is eight rows:
+// when gated, four outputs' gate rows and then their up rows. A *task* is 256
 // bytes of each row of a unit. Tasks are dealt round-robin to the kWarps warps that stream, the
 // shared expert's first. One more warp, the *clerk*, routes and fetches what the outputs need.
 #pragma once
@@ -27,10 +27,10 @@ struct TaskTable {
   static constexpr int kPitch = 4 * (kWords | 1), kBytes = kAcross ? kUnitRows * kPitch : 0;
 };
 
-// One expert's matrix, how its scales lie, and the tiles that a CTA takes.
+// One expert's matrix, how its scales lie, and the units that a CTA takes.
 template <class ItsFormat, class ItsActivation, class Scale, int kItsRows, int kItsColumns,
           int kItsGroup, int kItsScaleRows, int kItsScaleColumns, int kItsExpertScales,
-          bool kItsZeros, bool kItsBias, int kCtaTiles>
+          bool kItsZeros, bool kItsBias, int kItsUnits>
 struct GemvMatrix {
   using Format = ItsFormat;
   using Operand = typename Format::Operand;
@@ -43,8 +43,8 @@ struct GemvMatrix {
   static constexpr int kTaskColumns = 8 * kTaskRowBytes / Format::kBits;
   static constexpr int kUnitTasks = ceil_div(kColumns, kTaskColumns);
   static constexpr int kHalves = Activation::kHalves, kOutputs = kRows / kHalves;
-  static constexpr int kCtaOutputs = kCtaTiles * kUnitRows, kUnits = kCtaTiles * kHalves;
-  static constexpr int kTasks = kUnits * kUnitTasks;
+  static constexpr int kUnits = kItsUnits, kUnitOutputs = kUnitRows / kHalves;
+  static constexpr int kCtaOutputs = kUnits * kUnitOutputs, kTasks = kUnits * kUnitTasks;
 
   using Scales = TaskTable<Scale, kItsScaleColumns, kTaskColumns / kGroup>;
   using Zeros = TaskTable<u8, kZeros * kItsScaleColumns, kTaskColumns / kGroup>;
@@ -57,8 +57,11 @@ struct GemvMatrix {
 
   // Units past the matrix's end repeat its last.
   static __device__ __forceinline__ u32 first_row(u32 unit) {
-    const int output = first_output() + unit / kHalves * kUnitRows;
-    return unit % kHalves * kOutputs + least(output, kOutputs - kUnitRows);
+    return least(int(first_output() + unit * kUnitOutputs), kOutputs - kUnitOutputs);
+  }
+  // How far a unit's row lies past its first.
+  static __device__ __forceinline__ u32 row_offset(u32 row) {
+    return row / kUnitOutputs * kOutputs + row % kUnitOutputs;
   }
 };
 
@@ -118,8 +121,8 @@ struct GemvSums {
   __device__ __forceinline__ float total(u32 run, u32 output, int half = 0) const {
     float sum = 0;
 #pragma unroll
-    for (const auto& part : at[run][output / kUnitRows * M::kHalves + half])
-      sum += part[output % kUnitRows];
+    for (const auto& part : at[run][output / M::kUnitOutputs])
+      sum += part[half * M::kUnitOutputs + output % M::kUnitOutputs];
     return sum * M::Format::kFactor;
   }
 };

@@ -58,10 +58,15 @@ class GemvStream {
     }
   }
 
+  // For a trigger that is due before the first task.
+  __device__ __forceinline__ void trigger_if_due(const GemvPacing& pacing) const {
+    if (kRouted && trigger_task(pacing) <= 0) trigger();
+  }
+
   // Fills the sums. It follows `start`, and only the runs' tasks trigger.
   __device__ __forceinline__ void run(const GemvPacing& pacing) {
-    const int trigger_at = int(pacing.trigger_share * tasks()) - pacing.trigger_lead;
-    if (kRouted && trigger_at <= 0) trigger();
+    const int trigger_at = trigger_task(pacing);
+    trigger_if_due(pacing);
     int task = warp_;
     if constexpr (kShared) {
 #pragma unroll 1
@@ -88,6 +93,10 @@ class GemvStream {
 
   __device__ __forceinline__ int tasks() const {
     return shared_tasks() + (kRouted && Stack::has_work() ? runs_.count() * Stack::kTasks : 0);
+  }
+
+  __device__ __forceinline__ int trigger_task(const GemvPacing& pacing) const {
+    return int(pacing.trigger_share * tasks()) - pacing.trigger_lead;
   }
 
   // Where registers are short, a shuffle keeps the compiler from holding a lane's offsets in them.

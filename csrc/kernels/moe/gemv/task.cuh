@@ -35,7 +35,7 @@ class GemvTask {
     const u32 target = (shared_address(slot) + 16 * lane_) ^ odd * 64;
 #pragma unroll
     for (int row = 0; row < kUnitRows; row += 2)
-      early_copy_vector(target + row * kTaskRowBytes, source + byte + row * M::kRowBytes, is_inside,
+      early_copy_vector(target + row * kTaskRowBytes, source + byte + M::row_offset(row) * M::kRowBytes, is_inside,
                         evict_first_policy());
     if constexpr (M::kScaleRows > 0)
       early_copy_table<typename M::Scales>(slot + M::kScalesAt, tensors.scales, expert, first_row);
@@ -93,7 +93,7 @@ class GemvTask {
   // Where the lane's piece `i` starts in the task.
   __device__ __forceinline__ u32 column(int i) const { return (4 * i + lane_ % 4) * kPieceColumns; }
 
-  // A unit's first row starts on a word.
+  // Every fourth row starts on a word.
   template <class Table>
   __device__ __forceinline__ u32 skew() const {
     return row() * Table::kRowBytes % 4;
@@ -104,7 +104,7 @@ class GemvTask {
   __device__ __forceinline__ void early_copy_table(u8* target, const void* table, u32 expert,
                                                    u32 first_row) const {
     const u32 first = Table::kGroups > 1 ? part * Table::kGroups * Table::kSize : 0;
-    const u32 within = (first_row + row()) / M::kScaleRows * Table::kRowBytes + first;
+    const u32 within = (first_row + M::row_offset(row())) / M::kScaleRows * Table::kRowBytes + first;
     const u8* source = static_cast<const u8*>(table) +
                        u64{expert} * (M::kExpertScales * Table::kSize) + (within - skew<Table>());
 #pragma unroll

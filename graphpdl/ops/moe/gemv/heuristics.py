@@ -27,27 +27,27 @@ class Matrix:
 
     of: Matrices
     coding: Coding
-    cta_tiles: int = 0
+    cta_units: int = 0
 
     @property
     def kernel_type(self) -> str:
         of, coding = self.of, self.coding
         types = (f"graphpdl::{t.kernel_type}" for t in (of.format, of.activation, coding.scale))
         sizes = of.rows, of.columns, coding.group, of.scale_rows, of.scale_columns, of.expert_scales
-        numbers = map(int, (*sizes, coding.zeros, of.has_bias, self.cta_tiles))
+        numbers = map(int, (*sizes, coding.zeros, of.has_bias, self.cta_units))
         return f"GemvMatrix<{', '.join(map(str, (*types, *numbers)))}>"
 
     @property
-    def tiles(self) -> int:
-        return self.of.rows // self.of.activation.halves // _UNIT_ROWS
+    def units(self) -> int:
+        return self.of.rows // _UNIT_ROWS
 
     @property
     def ctas(self) -> int:
-        return ceil_div(self.tiles, self.cta_tiles)
+        return ceil_div(self.units, self.cta_units)
 
     @property
     def cta_rows(self) -> int:
-        return self.cta_tiles * self.of.activation.halves * _UNIT_ROWS
+        return self.cta_units * _UNIT_ROWS
 
     @property
     def task_columns(self) -> int:
@@ -121,7 +121,7 @@ def plan(
     """One CTA for each SM, in half of its shared memory if it can be. None if it does not fit."""
     ctas = max(1, gpu.sm_count // bucket)
     stack, other = (
-        replace(each, cta_tiles=ceil_div(each.tiles, ctas)) for each in (stack, shared or stack)
+        replace(each, cta_units=ceil_div(each.units, ctas)) for each in (stack, shared or stack)
     )
     config = Config(
         **vars(routing),
