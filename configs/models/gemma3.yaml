@@ -29,6 +29,7 @@ supports:
   attention_bias: false
   attn_logit_softcapping: null
   use_bidirectional_attention: false
+  text_config.final_logit_softcapping: null   # transformers ignores it in a multimodal model
 split: {width: evenly}
 steps:
   - use: embed

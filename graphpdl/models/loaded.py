@@ -16,7 +16,7 @@ from graphpdl.pipeline.loading.given_state import require_state
 from graphpdl.pipeline.loading.kv_cache import check_kv_cache, require_kv_cache
 from graphpdl.pipeline.loading.model_config import capped
 from graphpdl.pipeline.loading.quantization import require_kept
-from graphpdl.pipeline.parallel.stored_check import require_whole_blocks
+from graphpdl.pipeline.parallel.stored_check import require_stored_split
 from graphpdl.pipeline.pipeline import Pipeline, plan_of
 from graphpdl.pipeline.plan import Plan
 from graphpdl.runtime.device import resolve
@@ -110,8 +110,8 @@ def open_checkpoint(
             require_model(plan, user)
             check_kv_cache(plan, options["kv_cache"])
             require_kept(plan.spec.quantization, options["precision"])
-            require_whole_blocks(plan)
-            check_sizes(plan)
+            require_stored_split(plan)
+            check_sizes(plan, options["precision"])
             dims |= fit(read_plan(pipeline, dims, None, config, ranks)[1])
         except PipelineError as error:
             raise PipelineError(f"{os.fspath(model)}: {error}") from None

@@ -123,10 +123,11 @@ def _check_steps_and_memory(
     require_memory(file, needs, device)
 
 
-def check_sizes(plan: Plan) -> None:
+def check_sizes(plan: Plan, precision: str) -> None:
     """Refuse what our ops would, before there are weights. A user's op is not called for it."""
     if all(call.step.op.built_in for call in plan.calls):
-        recipes = choose_recipes(plan, None, "bf16", 0, torch.device("cpu"))
+        precision = "bf16" if precision == "auto" else precision
+        recipes = choose_recipes(plan, None, precision, 0, torch.device("cpu"))
         check_steps(plan, {name: recipe.meta for name, recipe in recipes.items()})
 
 

@@ -15,6 +15,7 @@ from graphpdl.pipeline.loader import read_plan
 from graphpdl.pipeline.pipeline import unread_tensors
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 2}
+CAPPED = {"model_type": "gemma3_text", "final_logit_softcapping": 3.0}
 
 
 def noticed(folder, **options):
@@ -84,6 +85,7 @@ def test_only_layers_past_the_last_are_draft_layers(tmp_path):
     [
         ({"text_config": {"model_type": "bert"}}, "text_config.model_type = 'bert', which is not"),
         ({"text_config": LLAMA | {"mlp_bias": True}}, "mlp_bias = true"),
+        ({"text_config": CAPPED}, "text_config.final_logit_softcapping = 3.0, which is not"),
         ({"text_config": LLAMA, "quantization_config": {"quant_method": "hqq"}}, "quant_method"),
         ({"text_config": LLAMA | {"quantization_config": {"quant_method": "hqq"}}}, "quant_method"),
     ],
@@ -102,7 +104,8 @@ def test_a_text_config_without_a_type_has_the_usual_one():
 
 def test_a_pipeline_that_names_a_part_of_the_config_gets_the_whole(tmp_path):
     (path := tmp_path / "own.yaml").write_text(
-        "{version: 1, extends: mlp_stack, config: {layers: text_config.num_hidden_layers}}"
+        "{version: 1, extends: mlp_stack, config: {layers: text_config.depth, width: width}}"
     )
-    config = {"model_type": "llava", "text_config": {"num_hidden_layers": 3}}
-    assert read_plan(path, None, None, config)[1].spec.dims.fixed["layers"] == 3
+    config = {"model_type": "llava", "width": 128, "text_config": {"depth": 3, "width": 256}}
+    dims = read_plan(path, None, None, config)[1].spec.dims.fixed
+    assert (dims["layers"], dims["width"]) == (3, 128)

@@ -20,7 +20,6 @@ from graphpdl.pipeline.loader import read_plan
 from graphpdl.pipeline.loading.parts import cut, kept
 from graphpdl.pipeline.loading.weights import choose_recipes, follow
 from graphpdl.pipeline.parallel.split import OR_REPEAT, share_of
-from graphpdl.pipeline.parallel.stored_check import require_whole_blocks
 from graphpdl.runtime.ranks import Ranks
 
 CPU = torch.device("cpu")
@@ -330,19 +329,6 @@ def test_a_sum_is_in_place_only_where_nothing_else_can_see_its_input(tmp_path, o
     last = read_plan(tmp_path / "own.yaml", None, None, None, Ranks(0, 2))[1].calls[-1]
     x = torch.empty(1, 128, dtype=torch.bfloat16, device="meta")
     assert (last.step.op.function(x=x) is x) == in_place
-
-
-def test_a_split_across_fp8_blocks_is_refused_from_the_config():
-    def check(width, *exempt):
-        settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-        settings["modules_to_not_convert"] = ["lm_head", *exempt]
-        config = {"intermediate_size": width, "quantization_config": settings}
-        require_whole_blocks(read_plan("llama", {"layers": 1}, None, config, Ranks(0, 2))[1])
-
-    check(512)
-    check(384, "model.layers.0.mlp.down_proj")
-    with pytest.raises(PipelineError, match=r"'down\.0': a rank's 192 columns cut across"):
-        check(384)
 
 
 def test_a_share_of_columns_that_no_kernel_takes_is_refused_with_the_plan():

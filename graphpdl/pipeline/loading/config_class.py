@@ -68,7 +68,8 @@ def _accepted(probe: PreTrainedConfig, config: Mapping[str, Any]) -> dict[str, A
     }
     accepted = {}
     for key, value in config.items():
-        if key in ignored or (value is None and not hasattr(probe, key)):
+        # A text model's class would take a `text_config` for a model inside it.
+        if key in ignored or ((value is None or key == "text_config") and not hasattr(probe, key)):
             continue
         if key in _ROPE_KEYS and isinstance(value, Mapping):
             value = {name: setting for name, setting in value.items() if setting is not None}

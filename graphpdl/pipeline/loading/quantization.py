@@ -8,17 +8,23 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from graphpdl.errors import PipelineError
-from graphpdl.formats.fp8 import BLOCK
+from graphpdl.formats.fp8 import BLOCK, Fp8
 from graphpdl.formats.int4 import Int4
+from graphpdl.formats.mxfp4 import Mxfp4
+from graphpdl.formats.packed import Format
 
 MODELOPT_FILE = "hf_quant_config.json"
 WHOLE_ROW = -1
 """As a group size."""
+ANY_MATRIX = "Linear"
+"""As a target."""
 
 _Rules = dict[str, list[Any]]
 
 _MODELOPT = "modelopt"
-_MODELOPT_ALGORITHMS = ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "fp8_pb_wo"]
+_MODELOPT_BLOCKS = ["FP8_PB_WO", "fp8_pb_wo"]
+_MODELOPT_ALGORITHMS = ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", *_MODELOPT_BLOCKS]
+_EXEMPTIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 _GROUP_SIZES = [*Int4.groups, WHOLE_ROW]
 _INT4, _MXFP4 = "pack-quantized", "mxfp4-pack-quantized"
 _FORMATS = ["float-quantized", "naive-quantized", "dense", _INT4, _MXFP4]
@@ -89,6 +95,18 @@ class Scheme:
     """These two say that every matrix has such a tensor, so that its absence is an error."""
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """Modules whose scales, by the settings, each cover only some of a row's columns."""
+
+    format: Format
+    exempt: Sequence[str]
+    """Names or patterns of those that may be stored otherwise."""
+    targets: Sequence[str] = (ANY_MATRIX,)
+    act_order_group: int = 0
+    """The size of a group, if act-order scatters its columns."""
+
+
 def settings_key(config: Mapping[str, Any]) -> str:
     """Early compressed-tensors wrote another, which matters only where codes are packed."""
     is_packed = "pack" in str(_section(config, "compression_config").get("format"))
@@ -134,6 +152,30 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
     return Scheme(method, sizes or _GROUP_SIZES, zeros, has_zeros, has_act_order)
 
 
+def coverage_of(settings: Mapping[str, Any]) -> list[Coverage]:
+    """Of settings that are allowed. gpt-oss's MXFP4 names no targets, and so has none."""
+    levels = settings, _section(settings, "quantization")
+    exempt = [name for each in levels for key in _EXEMPTIONS for name in _names_in(each.get(key))]
+    if settings.get("quant_method") in ("gptq", "awq"):
+        targets = _names_in(settings.get("modules_in_block_to_quantize")) or [ANY_MATRIX]
+        scatters = settings.get("desc_act") and not settings.get("static_groups")
+        exempt += _section(settings, "dynamic")
+        return [Coverage(Int4, exempt, targets, _size_in(settings) if scatters else 0)]
+    algorithms = (each.get("quant_algo") for each in levels)
+    if settings.get("weight_block_size") or any(each in _MODELOPT_BLOCKS for each in algorithms):
+        return [Coverage(Fp8, exempt)]
+    found, groups = [], _entries(settings, "config_groups").values()
+    for group in groups:
+        weights = _section(group, "weights")
+        blocks = Fp8 if weights.get("strategy") == "block" else None
+        if format := {_INT4: Int4, _MXFP4: Mxfp4}.get(_format_of(group, settings), blocks):
+            others = _names_in([each.get("targets") for each in groups if each is not group])
+            targets = _names_in(group.get("targets"))
+            size = _size_in(weights) if weights.get("actorder") in _BY_GROUP else 0
+            found.append(Coverage(format, exempt + others, targets, size))
+    return found
+
+
 def allowed_settings(settings: object) -> dict[tuple[str, ...], list[Any]]:
     """The values that each path into a `quantization_config` may have, besides null."""
     if not isinstance(settings, Mapping):
@@ -174,6 +216,13 @@ def _section(settings: Mapping[str, Any], key: str) -> Mapping[str, Any]:
 def _entries(settings: Mapping[str, Any], key: str) -> dict[str, Mapping[str, Any]]:
     section = _section(settings, key)
     return {name: _section(section, name) for name in section}
+
+
+def _names_in(value: object) -> list[str]:
+    """Those of a list, or of a list of lists."""
+    if isinstance(value, list):
+        return [name for item in value for name in _names_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def _format_of(group: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
