@@ -21,7 +21,8 @@ config:
   epsilon: rms_norm_eps
   theta: rope_parameters.rope_theta
 skips:                        # what a checkpoint may hold beside its text model
-  vision: [vision_tower, visual, vision_embedder, embed_vision, multi_modal_projector, mm_projector]
+  vision: [vision_tower, vision_model, visual, vision_embedder, embed_vision, connector,
+           multi_modal_projector, mm_projector]
   audio: [audio_tower, embed_audio]
   draft: mtp
 split: {heads: evenly, kv_heads: or_repeat, vocab: or_whole}

@@ -22,7 +22,8 @@ weights:
   conv:
     shape: &taps [2 * key_heads * key_size + value_heads * value_size, conv_width]
     dtype: bf16
-    from: {key: $module.conv1d.weight, reshape: *taps}
+    # `columns` moves nothing. It refuses MLX's [.., conv_width, 1], whose norms' gains differ too.
+    from: {key: $module.conv1d.weight, columns: [conv_width], reshape: *taps}
     shard: {rows: [key_heads * key_size, key_heads * key_size, value_heads * value_size]}
   a_log: {shape: [value_heads], dtype: fp32, from: $module.A_log, shard: {rows: value_heads}}
   dt_bias: {shape: [value_heads], dtype: fp32, from: $module.dt_bias, shard: {rows: value_heads}}

@@ -18,7 +18,7 @@ config:
   rope_size: qk_rope_head_dim
   value_size: v_head_dim
   head_size: {from: qk_head_dim, else: key_size + rope_size}
-  interleaved: {from: rope_interleave, else: true}
+  interleaved: {from: rope_interleave, nullable: true, else: false}
   experts: n_routed_experts
   top_k: num_experts_per_tok
   groups: n_group

@@ -112,6 +112,12 @@ def test_a_config_without_q_lora_rank_has_transformers_default():
     assert gp.load("deepseek_v3", config=config, device="cpu").dims["q_rank"] == 1536
 
 
+def test_a_null_rope_interleave_is_false_as_in_transformers(tmp_path):
+    folder, ids = saved(tmp_path), tokens(16)
+    models.edit_config(folder, rope_interleave=None)
+    assert distance(opened(folder).logits(ids, 16), logits_of(oracle(folder), ids)) < 0.03
+
+
 def test_kimi_k2_is_the_same_architecture(tmp_path):
     folder, ids = saved(tmp_path), tokens(8)
     expected = opened(folder).logits(ids, 8)

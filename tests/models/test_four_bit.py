@@ -183,6 +183,8 @@ def test_only_a_bias_of_zeros_goes_unmentioned(tmp_path):
         (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "down_proj.bits = 8"),
         (CONFIGS["awq"] | {"version": "gemv"}, 'version = "gemv"'),
         (CONFIGS["awq"] | {"backend": "llm-awq"}, 'backend = "llm-awq"'),
+        ({"group_size": 64, "bits": 4}, "config.bits = 4"),
+        ({"load_in_4bit": True}, "load_in_4bit = true"),
         (compressed(num_bits=8), "num_bits = 8"),
         (compressed(group_size=256), "group_size = 256"),
         (compressed(strategy="tensor"), 'strategy = "tensor"'),

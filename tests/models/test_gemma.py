@@ -42,6 +42,7 @@ GEMMA4 = {
         FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 3000.0},
     },
 }
+UNTRUNCATED = {"rope_type": "yarn", "factor": 4.0, "truncate": False}
 EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 4}  # So none can tie.
 TINY = {
     "3": GEMMA3,
@@ -183,6 +184,7 @@ def test_the_shipped_sizes_are_those_of_a_published_model(text):
     [
         (GEMMA3_12B | {"use_bidirectional_attention": True}, "use_bidirectional_attention = true"),
         (GEMMA3_12B | {"attn_logit_softcapping": 50}, "attn_logit_softcapping = 50"),
+        (GEMMA3_12B | {"rope_scaling": UNTRUNCATED}, "full_attention.truncate = false"),
         (GEMMA3_12B | {"per_layer_config": {"1": {"head_dim": 64}}}, "per_layer_config"),
         (GEMMA4_26B | {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input = 256"),
         (GEMMA4_26B | {"num_kv_shared_layers": 20}, "num_kv_shared_layers = 20"),

@@ -54,8 +54,12 @@ def test_gemma_3_as_transformers_saves_it(tmp_path):
 
 @pytest.mark.parametrize(
     "rename",
-    [lambda key: f"language_model.{key}", lambda k: k.replace("model.", "model.language_model.")],
-    ids=["language_model.model", "model.language_model"],
+    [
+        lambda key: f"language_model.{key}",
+        lambda key: key.replace("model.", "model.language_model."),
+        lambda key: key.replace("model.", "model.text_model."),
+    ],
+    ids=["language_model.model", "model.language_model", "model.text_model"],
 )
 def test_an_fp8_text_model_is_the_same_inside_another(tmp_path, rename):
     models.quantise(models.tiny(tmp_path), "block", skip="o_proj")

@@ -26,6 +26,16 @@ def test_it_agrees_token_by_token_and_in_chunks(tmp_path, device, family):
     assert_as_close(opened(tmp_path, device=device), exact, narrow, tokens(70), [1, 41], most=0.06)
 
 
+def test_a_conversion_for_mlx_is_refused(tmp_path):
+    """Its gains have the 1 added already, and only the shape of its taps tells."""
+    seeded(config_of("qwen3_5")).save_pretrained(tmp_path)
+    models.edit_tensors(
+        tmp_path, lambda t: t.update({key: t[key].mT.contiguous() for key in t if "conv1d" in key})
+    )
+    with pytest.raises(PipelineError, match=r"conv1d.* its shape is \[384, 4, 1\]"):
+        opened(tmp_path)
+
+
 @pytest.mark.slow
 @each_family
 def test_the_published_layout_gives_the_text_models_logits(tmp_path, family):

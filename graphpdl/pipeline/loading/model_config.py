@@ -111,8 +111,8 @@ class Settings:
             and config.get("max_window_layers") in (None, theirs.get("max_window_layers"))
         )
 
-    def value(self, name: str, per_layer: bool) -> Node | None:
-        """What an entry of `config` gives, as if the pipeline file said so. None for its `else`."""
+    def value(self, name: str, own: Node) -> Node | None:
+        """What an entry of `config` gives in place of the file's `own`. None for its `else`."""
         what, node = f"config: {name}", self._sources[name]
         fields = node.fields(what, *SOURCE_KEYS) if isinstance(node.value, dict) else {}
         keys = [item.text(what) for item in fields.get("from", node).items()]
@@ -125,10 +125,11 @@ class Settings:
                 if (value := _look_up(view, key)) is not None:
                     if key == "layer_types":  # A class may change one, as Gemma 4's does its last.
                         value = self._meant[key] or value
-                    return _as_node(key, value, per_layer, node.place)
+                    return _as_node(key, value, isinstance(own.value, list), node.place)
+        is_null = any(_has(self._meant, key) for key in keys)
         if "else" in fields:
-            return None
-        if nullable and any(_has(self._meant, key) for key in keys):
+            return own if nullable and not is_null else None
+        if nullable and is_null:
             return Node("null", node.place)
         raise node.place.error(f"config.json has no {' or '.join(keys)}, which gives {name!r}")
 

@@ -40,6 +40,8 @@ _SETTINGS: _Rules = {
     "sparsity_config.format": ["dense"],
     "transform_config": [{}],
 }
+_WITHOUT_METHOD: _Rules = {"bits": [], "load_in_4bit": [False], "load_in_8bit": [False]}
+"""As MLX and early bitsandbytes write them."""
 _FP8_GROUP: _Rules = {
     "weights.type": ["float"],
     "weights.num_bits": [8],
@@ -182,7 +184,7 @@ def allowed_settings(settings: object) -> dict[tuple[str, ...], list[Any]]:
         return {}
     method = settings.get("quant_method")
     if method not in ("gptq", "awq"):
-        rules = _under((), _SETTINGS)
+        rules = _under((), _SETTINGS if method else _SETTINGS | _WITHOUT_METHOD)
         for name, group in _entries(settings, "config_groups").items():
             own = _GROUPS.get(_format_of(group, settings), _FP8_GROUP)
             rules |= _under(("config_groups", name), {"format": _FORMATS} | own)

@@ -55,8 +55,8 @@ def rearranged(part: Part, key: str, arrangement: Arrangement) -> Part:
             raise ArgumentError(f"{key!r} has shape {shape}, without rows; write `columns`")
         if shape[axis] % sum(lengths):
             raise ArgumentError(
-                f"{key!r} cannot take turns of {list(lengths)} along an axis of {shape[axis]}; "
-                "set the dims to match"
+                f"{key!r} cannot take turns of {list(lengths)} along an axis of {shape[axis]}: "
+                f"its shape is {shape}. Set the dims to match, or use the original checkpoint"
             )
         shape[axis] = shape[axis] // sum(lengths) * sum(lengths[at] for at in arrangement.taken)
     if arrangement.reshape and math.prod(arrangement.reshape) != math.prod(shape):

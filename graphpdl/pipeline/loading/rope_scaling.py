@@ -136,6 +136,8 @@ def _yarn(rope: RopeSettings, theta: float, size: int) -> Scaling:
     first, last = pair_with("beta_fast", 32), pair_with("beta_slow", 1)
     if (truncates := rope.values.get("truncate", True)) not in (True, False, None):
         raise rope.refusal("truncate", "true or false")
+    if not truncates and "." in rope.key:
+        raise rope.refusal("truncate", "true, since transformers ignores it in a layer type's set")
     if truncates:
         first, last = math.floor(first), math.ceil(last)
     first, stretch = max(first, 0), rope.stretch

@@ -16,7 +16,7 @@ Tensors = Mapping[str, object]
 
 _PREFIX = "model."
 _TEXT_MODEL = "language_model."
-_ANY_PREFIXES = r"(?:model\.|language_model\.)*"
+_ANY_PREFIXES = r"(?:model\.|language_model\.|text_model\.)*"
 _RECOMPUTED = re.compile(r"rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)$|\._extra_state$")
 _OF_ACTIVATIONS = re.compile(
     r"[._](input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)$"
@@ -89,7 +89,8 @@ def _spellings(key: str) -> tuple[str, ...]:
         return _spellings(re.sub(r"\w*\?\.", "", key)) + _spellings(key.replace("?.", "."))
     bare = key.removeprefix(_PREFIX)
     inside = _PREFIX + _TEXT_MODEL + bare, _TEXT_MODEL + key, _TEXT_MODEL + bare
-    return key, bare, _PREFIX + key, *inside, _PREFIX + _TEXT_MODEL + key
+    rarer = _PREFIX + _TEXT_MODEL + key, f"{_PREFIX}text_model.{bare}"
+    return key, bare, _PREFIX + key, *inside, *rarer
 
 
 def _respelled(weight: Declared, plan: Plan, given: Tensors) -> Declared:

@@ -37,13 +37,14 @@ def read_settings(
         return Chosen(sizes, read_dims(sizes, overrides), params)
     settings = Settings(config, entries, section(fields, "supports"))
     settings.require()  # A foreign model is named before its missing keys are.
-    lists = {name for name, node in params.items() if isinstance(node.value, list)}
-    found = {name: settings.value(name, per_layer=name in lists) for name in entries}
+    own = sizes | params
+    found = {name: settings.value(name, own[name]) for name in entries}
     values = {name: node or entries[name].entries(name)["else"] for name, node in found.items()}
-    sizes, params = ({k: values.get(k, v) for k, v in own.items()} for own in (sizes, params))
+    sizes, params = ({k: values.get(k, v) for k, v in each.items()} for each in (sizes, params))
     dims = read_dims(sizes, overrides)
     settings.require_at(reach_of(dims))
-    return Chosen(sizes, dims, params, {name for name, node in found.items() if node}, settings)
+    from_model = {name for name, node in found.items() if node and node is not own[name]}
+    return Chosen(sizes, dims, params, from_model, settings)
 
 
 def reach_of(dims: Dims) -> int | None:
