@@ -22,7 +22,8 @@ def targeted(settings, *targets, **more):
     return settings | {"config_groups": {"group_0": group}} | more
 
 
-BY_GROUP = four_bit.compressed(actorder="group")
+BY_GROUP, MIXED = four_bit.compressed(actorder="group"), targeted(four_bit.compressed())
+MIXED["config_groups"]["fp8"] = {"format": "float-quantized", "targets": ["re:.*down_proj"]}
 
 
 def open_config(folder, config, precision="auto"):
@@ -63,6 +64,7 @@ def test_a_size_that_the_precision_refuses_is_named(tmp_path, precision):
         (four_bit.CONFIGS["awq"], 416, GROUPS),
         (four_bit.CONFIGS["awq"] | {"modules_to_not_convert": ["down"]}, 416, PASSES),
         (targeted(four_bit.CONFIGS["mxfp4"]), 416, GROUPS),
+        (MIXED, 416, PASSES),
         (ACT_ORDER, 512, SCATTERED),
         (ACT_ORDER | {"static_groups": True}, 512, PASSES),
         (ACT_ORDER | {"group_size": -1}, 512, PASSES),

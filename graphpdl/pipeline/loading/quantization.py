@@ -173,7 +173,8 @@ def coverage_of(settings: Mapping[str, Any]) -> list[Coverage]:
         if format := {_INT4: Int4, _MXFP4: Mxfp4}.get(_format_of(group, settings), blocks):
             others = _names_in([each.get("targets") for each in groups if each is not group])
             targets = _names_in(group.get("targets"))
-            size = _size_in(weights) if weights.get("actorder") in _BY_GROUP else 0
+            scatters = format is Int4 and weights.get("actorder") in _BY_GROUP
+            size = _size_in(weights) if scatters else 0
             found.append(Coverage(format, exempt + others, targets, size))
     return found
 
