@@ -97,6 +97,7 @@ def attend_config(shape: dict[str, Any], ragged: bool, rows: int, gpu: Gpu) -> A
     makes_room = gpu.is_hopper and config.warps > 8 and config.head_tiles == 1
     return replace(
         config,
+        one_row=config.one_row and not config.is_wide,
         streams=config.teams == 1 and not ragged,
         registers=_FEW_REGISTERS if makes_room else _MOST_REGISTERS,
     )

@@ -30,8 +30,8 @@ __global__ void __maxnreg__(Config::kRegisters)
   const int warp = uniform(threadIdx.x / 32);
   const Pages<S> pages{kv_cache, nullptr, page_count,   page_stride, token_stride,
                        0,        tables,  table_stride, table_length};
-  RowSchedule<S> schedule(shared, pages, positions, position_stride, slots, S::kNoWindow,
-                          {least_share, split_cost, enough_workers}, {});
+  WorkerSchedule<S> schedule(shared, pages, positions, position_stride, slots,
+                          {least_share, split_cost, enough_workers});
   SliceLoader<S> loader(schedule, pages, slot_tables, shared, warp);
   SliceSoftmax<S> softmax(shared, warp);
   Segment segment = schedule_and_wait(schedule, loader, [&](const Segment& first) {
@@ -41,7 +41,7 @@ __global__ void __maxnreg__(Config::kRegisters)
 
 #pragma unroll 1
   while (segment.row != schedule.kNoRow) {
-    const int partial = number_partial(schedule, segment.row, splits);
+    const int partial = schedule.number_partial(segment.row, splits);
 #pragma unroll 1
     for (int key = segment.begin; key < segment.end; key += kStepKeys) {
       const u32 stage = loader.await();

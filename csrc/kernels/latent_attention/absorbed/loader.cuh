@@ -17,7 +17,7 @@ class SliceLoader {
   };
 
  public:
-  __device__ __forceinline__ SliceLoader(const RowSchedule<S>& schedule, const Pages<S>& pages,
+  __device__ __forceinline__ SliceLoader(const WorkerSchedule<S>& schedule, const Pages<S>& pages,
                                          const int* slot_tables, typename S::Shared& shared, int warp)
       : schedule_(schedule),
         pages_(pages),
@@ -104,7 +104,7 @@ class SliceLoader {
 
   template <bool kGuess>
   __device__ __forceinline__ Fetch take() {
-    if (segment_.row == RowSchedule<S>::kNoRow) return {};
+    if (segment_.row == WorkerSchedule<S>::kNoRow) return {};
     const Fetch fetch{key_ + S::lane(), keys_left(segment_, key_), read_index<kGuess>(entry())};
     key_ += kStepKeys;
     if (key_ >= segment_.end) enter(schedule_.row_after(segment_.row));
@@ -119,7 +119,7 @@ class SliceLoader {
     ring_.fill(stage, pages_.keys, slot_of(fetch), fetch.count);
   }
 
-  const RowSchedule<S>& schedule_;
+  const WorkerSchedule<S>& schedule_;
   const Pages<S>& pages_;
   const int* const slot_tables_;
   const typename S::Ring ring_;
@@ -134,7 +134,7 @@ class SliceLoader {
 // Makes the schedule and aims the loader, from guesses if it can, and waits. It calls `start` with
 // the first segment, and again if the guesses were wrong. The whole CTA calls it.
 template <class S, class Start>
-__device__ __forceinline__ Segment schedule_and_wait(RowSchedule<S>& schedule,
+__device__ __forceinline__ Segment schedule_and_wait(WorkerSchedule<S>& schedule,
                                                      SliceLoader<S>& loader, Start start) {
   Segment segment;
   bool is_stale = true;

@@ -5,8 +5,7 @@
 // entry is both key and value, so each warp streams one slice of the columns, which is used twice.
 #pragma once
 
-#include <graphpdl/attention/decode/schedule.cuh>
-#include <graphpdl/latent_attention/absorbed/slice.cuh>
+#include <graphpdl/latent_attention/absorbed/schedule.cuh>
 
 namespace graphpdl {
 
@@ -79,23 +78,5 @@ struct AttendShape : WorkerShape<C> {
     const int warp_;
   };
 };
-
-// How many of a segment's keys from `key` on its row attends to.
-__device__ __forceinline__ int keys_left(const Segment& segment, int key) {
-  return min(segment.end, segment.position + 1) - key;
-}
-
-// The number of this worker's partial of a row. A whole warp calls it, and the first thread of the
-// row's first CTA tells `splits`.
-template <class S>
-__device__ __forceinline__ int number_partial(const RowSchedule<S>& schedule, int row,
-                                              Split* splits) {
-  const Split workers = schedule.keeps_rows_whole() ? Split{S::worker(), 1} : schedule.split_of(row);
-  // Rows and workers both ascend, so their sum gives each segment a number of its own.
-  const int first = S::kOneRow ? 0 : row + workers.first;
-  if (threadIdx.x == 0 && blockIdx.x == 0 && S::worker() == workers.first)
-    splits[row] = {first, workers.count};
-  return first + S::worker() - workers.first;
-}
 
 }  // namespace graphpdl

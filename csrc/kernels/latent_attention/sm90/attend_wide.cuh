@@ -27,8 +27,8 @@ __global__ void __maxnreg__(Config::kRegisters)
     shared.landed[threadIdx.x].init(32 * S::kAdderWarps), shared.weighed[threadIdx.x].init(128);
   const Pages<S> pages{kv_cache, nullptr, page_count,   page_stride, token_stride,
                        0,        tables,  table_stride, table_length};
-  RowSchedule<S> schedule(shared, pages, positions, position_stride, slots, S::kNoWindow,
-                          {least_share, split_cost, enough_workers}, {});
+  WorkerSchedule<S> schedule(shared, pages, positions, position_stride, slots,
+                          {least_share, split_cost, enough_workers});
   SliceLoader<S> loader(schedule, pages, slot_tables, shared, warp);
   Segment segment = schedule_and_wait(schedule, loader, [](const Segment&) {});
   const auto advance = [&] { segment = schedule.segment_of(schedule.row_after(segment.row)); };
@@ -42,7 +42,7 @@ __global__ void __maxnreg__(Config::kRegisters)
 #pragma unroll 1
       for (int left = segment.end - segment.begin; left > 0; left -= kStepKeys)
         adder.step(left <= kStepKeys), loader.refill();
-      adder.store(partials, number_partial(schedule, segment.row, splits));
+      adder.store(partials, schedule.number_partial(segment.row, splits));
     }
   } else {
     Scorer<S> scorer(shared);
@@ -52,7 +52,7 @@ __global__ void __maxnreg__(Config::kRegisters)
 #pragma unroll 1
       for (int key = segment.begin; key < segment.end; key += kStepKeys)
         scorer.step(key, key + kStepKeys >= segment.end);
-      scorer.store(log_totals, number_partial(schedule, segment.row, splits));
+      scorer.store(log_totals, schedule.number_partial(segment.row, splits));
     }
   }
 }

@@ -14,7 +14,7 @@ struct WideShape : WorkerShape<C> {
   static constexpr int kAdderWarps = 8, kAdderSlices = 4;
   static constexpr int kHeldSlices = 7;  // Of the queries. The rest lie in shared memory.
   static_assert(C::kRank == kAdderWarps * kSliceColumns && C::kRope == kSliceColumns);
-  static_assert(C::kHeadTiles == 4 && C::kWarps == kAdderWarps + 4);
+  static_assert(C::kHeadTiles == 4 && C::kWarps == kAdderWarps + 4 && !C::kOneRow);
 
   // What Softmax asks for.
   static constexpr int kKeys = kStepKeys;
