@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 import graphpdl as gp
 
 # Relative error of two products in a row: e4m3 rounds each operand by 2.7% rms, and bf16 by 0.2%.
-ERROR = {"fp8": 0.1, "bf16": 0.01}
+ERROR = {"fp8": 0.1, "bf16": 0.01, "lossless": 0.01}
 PRECISIONS = pytest.mark.parametrize("precision", ["fp8", "bf16"])
 FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 64},
@@ -88,6 +88,7 @@ def routed(device="cpu"):
 def test_a_model_keeps_its_logits_and_saves_as_a_plain_one(family, precision, tmp_path):
     model, ids = tiny(family), torch.tensor([[5, 9, 77]])
     expected, state = model(ids).logits, copy.deepcopy(model.state_dict())
+    precision = "lossless" if (family, precision) == ("gpt_oss", "bf16") else precision
     done = gp.accelerate(model, precision)
     assert not done.skipped
     assert not [name for name in done.left if "_proj" in name and "bias" not in name]
@@ -98,8 +99,13 @@ def test_a_model_keeps_its_logits_and_saves_as_a_plain_one(family, precision, tm
         assert (tensor - state[name]).norm() <= (0.04 * (precision == "fp8")) * state[name].norm()
 
 
-@PRECISIONS
-@pytest.mark.parametrize(("make", "more"), [(Mixture, ""), (Reordered, ", reordered")])
+@pytest.mark.parametrize(
+    ("make", "more", "precision"),
+    [
+        *((Mixture, "", precision) for precision in ("fp8", "bf16")),
+        *((Reordered, ", reordered", precision) for precision in ("fp8", "lossless")),
+    ],
+)
 def test_experts_compute_what_they_did(device, make, more, precision):
     layer, (x, ids, weights) = make().to(device), routed(device)
     expected = copy.deepcopy(layer).float()(x.float(), ids, weights.float())
@@ -124,7 +130,7 @@ def gated(function):
 def test_other_gatings_are_recognised(gating):
     layer, inputs = Mixture(gating), routed()
     expected = layer(*inputs)
-    assert gp.accelerate(layer, "bf16").swapped
+    assert gp.accelerate(layer, "lossless").swapped
     assert error(layer(*inputs), expected) < ERROR["bf16"]
 
 
@@ -149,35 +155,63 @@ def test_experts_that_compute_something_else_are_left(gating):
 def test_a_clamp_is_recognised_whatever_its_limit(experts, limit):
     layer = Reordered(experts)
     layer.most = limit
-    assert gp.accelerate(layer, "bf16").swapped
+    assert gp.accelerate(layer, "lossless").swapped
 
 
 @pytest.mark.parametrize("change", [{"most": 0.5}, {"slope": 0.3}, {"slope": -1.0}, {"floor": 0.0}])
 def test_a_later_change_to_the_activation_is_followed(change):
     layer, inputs = Reordered(), routed()
     plain, before = copy.deepcopy(layer), layer(*inputs)
-    gp.accelerate(layer, "bf16")
+    assert gp.accelerate(layer, "lossless").swapped
     for each in layer, plain:
         setattr(each, *next(iter(change.items())))
     assert error(layer(*inputs), plain(*inputs)) < ERROR["bf16"] < error(before, plain(*inputs)) / 3
 
 
-def test_reordered_bf16_experts_keep_their_bits_in_one_copy_and_follow_writes():
+def test_reordered_experts_keep_their_bits_in_one_copy_and_follow_writes_to_biases():
     layer, inputs = Reordered(), routed()
     plain, originals = copy.deepcopy(layer), [weakref.ref(each) for each in layer.parameters()]
-    gp.accelerate(layer, "bf16")
+    gp.accelerate(layer, "lossless")
     assert not any(each() is not None for each in originals)
-    assert sum(each.nbytes for each in layer.buffers()) == sum(p.nbytes for p in plain.parameters())
-    for name in plain.state_dict():
+    for name in ("gate_up_proj_bias", "down_proj_bias"):
         change = bf16(*getattr(plain, name).shape) / 8
         for each in layer, plain:
             getattr(each, name).data += change
             getattr(each, name).data[1, 2] = 1
-        assert layer.state_dict()[name].equal(getattr(plain, name))
+    assert all(each.equal(getattr(plain, name)) for name, each in layer.state_dict().items())
     assert error(layer(*inputs), plain(*inputs)) < ERROR["bf16"]
     assert gp.accelerate(layer, "fp8").skipped == {"": "it is accelerated already"}
     with pytest.raises(gp.errors.ArgumentError, match=r"\[4, 64, 128\]; expected \[4, 128, 64\]"):
         layer.gate_up_proj = bf16(4, 64, 128)
+
+
+def test_bf16_leaves_the_parameters_of_experts_that_would_be_reordered():
+    layer = Reordered()
+    assert 'try "lossless"' in gp.accelerate(layer, "bf16").skipped[""]
+    assert type(layer) is Reordered
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(("precision", "is_first"), [("lossless", True), ("bf16", False)])
+def test_an_adapter_of_the_experts_runs_and_merges(family, precision, is_first):
+    peft = pytest.importorskip("peft")
+    model, ids = tiny(family), torch.tensor([[5, 9, 77]])
+    plain, before = copy.deepcopy(model), model(ids).logits
+
+    def adapted(model):
+        torch.manual_seed(0)
+        targets = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+        config = peft.LoraConfig(
+            target_modules=[], lora_alpha=64, init_lora_weights=False, **targets
+        )
+        return peft.get_peft_model(model, config)
+
+    model = adapted(model) if is_first else model
+    gp.accelerate(model, precision)
+    model, expected = model if is_first else adapted(model), adapted(plain)(ids).logits
+    assert error(model(ids).logits, expected) < 0.02 < error(before, expected) / 5
+    assert error(model.merge_and_unload()(ids).logits, expected) < 0.02
 
 
 def test_tied_experts_are_not_reordered():
@@ -214,7 +248,8 @@ LAYERS = pytest.mark.parametrize(
 @LAYERS
 def test_a_swapped_layer_is_loaded_written_copied_cast_and_traced(make, inputs, name, precision):
     layer, other, inputs = make(), make(), inputs()
-    gp.accelerate(layer, precision)
+    precision = "lossless" if (make, precision) == (Reordered, "bf16") else precision
+    assert gp.accelerate(layer, precision).swapped
     layer.load_state_dict(other.state_dict())
     assert error(layer(*inputs), other(*inputs)) < ERROR[precision]
     for each in layer, other:

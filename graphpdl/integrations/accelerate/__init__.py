@@ -103,12 +103,21 @@ def accelerate(module: nn.Module, precision: str = "fp8", compile: bool = False)
         if isinstance(parent, _READ_WEIGHTS_DIRECTLY)
         for child in parent.children()
     }
+    adapted = {  # PEFT's `target_parameters`.
+        child
+        for parent in module.modules()
+        if isinstance(vars(parent).get("parameter_name"), str)
+        for child in parent.children()
+        if mixtures.may_be_experts(child)
+    }
     weights = _weights(module)
     swapped, skipped = {}, {}
     for name, layer in module.named_modules():
         try:
             if layer in never_called:
                 raise _Skip("its parent reads its weight and never calls it")
+            if layer in adapted:
+                raise _Skip("an adapter replaces its parameters at each call; merge that first")
             if isinstance(layer, nn.Linear):
                 swapped[name] = _swap_linear(layer, precision, holders)
             elif transposed.is_conv1d(layer):
@@ -205,19 +214,18 @@ def _swap_experts(layer: nn.Module, precision: str, holders: Counter[object]) ->
         name = layers.original_class(layer).__name__
         raise _Skip(f"{name} is not just a weighted sum of SwiGLU or GeGLU experts")
     are_tied = any(holders[_place(tensor)] > 1 for tensor in tensors)
-    if are_tied and not form.fits_kernels:
-        raise _Skip("its weights are tied, and would have to be reordered")
-    what = "experts" if form.fits_kernels else "experts, reordered"
     if precision != "bf16" and not are_tied:
         with suppress(layers.IncompressibleError):
             experts.PackedExperts.swap(layer, form, precision)
-            return f"{_shown(precision)} {what}"
-    if form.fits_kernels:
-        for tensor in tensors:
-            _require_shareable(tensor)
-    (experts.Experts if form.fits_kernels else experts.PackedExperts).swap(layer, form)
+            return f"{_shown(precision)} experts{'' if form.fits_kernels else ', reordered'}"
     why = "their weights are tied" if are_tied else "their weights do not compress"
-    return f"bf16 {what}" if precision == "bf16" else f"bf16 {what}, since {why}"
+    if not form.fits_kernels:  # A reordered copy is no parameter, which adapters and loops need.
+        why = 'bf16 keeps parameters as they are; try "lossless"' if precision == "bf16" else why
+        raise _Skip(f"they would have to be reordered, but {why}")
+    for tensor in tensors:
+        _require_shareable(tensor)
+    experts.Experts.swap(layer, form)
+    return "bf16 experts" if precision == "bf16" else f"bf16 experts, since {why}"
 
 
 def _swap_norm(layer: nn.Module) -> str:

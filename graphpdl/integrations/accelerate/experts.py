@@ -22,6 +22,7 @@ from graphpdl.integrations.accelerate.mixtures import (
 )
 from graphpdl.ops.library import as_weight
 from graphpdl.ops.moe.routing import MOST_CHOICES
+from graphpdl.runtime.torch_private import parameter_table
 
 _ARGUMENTS = {
     GATE_UP: "gate_up",
@@ -55,7 +56,9 @@ class Experts(Swapped):
         return y.to(x.dtype)
 
     def _takes(self, dtype: torch.dtype) -> bool:
-        return all(getattr(self, n).dtype == dtype == torch.bfloat16 for n in self._form.layouts)
+        """A parametrization, such as an adapter's, takes its parameter out of the table."""
+        held = map(parameter_table(self).get, self._form.layouts)
+        return all(each is not None and each.dtype == dtype == torch.bfloat16 for each in held)
 
     def _operand(self, name: str) -> Any:
         return as_weight(getattr(self, name))
@@ -78,7 +81,7 @@ class Holder(QuantizedLinear):
 
     @property
     def weight(self) -> Tensor:
-        """In bf16 nothing would round a write away, so it is passed on."""
+        """Nothing would round a write to a bias away, so it is passed on."""
         is_exact = self._format == "bf16" and not torch.compiler.is_dynamo_compiling()
         return self.writable_copy() if is_exact else super().weight
 
@@ -90,10 +93,10 @@ class Holder(QuantizedLinear):
 
 
 class PackedExperts(Experts):
-    """Experts that were quantised or reordered. Attributes and `state_dict` show them as before."""
+    """Experts that were quantised or packed. Attributes and `state_dict` show them as before."""
 
     @classmethod
-    def swap(cls, layer: Any, form: Mixture, format: str = "bf16") -> None:
+    def swap(cls, layer: Any, form: Mixture, format: str) -> None:  # type: ignore[override]
         holders: dict[str, Any] = {name: nn.Module() for name in form.layouts}
         for name, holder in holders.items():  # Each may refuse, so the layer is changed later.
             holder.weight = getattr(layer, name)

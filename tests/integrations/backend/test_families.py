@@ -143,13 +143,13 @@ def check_gpt_oss_after_accelerate(device, precision, prepare):
     assert len(explanation.fused) == 2 + 4 * len(model.model.layers), explanation
 
 
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("mxfp4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["lossless", pytest.param("mxfp4", marks=pytest.mark.slow)])
 def test_gpt_oss_is_four_calls_a_layer_after_accelerate(precision, without_inductor):
     check_gpt_oss_after_accelerate("cpu", precision, compiled)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["bf16", "mxfp4"])
+@pytest.mark.parametrize("precision", ["lossless", "mxfp4"])
 def test_gpt_oss_replays_after_accelerate(precision):
     with gp.pdl(True):
         check_gpt_oss_after_accelerate("cuda", precision, lambda step: gp.wrap(compiled(step)))
