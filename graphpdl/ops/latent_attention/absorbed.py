@@ -14,6 +14,7 @@ from graphpdl.runtime.arithmetic import ceil_div
 from graphpdl.runtime.device import Gpu
 from graphpdl.runtime.jit.program import Argument, Geometry
 
+_ABSORBED_ROWS = 32  # That a CTA of `latent_absorb` takes at once.
 _BLIND_PARTIALS = 8  # What `latent_project` reads of a lone row, however few it has.
 
 
@@ -23,7 +24,6 @@ class AbsorbConfig(Shape):
 
     ragged: bool
     writes: bool
-    turn_rows: int
 
 
 def launch_rows(call: Call, y: torch.Tensor, scheduling: Scheduling, gpu: Gpu) -> None:
@@ -60,7 +60,9 @@ class _Launches:
         self._call, self._y, self._scheduling, self._gpu = call, y, scheduling, gpu
         self._count, self._ragged = len(call.positions), slots is not None
         self._slices = ceil_div(call.rank, SLICE_COLUMNS)
-        self._config = heuristics.attend_config(call.sizes, self._ragged, self._count, gpu)
+        self._config = heuristics.attend_config(
+            call.sizes, self._ragged, self._count, call.context, gpu
+        )
         self._workers, enough = heuristics.workers_of(self._config, self._count, call.context, gpu)
         partials = max(self._count + self._workers, _BLIND_PARTIALS)
         width = ceil_div(call.rank + call.rope, SLICE_COLUMNS) * SLICE_COLUMNS
@@ -76,7 +78,7 @@ class _Launches:
             "log_totals": y.new_empty(partials, call.heads, dtype=torch.float32),
             "splits": y.new_empty(self._count, 2, dtype=torch.int32),
             "scale": call.score_scale,
-            "least_share": heuristics.LEAST_SHARE,
+            "least_share": heuristics.least_share(self._config, self._count),
             "split_cost": heuristics.SPLIT_COST,
             "enough_workers": enough,
             "y": y,
@@ -87,11 +89,10 @@ class _Launches:
     def run(self, writes: bool) -> None:
         call, count, gpu = self._call, self._count, self._gpu
         absorbers = call.heads * self._slices
-        turn_rows = heuristics.absorbed_rows(count)
-        copies = heuristics.copies_of(absorbers, ceil_div(count, turn_rows), 4, gpu)
+        copies = heuristics.copies_of(absorbers, ceil_div(count, _ABSORBED_ROWS), 4, gpu)
         self._launch(
             "absorbed/absorb",
-            AbsorbConfig(**call.shape, ragged=self._ragged, writes=writes, turn_rows=turn_rows),
+            AbsorbConfig(**call.shape, ragged=self._ragged, writes=writes),
             Geometry((absorbers + ceil_div(count, copies), copies, 1), (ROW_THREADS, 1, 1)),
             self._bytes_of(call.nope),
         )
@@ -101,7 +102,7 @@ class _Launches:
         geometry = Geometry(grid, (32 * attend.warps, 1, 1), attend.shared_bytes)
         self._launch("sm90/attend_wide" if attend.is_wide else "absorbed/attend", attend, geometry)
 
-        project = heuristics.project_config(call.sizes, self._ragged, count, gpu)
+        project = heuristics.project_config(call.sizes, attend, count, gpu)
         turns = ceil_div(count, project.turn_rows)
         copies = heuristics.copies_of(project.head_ctas * call.heads, turns, 2, gpu)
         grid = project.head_ctas, call.heads, copies

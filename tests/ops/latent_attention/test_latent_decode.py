@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support.cards import OTHERS
 from support.latent_attention import DEEPSEEK, SMALL, Scene
 from support.ops import (
     LAYOUTS,
@@ -11,11 +12,17 @@ from support.ops import (
     assert_edges_keep_the_bits,
     assert_safe_behind_a_slow_producer,
     bf16,
+    meta,
 )
 
 import graphpdl as gp
 from graphpdl.errors import ArgumentError
-from graphpdl.runtime.device import gpu_of
+from graphpdl.ops.dispatch import steered
+from graphpdl.runtime.device import H100, gpu_of
+from graphpdl.runtime.inspect import sass
+from graphpdl.runtime.inspect.disassembly import disassemble
+from graphpdl.runtime.jit.compiler import architecture_of, compile_kernel
+from graphpdl.runtime.jit.program import intercepting
 
 MIXES = {
     "one brief": [127],
@@ -65,7 +72,7 @@ def test_deepseeks_sizes_agree(heads, lengths):
 @pytest.mark.gpu
 @pytest.mark.parametrize("lengths", MIXES.values(), ids=MIXES)
 def test_many_heads_agree_beside_any_neighbours(lengths):
-    scene = Scene("cuda", lengths, MANY_HEADS, page=7)
+    scene = Scene("cuda", lengths, MANY_HEADS, page=7, room=9000 * (len(lengths) == 1))
     scene.assert_agrees(list(range(len(lengths))), padded(lengths))
 
 
@@ -73,6 +80,12 @@ def test_many_heads_agree_beside_any_neighbours(lengths):
 def test_any_page_size_agrees(device, page):
     sizes = {"heads": 5, "rank": 128, "rope": 48, "key": 16, "value": 80}
     Scene(device, [300, 33], sizes, page).assert_agrees([0, 1], [300, 33])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("position", [-1, 0, 31, 32, 33, 3071, 3072, 4223, 4224])
+def test_a_lone_row_agrees_at_the_ends_of_steps_and_shares(position):
+    Scene("cuda", [max(position, 0)], room=4300).assert_agrees([0], [position])
 
 
 def test_draft_rows_see_each_other(device):
@@ -127,10 +140,14 @@ def test_one_graph_follows_the_lengths_and_repeats_its_bits(sizes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [DEEPSEEK, MANY_HEADS], ids=["few heads", "many heads"])
-def test_the_kernels_are_safe_to_start_early(sizes):
-    scene = Scene("cuda", [700, 40], sizes)
-    arguments = scene.arguments(*scene.rows(2), [0, 1], [700, 40], kv_norm=bf16(512))
+@pytest.mark.parametrize(
+    ("sizes", "lengths"),
+    [(DEEPSEEK, [700]), (DEEPSEEK, [700, 40]), (MANY_HEADS, [7000, 40])],
+    ids=["one row", "few heads", "many heads"],
+)
+def test_the_kernels_are_safe_to_start_early(sizes, lengths):
+    scene, rows = Scene("cuda", lengths, sizes), list(range(len(lengths)))
+    arguments = scene.arguments(*scene.rows(len(rows)), rows, lengths, kv_norm=bf16(512))
 
     def attend(q):
         return gp.ops.latent_attention(**arguments | {"q": gp.ops.add(q, q)})
@@ -139,6 +156,25 @@ def test_the_kernels_are_safe_to_start_early(sizes):
     is_wide = sizes is MANY_HEADS and gpu_of(arguments["q"].device).is_hopper
     names = f"scaled_add latent_absorb latent_attend{'_wide' * is_wide} latent_project"
     assert_safe_behind_a_slow_producer(names, attend, arguments["q"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gpu", "heads", "rows"),
+    [(H100, 16, 1), (H100, 128, 64), (OTHERS["8.0"], 128, 64), (OTHERS["12.0"], 16, 1)],
+    ids=["Hopper", "Hopper, wide", "8.0", "12.0"],
+)
+def test_deepseeks_sizes_compile_without_a_spill_or_an_early_access(gpu, heads, rows):
+    calls, indices = [], [meta(*shape, dtype=torch.int64) for shape in ([rows], [rows, 64])]
+    tensors = meta(rows, heads * 192), meta(rows, 576), meta(64, 64, 576), *indices
+    weights = {"kv_up": gp.Weight(meta(heads * 256, 512)), "kv_norm": gp.Weight(meta(512))}
+    with steered({}, gpu), intercepting(calls.append):
+        gp.ops.latent_attention(*tensors, heads=heads, **weights)
+    assert len(calls) == 3
+    for program in (call.program for call in calls):
+        binary = compile_kernel(program.source, program.entry, architecture_of(gpu))
+        assert not any(each.mnemonic == "STL" for each in disassemble(binary).instructions)
+        assert not (gpu.has_pdl and sass.inspect(binary).early_accesses)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 // The first launch of the absorbed form: the queries, and the cache write of a few rows.
 //
 // First comes a CTA for each row, for RoPE and the cache write. Each of the others takes a slice of
-// one head's W_UK into its registers before the wait, and then multiplies kTurnRows rows at a time.
-// Config, from ops/latent_attention/absorbed.py, also has:
+// one head's W_UK into its registers before the wait, and then multiplies kAbsorbedRows rows at a
+// time. Config, from ops/latent_attention/absorbed.py, also has:
 //   kWrites   the launch writes the cache;
 //   kRagged   its rows are the slots of latent_attention/plan.cuh.
 #pragma once
@@ -35,8 +35,9 @@ __global__ void __launch_bounds__(kRowThreads, Config::kNope > 128 ? 4 : 8)
     const KeyColumns<C> columns(kv_up, head, number % W::kLatentSlices);
     wait();
 #pragma unroll 1
-    for (int first = C::kTurnRows * blockIdx.y; first < slots; first += C::kTurnRows * gridDim.y) {
-      const int count = least(C::kTurnRows, slots - first);
+    for (int first = kAbsorbedRows * blockIdx.y; first < slots;
+         first += kAbsorbedRows * gridDim.y) {
+      const int count = least(kAbsorbedRows, slots - first);
       turn.load(count, q, [&](int i) {
         const int row = row_of(first + i);
         return C::kRagged && row < 0 ? nullptr : q + row * q_stride + head * (C::kNope + C::kRope);

@@ -31,7 +31,7 @@ __global__ void __maxnreg__(Config::kRegisters)
   const Pages<S> pages{kv_cache, nullptr, page_count,   page_stride, token_stride,
                        0,        tables,  table_stride, table_length};
   WorkerSchedule<S> schedule(shared, pages, positions, position_stride, slots,
-                          {least_share, split_cost, enough_workers});
+                             {least_share, split_cost, enough_workers});
   SliceLoader<S> loader(schedule, pages, slot_tables, shared, warp);
   SliceSoftmax<S> softmax(shared, warp);
   Segment segment = schedule_and_wait(schedule, loader, [&](const Segment& first) {

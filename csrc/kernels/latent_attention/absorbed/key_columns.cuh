@@ -6,17 +6,19 @@
 
 namespace graphpdl {
 
-// One head's queries of kTurnRows rows, without their RoPE columns. All four warps read them.
+constexpr int kAbsorbedRows = 32;
+
+// One head's queries of kAbsorbedRows rows, without their RoPE columns. All four warps read them.
 template <class C>
 struct TurnQueries {
   static constexpr int kVectors = C::kNope / 8;
-  uint4 rows[C::kTurnRows][kVectors + 1];  // Padded, to spread rows over the banks.
+  uint4 rows[kAbsorbedRows][kVectors + 1];  // Padded, to spread rows over the banks.
 
   // The CTA copies the first `count`. `head_of(i)` is null for padding, which becomes zeros.
   template <class HeadOf>
   __device__ __forceinline__ void load(int count, const bf16* any, HeadOf head_of) {
 #pragma unroll
-    for (int first = 0; first < C::kTurnRows * kVectors; first += 128) {
+    for (int first = 0; first < kAbsorbedRows * kVectors; first += 128) {
       const u32 at = first + threadIdx.x, row = at / kVectors, vector = at % kVectors;
       if (row >= count) break;
       const bf16* head = head_of(row);
@@ -27,7 +29,8 @@ struct TurnQueries {
 
   // Of 16 rows from `first`.
   __device__ __forceinline__ Tile tile(int first, int number) const {
-    return load_tile(shared_address(&rows[first + threadIdx.x % 16][2 * number + threadIdx.x / 16 % 2]));
+    return load_tile(
+        shared_address(&rows[first + threadIdx.x % 16][2 * number + threadIdx.x / 16 % 2]));
   }
 };
 

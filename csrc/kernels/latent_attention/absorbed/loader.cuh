@@ -18,7 +18,8 @@ class SliceLoader {
 
  public:
   __device__ __forceinline__ SliceLoader(const WorkerSchedule<S>& schedule, const Pages<S>& pages,
-                                         const int* slot_tables, typename S::Shared& shared, int warp)
+                                         const int* slot_tables, typename S::Shared& shared,
+                                         int warp)
       : schedule_(schedule),
         pages_(pages),
         slot_tables_(slot_tables),
@@ -36,13 +37,9 @@ class SliceLoader {
 
   __device__ __forceinline__ void prefetch() const {
 #pragma unroll
-    for (const Fetch& fetch : first_) prefetch(fetch);
-    SliceLoader scout = *this;
-    Fetch beyond[S::kBeyond + 1];
-#pragma unroll
-    for (int i = 0; i < S::kBeyond; ++i) beyond[i] = scout.template take<true>();
-#pragma unroll
-    for (int i = 0; i < S::kBeyond; ++i) prefetch(beyond[i]);
+    for (const Fetch& fetch : first_)
+      if (S::lane() < fetch.count && warp_ < S::kSlices)
+        early_prefetch(pages_.keys + (slot_of(fetch) + warp_ * kSliceVectors));
   }
 
   struct Reading {
@@ -85,14 +82,6 @@ class SliceLoader {
   }
 
  private:
-  __device__ __forceinline__ void prefetch(const Fetch& fetch) const {
-    if constexpr (S::kBulk == 1) {
-      if (S::lane() < fetch.count && S::lane() % 8 == warp_ && blockIdx.x == 0)
-        early_prefetch_bytes(pages_.keys + slot_of(fetch), 2 * S::kSize, evict_normal_policy());
-    } else if (S::kBulk == 0 && S::lane() < fetch.count && warp_ < S::kSlices)
-      early_prefetch(pages_.keys + (slot_of(fetch) + warp_ * kSliceVectors));
-  }
-
   __device__ __forceinline__ void enter(int row) {
     segment_ = schedule_.segment_of(row), key_ = segment_.begin;
     table_ = row < 0 ? 0 : S::kRagged ? __ldcg(slot_tables_ + row) : row;

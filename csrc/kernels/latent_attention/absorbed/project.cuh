@@ -87,7 +87,8 @@ class MergedValues {
   }
 
  private:
-  static constexpr int kBatch = C::kValueTiles > 2 || C::kTurnRows == 8 ? 3 : 4;  // Partials in flight.
+  static constexpr int kBatch =
+      C::kValueTiles > 2 || C::kTurnRows == 8 ? 3 : 4;  // Partials in flight.
 
   // Of the two columns whose sums this lane holds.
   static __device__ __forceinline__ float2 for_sums(float value) {
@@ -98,7 +99,8 @@ class MergedValues {
   __device__ __forceinline__ void scale_by(float factor) {
     const float2 factors = for_sums(factor);
 #pragma unroll
-    for (int i = 0; i < 4 * C::kValueTiles; ++i) sums_[i / 4][i % 4] *= i % 2 ? factors.y : factors.x;
+    for (int i = 0; i < 4 * C::kValueTiles; ++i)
+      sums_[i / 4][i % 4] *= i % 2 ? factors.y : factors.x;
   }
 
   template <int kCount, bool kBlind>
@@ -151,7 +153,7 @@ class MergedValues {
 };
 
 template <class Config>
-__global__ void __maxnreg__(80)
+__global__ void __maxnreg__(Config::kValueTiles > 2 ? 88 : 80)
     latent_project(const bf16* kv_up, const u32* partials, const float* log_totals,
                    const Split* splits, const int* slot_rows, int slots, bf16* y, i64 y_stride,
                    bool triggers) {

@@ -2,7 +2,8 @@
 //
 // `latent_absorb` multiplies each head's query by its W_UK, so that it can meet the cache as that
 // lies. `latent_attend` leaves a *partial* for each run of a row's keys: the mean of their latents,
-// and the logarithm of their total share. `latent_project` multiplies those by W_UV, and merges them.
+// and the logarithm of their total share. `latent_project` multiplies those by W_UV, and merges
+// them.
 //
 // Columns are cut into *slices* of 64, one for each warp. In the workspace a slice is ordered so
 // that a lane gets the eight words which mma.sync wants from it in two loads, of whole sectors.

@@ -12,11 +12,11 @@ namespace graphpdl {
 template <class Config>
 __global__ void __maxnreg__(Config::kRegisters)
     latent_attend_wide(const u32* queries, const Index<Config::kWidePositions>* positions,
-                  int position_stride, uint4* kv_cache, u32 page_count, u32 page_stride,
-                  u32 token_stride, const Index<Config::kWideTables>* tables, int table_stride,
-                  int table_length, const int* slot_tables, int slots, float scale, int least_share,
-                  int split_cost, int enough_workers, u32* partials, float* log_totals,
-                  Split* splits, bool triggers) {
+                       int position_stride, uint4* kv_cache, u32 page_count, u32 page_stride,
+                       u32 token_stride, const Index<Config::kWideTables>* tables, int table_stride,
+                       int table_length, const int* slot_tables, int slots, float scale,
+                       int least_share, int split_cost, int enough_workers, u32* partials,
+                       float* log_totals, Split* splits, bool triggers) {
   using S = WideShape<Config>;
   extern __shared__ __align__(1024) u8 memory[];
   auto& shared =
@@ -28,7 +28,7 @@ __global__ void __maxnreg__(Config::kRegisters)
   const Pages<S> pages{kv_cache, nullptr, page_count,   page_stride, token_stride,
                        0,        tables,  table_stride, table_length};
   WorkerSchedule<S> schedule(shared, pages, positions, position_stride, slots,
-                          {least_share, split_cost, enough_workers});
+                             {least_share, split_cost, enough_workers});
   SliceLoader<S> loader(schedule, pages, slot_tables, shared, warp);
   Segment segment = schedule_and_wait(schedule, loader, [](const Segment&) {});
   const auto advance = [&] { segment = schedule.segment_of(schedule.row_after(segment.row)); };

@@ -11,7 +11,9 @@ template <class S>
 class Scorer {
  public:
   __device__ __forceinline__ explicit Scorer(typename S::Shared& shared)
-      : shared_(shared), keys_(swizzled_rows(shared.stages)), stored_(swizzled_rows(shared.queries)) {}
+      : shared_(shared),
+        keys_(swizzled_rows(shared.stages)),
+        stored_(swizzled_rows(shared.queries)) {}
 
   // A last team with too few heads repeats one.
   __device__ __forceinline__ void start(const u32* queries, const Segment& segment, float scale) {
@@ -94,10 +96,12 @@ class Scorer {
     multiply_held<false, kStepKeys, false, false>(scores, queries_[0], keys);
 #pragma unroll
     for (int i = 1; i < kTiles; ++i)
-      multiply_held<false, kStepKeys, false, true>(scores, queries_[i], keys + chunk_of<kStepKeys>(i));
+      multiply_held<false, kStepKeys, false, true>(scores, queries_[i],
+                                                   keys + chunk_of<kStepKeys>(i));
 #pragma unroll
     for (int i = kTiles; i < S::kSize / 16; ++i)
-      multiply_stored<false, kStepKeys, true>(scores, stored_ + chunk_of<64>(i - kTiles), keys + chunk_of<kStepKeys>(i));
+      multiply_stored<false, kStepKeys, true>(scores, stored_ + chunk_of<64>(i - kTiles),
+                                              keys + chunk_of<kStepKeys>(i));
     close_products();
     await_products<0>(), pin(scores);
   }

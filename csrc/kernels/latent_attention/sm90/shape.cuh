@@ -24,9 +24,9 @@ struct WideShape : WorkerShape<C> {
   struct Shared {
     StepSlice stages[C::kStages][kAdderWarps + 1];
     uint4 queries[kAdderWarps + 1 - kHeldSlices][64][kSliceVectors];  // Swizzled as keys are.
-    uint4 shares[C::kStages][kStepKeys / 16][128];  // Each thread's Tiles.
-    float2 fades[C::kStages][32];                   // Of two heads,
-    float2 inverses[C::kStages][32];                // and of their totals after a segment.
+    uint4 shares[C::kStages][kStepKeys / 16][128];                    // Each thread's Tiles.
+    float2 fades[C::kStages][32];                                     // Of two heads,
+    float2 inverses[C::kStages][32];  // and of their totals after a segment.
     Barrier landed[C::kStages], weighed[C::kStages];
     int positions[C::kMostRows], starts[C::kMostRows + 1], bounds[kMostWorkers + 1];
     int share, first_row, last_row;

@@ -35,7 +35,8 @@ class GemvTask {
     const u32 target = (shared_address(slot) + 16 * lane_) ^ odd * 64;
 #pragma unroll
     for (int row = 0; row < kUnitRows; row += 2)
-      early_copy_vector(target + row * kTaskRowBytes, source + byte + M::row_offset(row) * M::kRowBytes, is_inside,
+      early_copy_vector(target + row * kTaskRowBytes,
+                        source + byte + M::row_offset(row) * M::kRowBytes, is_inside,
                         evict_first_policy());
     if constexpr (M::kScaleRows > 0)
       early_copy_table<typename M::Scales>(slot + M::kScalesAt, tensors.scales, expert, first_row);
@@ -104,7 +105,8 @@ class GemvTask {
   __device__ __forceinline__ void early_copy_table(u8* target, const void* table, u32 expert,
                                                    u32 first_row) const {
     const u32 first = Table::kGroups > 1 ? part * Table::kGroups * Table::kSize : 0;
-    const u32 within = (first_row + M::row_offset(row())) / M::kScaleRows * Table::kRowBytes + first;
+    const u32 within =
+        (first_row + M::row_offset(row())) / M::kScaleRows * Table::kRowBytes + first;
     const u8* source = static_cast<const u8*>(table) +
                        u64{expert} * (M::kExpertScales * Table::kSize) + (within - skew<Table>());
 #pragma unroll
