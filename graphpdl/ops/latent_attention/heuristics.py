@@ -67,6 +67,7 @@ class ProjectConfig(Shape):
     one_row: bool
     turn_rows: int
     value_tiles: int
+    registers: int
     shared_bytes: int
 
     @property
@@ -123,12 +124,15 @@ def project_config(
     fitting = (n for n in (4, 2) if tiles % n == 0 and ctas // n >= _ENOUGH_SMS * gpu.sm_count)
     values = 16 * next(fitting, 1)
     slice_bytes = 2 * values * SLICE_COLUMNS + 32 * (values + 4)
+    # Started early, it has to fit beside a CTA of `latent_attend`.
+    registers = (88 if values == 64 else 80) if gpu.has_pdl else 128
     return ProjectConfig(
         **shape,
         ragged=attend.ragged,
         one_row=attend.one_row,
         turn_rows=turn_rows,
         value_tiles=values // 16,
+        registers=registers,
         shared_bytes=ceil_div(shape["rank"], SLICE_COLUMNS) * slice_bytes,
     )
 

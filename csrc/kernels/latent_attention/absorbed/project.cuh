@@ -153,7 +153,7 @@ class MergedValues {
 };
 
 template <class Config>
-__global__ void __maxnreg__(Config::kValueTiles > 2 ? 88 : 80)
+__global__ void __maxnreg__(Config::kRegisters)
     latent_project(const bf16* kv_up, const u32* partials, const float* log_totals,
                    const Split* splits, const int* slot_rows, int slots, bf16* y, i64 y_stride,
                    bool triggers) {
