@@ -18,7 +18,7 @@ _WARPS, _REGISTERS = 11, 72  # With the clerk, they leave room for a CTA of `lin
 _LONE_REGISTERS = 128  # Where a CTA has its SM to itself.
 _MARGIN_BYTES = 1024
 _DEPTHS = (4, 3, 2)
-_GATE_UP_LEAD, _DOWN_LEAD = 48, 44  # Tasks left at the trigger: about what the rings hold.
+_GATE_UP_LEAD, _DOWN_LEAD = 48, 66  # Tasks left at the trigger.
 
 
 @dataclass(frozen=True)
