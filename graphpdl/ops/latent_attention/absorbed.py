@@ -115,6 +115,7 @@ class _Launches:
         return call.kv_up.nbytes * head_rows // (call.nope + call.value) * self._config.early
 
     def _launch(self, path: str, config: Shape, geometry: Geometry, weight_bytes: int = 0) -> None:
+        """The kernel of the header at `path` is named after it."""
         name = path.rpartition("/")[2]
         program = specialised(f"latent_{name}", f"latent_attention/{path}.cuh", config)
         arguments = {key: self._offered[key] for key in program.parameter_names}

@@ -6,7 +6,7 @@
 // ops/latent_attention/absorbed.py, also has:
 //   kRagged   its rows are the slots of latent_attention/plan.cuh, of which it guesses nothing;
 //   kStreams  no other CTA reads the same keys, so they need not stay in L2;
-//   kOneRow   the row's partials are numbered from 0, where `latent_project` then looks unasked.
+//   kOneRow   there is one row, whose partials are numbered from 0: `latent_project` looks there.
 #pragma once
 
 #include <graphpdl/latent_attention/absorbed/loader.cuh>

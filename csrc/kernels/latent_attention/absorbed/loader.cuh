@@ -1,4 +1,4 @@
-// How a warp of `latent_attend` streams its slice of the cache through its ring, across rows.
+// How a warp of `latent_attend` streams its slice of the cache through S::Ring, across rows.
 #pragma once
 
 #include <graphpdl/latent_attention/absorbed/shape.cuh>

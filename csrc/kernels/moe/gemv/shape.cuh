@@ -2,9 +2,9 @@
 // its routed experts and by a shared one. C has the constants of ops/moe/gemv/heuristics.py.
 //
 // A CTA takes one token, and the same few *units* from each of its experts. A unit is eight rows:
-// when gated, four outputs' gate rows and then their up rows. A *task* is 256
-// bytes of each row of a unit. Tasks are dealt round-robin to the kWarps warps that stream, the
-// shared expert's first. One more warp, the *clerk*, routes and fetches what the outputs need.
+// when gated, four outputs' gate rows and then their up rows. A *task* is 256 bytes of each row of
+// a unit. Tasks are dealt round-robin to the kWarps warps that stream, the shared expert's first.
+// One more warp, the *clerk*, routes and fetches what the outputs need.
 #pragma once
 
 #include <graphpdl/common/epilogue.cuh>
