@@ -6,13 +6,11 @@ import pytest
 import torch
 from support.attention import FP8
 from support.cards import OTHERS
+from support.machine_code import assert_no_spill_or_early_access
 from support.ops import meta
 
 import graphpdl as gp
 from graphpdl.ops.dispatch import steered
-from graphpdl.runtime.inspect import sass
-from graphpdl.runtime.inspect.disassembly import disassemble
-from graphpdl.runtime.jit.compiler import architecture_of, compile_kernel
 from graphpdl.runtime.jit.program import intercepting
 
 
@@ -51,6 +49,4 @@ def test_with_pdl_decode_leaves_half_of_the_shared_memory_to_the_next_kernel(car
 def test_wide_heads_compile_without_a_spill_or_an_early_access(card, group, size, ragged):
     gpu = OTHERS[card]
     program = launches(gpu, 1, group, size, ragged=ragged)[int(ragged)].program
-    binary = compile_kernel(program.source, program.entry, architecture_of(gpu))
-    assert not any(each.mnemonic == "STL" for each in disassemble(binary).instructions)
-    assert not (gpu.has_pdl and sass.inspect(binary).early_accesses)
+    assert_no_spill_or_early_access(program, gpu)

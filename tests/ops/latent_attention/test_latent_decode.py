@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.cards import OTHERS
 from support.latent_attention import DEEPSEEK, SMALL, Scene
+from support.machine_code import assert_no_spill_or_early_access
 from support.ops import (
     LAYOUTS,
     Guarded,
@@ -19,9 +20,6 @@ import graphpdl as gp
 from graphpdl.errors import ArgumentError
 from graphpdl.ops.dispatch import steered
 from graphpdl.runtime.device import H100, gpu_of
-from graphpdl.runtime.inspect import sass
-from graphpdl.runtime.inspect.disassembly import disassemble
-from graphpdl.runtime.jit.compiler import architecture_of, compile_kernel
 from graphpdl.runtime.jit.program import intercepting
 
 MIXES = {
@@ -171,10 +169,8 @@ def test_deepseeks_sizes_compile_without_a_spill_or_an_early_access(gpu, heads, 
     with steered({}, gpu), intercepting(calls.append):
         gp.ops.latent_attention(*tensors, heads=heads, **weights)
     assert len(calls) == 3
-    for program in (call.program for call in calls):
-        binary = compile_kernel(program.source, program.entry, architecture_of(gpu))
-        assert not any(each.mnemonic == "STL" for each in disassemble(binary).instructions)
-        assert not (gpu.has_pdl and sass.inspect(binary).early_accesses)
+    for call in calls:
+        assert_no_spill_or_early_access(call.program, gpu)
 
 
 @pytest.mark.parametrize(
